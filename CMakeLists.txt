@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.25)
+project(onnxfit VERSION 0.1.0 DESCRIPTION "Trains ONNX models" LANGUAGES CXX)
+
+option(ONNXFIT_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# Designated initializers leave fields at their defaults on purpose.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(src)
+add_subdirectory(cli)
+add_subdirectory(bench)
+if(ONNXFIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

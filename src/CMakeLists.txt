@@ -1,0 +1,15 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+add_library(onnxfit STATIC ${sources})
+add_library(onnxfit::onnxfit ALIAS onnxfit)
+
+target_include_directories(onnxfit PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_include_directories(onnxfit SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
+target_compile_features(onnxfit PUBLIC cxx_std_20)
+target_compile_definitions(onnxfit PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(onnxfit PRIVATE
+  fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip ${DNNL_LIBRARY})
+
+# Only the back end runs at every step. The rest is built for a quick compile.
+set(cold ${sources})
+list(FILTER cold EXCLUDE REGEX "/src/(backends/cpu|base|reference)/")
+set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)

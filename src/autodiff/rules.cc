@@ -1,0 +1,176 @@
+#include "autodiff/rules.h"
+
+#include <numbers>
+
+#include "base/error.h"
+#include "ir/builder.h"
+#include "ir/composites.h"
+
+namespace onnxfit {
+namespace {
+
+Value powerGradient(Value base, Value exponent, Value y, bool ofBase, Value dy) {
+  if (ofBase) {
+    if (const auto known = uniformValue(exponent)) return *known == 0 ? Value() : dy * *known * pow(base, *known - 1);
+    return select(equal(exponent, 0.0), 0.0, dy * exponent * pow(base, exponent - 1.0));
+  }
+  return select(equal(base, 0.0), 0.0, dy * y * log(base));
+}
+
+/// Against a constant bound the gradient stops at the bound, as ReLU's does. Two values that tie share it.
+Value extremumGradient(const Node& node, size_t position, Value dy) {
+  const Value self = node.operands[position];
+  const Value other = node.operands[1 - position];
+  const auto beats = [&](Value x) { return node.op == Op::Max ? less(other, x) : less(x, other); };
+  // Reading the result lets the operand die in the forward pass.
+  if (uniformValue(other)) return select(beats(node.result()), dy, 0.0);
+  return select(beats(self), dy, select(equal(self, other), 0.5 * dy, 0.0));
+}
+
+Value elementwiseGradient(const Node& node, size_t position, Value dy) {
+  const Value a = node.operands.front();
+  const Value b = node.operands.back();
+  const Value y = node.result();
+  const bool first = position == 0;
+  switch (node.op) {
+    case Op::Neg: return -dy;
+    case Op::Abs: return dy * sign(a);
+    case Op::Exp: return dy * y;
+    case Op::Log: return dy / a;
+    case Op::Log1p: return dy / (1.0 + a);
+    case Op::Sqrt: return 0.5 * dy / y;
+    case Op::Tanh: return dy * (1.0 - square(y));
+    case Op::Sigmoid: return dy * (y * (1.0 - y));
+    case Op::Erf: return dy * exp(-square(a)) * (2 * std::numbers::inv_sqrtpi);
+    case Op::Sin: return dy * cos(a);
+    case Op::Cos: return -(dy * sin(a));
+    case Op::Floor:
+    case Op::Round: return {};
+    case Op::Add: return dy;
+    case Op::Sub: return first ? dy : -dy;
+    case Op::Mul: return dy * (first ? b : a);
+    case Op::Div: return first ? dy / b : -(dy / b * y);
+    case Op::Rem: return first ? dy : dy * apply(Op::Round, {(y - a) / b});
+    case Op::Pow: return powerGradient(a, b, y, first, dy);
+    case Op::Max:
+    case Op::Min: return extremumGradient(node, position, dy);
+    case Op::Select: return position == 1 ? select(a, dy, 0.0) : select(a, 0.0, dy);
+    case Op::Cast: return cast(dy, a.dtype());
+    case Op::Gelu: return apply(Op::GeluGrad, {a, dy}, node.attributes);
+    default: fail("{} has no gradient", nameOf(node.op));
+  }
+}
+
+Value broadcastGradient(Value x, Value dy) {
+  Ints stretched;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (x.dim(axis) != dy.dim(axis)) stretched.push_back(axis);
+  }
+  return sum(dy, stretched);
+}
+
+Value concatGradient(const Node& node, size_t position, Value dy) {
+  const int64_t axis = node.attributes.integer("axis");
+  int64_t start = 0;
+  for (size_t i = 0; i < position; ++i) start += node.operands[i].dim(axis);
+  return sliceAxis(dy, axis, start, node.operands[position].dim(axis));
+}
+
+/// Elements that tie for the extremum share its gradient.
+Value reduceExtremumGradient(Value x, Value y, const Ints& axes, Value dy) {
+  const Value wins = cast(equal(x, y), x.dtype());
+  return wins * (dy / sum(wins, axes));
+}
+
+/// The product of the other elements, without dividing by zero.
+Value productGradient(Value x, const Ints& axes, Value dy) {
+  const Value isZero = cast(equal(x, 0.0), x.dtype());
+  const Value nonZero = x + isZero;
+  const Value otherZeros = sum(isZero, axes) - isZero;
+  return select(equal(otherZeros, 0.0), dy * reduce(Op::ReduceProd, nonZero, axes) / nonZero, 0.0);
+}
+
+/// The three convolutions are the partial derivatives of one trilinear form, so each one's gradients are the others.
+Value convolutionGradient(const Node& node, size_t position, Value dResult) {
+  const Value a = node.operands[0];
+  const Value b = node.operands[1];
+  const auto make = [&](Op op, Value left, Value right) {
+    return apply(op, {left, right}, node.attributes, {node.operands[position].type()});
+  };
+  switch (node.op) {
+    case Op::Conv: return position == 0 ? make(Op::ConvInputGrad, dResult, b) : make(Op::ConvWeightGrad, a, dResult);
+    case Op::ConvInputGrad: return position == 0 ? make(Op::Conv, dResult, b) : make(Op::ConvWeightGrad, dResult, a);
+    default: return position == 0 ? make(Op::ConvInputGrad, b, dResult) : make(Op::Conv, a, dResult);
+  }
+}
+
+Value batchNormGradient(const Node& node, size_t position, Value dy) {
+  const Value x = node.operands[0];
+  const Ints axes = batchNormAxes(x);
+  const Value dBias = sum(dy, axes);
+  if (position == 2) return dBias;
+  const Value centred = x - node.result(1);
+  const Value inverseDeviation = 1.0 / sqrt(node.result(2) + node.attributes.real("epsilon"));
+  const Value dScale = sum(dy * centred, axes) * inverseDeviation;
+  if (position == 1) return dScale;
+  const auto count = static_cast<double>(elementCount(permuted(x.shape(), axes)));
+  return (dy - dBias / count - centred * (dScale * inverseDeviation / count)) * (node.operands[1] * inverseDeviation);
+}
+
+Value compositeGradient(const Node& node, size_t position, Value dy) {
+  const Values& in = node.operands;
+  switch (node.op) {
+    case Op::Softmax: return apply(Op::SoftmaxGrad, {node.result(), dy});
+    case Op::CrossEntropy: return apply(Op::CrossEntropyGrad, {in[0], in[1], node.result(1), dy});
+    case Op::LayerNorm:
+      return node.graph->add(Op::LayerNormGrad, {in[0], in[1], node.result(1), node.result(2), dy}).result(position);
+    case Op::BatchNorm: return batchNormGradient(node, position, dy);
+    case Op::Attention: {
+      const Values operands = {in[0], in[1], in[2], in[3], node.result(0), node.result(1), node.result(2), dy};
+      if (position == 3) return attentionScoreGradient(operands, node.attributes);
+      return node.graph->add(Op::AttentionGrad, operands, node.attributes).result(position);
+    }
+    default: fail("{} has no gradient", nameOf(node.op));
+  }
+}
+
+}  // namespace
+
+Value operandGradient(const Node& node, size_t position, const Values& dResults) {
+  for (size_t i = 1; i < dResults.size(); ++i) {
+    if (dResults[i]) reject("{}: the loss depends on its statistics, which have no gradient", node.origin);
+  }
+  const Value dy = dResults[0];
+  if (isElementwise(node.op)) return elementwiseGradient(node, position, dy);
+  const Values& in = node.operands;
+  const Value x = in[0];
+  const Attributes& attributes = node.attributes;
+  switch (node.op) {
+    case Op::Copy:
+    case Op::Reshape: return reshape(dy, x.shape());
+    case Op::Transpose: return transpose(dy, inversePermutation(attributes.ints("order")));
+    case Op::Broadcast: return broadcastGradient(x, dy);
+    case Op::Slice: return pad(dy, attributes.ints("start"), attributes.ints("step"), x.shape());
+    case Op::Pad: return slice(dy, attributes.ints("start"), attributes.ints("step"), x.shape());
+    case Op::Concat: return concatGradient(node, position, dy);
+    case Op::Gather: return scatterAdd(fullLike(x, 0), in[1], dy, attributes.integer("axis"));
+    case Op::ScatterAdd: return position == 0 ? dy : gather(dy, in[1], attributes.integer("axis"));
+    case Op::ReduceSum: return broadcast(dy, x.shape());
+    case Op::ReduceMax:
+    case Op::ReduceMin: return reduceExtremumGradient(x, node.result(), attributes.ints("axes"), dy);
+    case Op::ReduceProd: return productGradient(x, attributes.ints("axes"), dy);
+    case Op::CumSum: {
+      const int64_t axis = attributes.integer("axis");
+      return reverse(cumSum(reverse(dy, axis), axis), axis);
+    }
+    case Op::MatMul: return position == 0 ? matmul(dy, transposeMatrix(in[1])) : matmul(transposeMatrix(x), dy);
+    case Op::Conv:
+    case Op::ConvInputGrad:
+    case Op::ConvWeightGrad: return convolutionGradient(node, position, dy);
+    case Op::MaxPool: return apply(Op::MaxPoolGrad, {dy, node.result(1)}, {}, {x.type()});
+    case Op::SumPool: return apply(Op::SumPoolGrad, {dy}, attributes, {x.type()});
+    default: return compositeGradient(node, position, dy);
+  }
+}
+
+}  // namespace onnxfit

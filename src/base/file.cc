@@ -1,0 +1,86 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace onnxfit {
+namespace {
+
+std::string lastError() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+std::shared_ptr<const MappedFile> MappedFile::open(const std::string& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) reject("{}: cannot open it: {}. Check the path.", path, lastError());
+  if (!S_ISREG(status.st_mode)) reject("{}: this is a folder or a device. Give the path of a file.", path);
+  if (status.st_size == 0) reject("{}: the file is empty. Copy or download it again.", path);
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) reject("{}: cannot open it: {}", path, lastError());
+  const auto size = static_cast<size_t>(status.st_size);
+  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  const std::string problem = address == MAP_FAILED ? lastError() : "";
+  close(descriptor);
+  if (!problem.empty()) fail("{}: cannot map it into memory: {}", path, problem);
+  return std::make_shared<MappedFile>(Bytes(static_cast<const std::byte*>(address), size));
+}
+
+MappedFile::~MappedFile() { munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size()); }
+
+void MappedFile::releasePages() const { madvise(const_cast<std::byte*>(bytes_.data()), bytes_.size(), MADV_DONTNEED); }
+
+AtomicFile::AtomicFile(std::string path)
+    : path_(std::move(path)), partialPath_(fmt::format("{}.{}.partial", path_, getpid())) {
+  struct stat status {};
+  // Renaming over a device would replace the device itself.
+  if (path_.empty() || (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
+    reject("cannot write \"{}\": it is a folder or a device. Give the path of a file.", path_);
+  }
+  descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) {
+    reject("cannot write {}: {}. Choose a folder that exists and that you may write to.", path_, lastError());
+  }
+}
+
+AtomicFile::~AtomicFile() {
+  close(descriptor_);
+  unlink(partialPath_.c_str());
+}
+
+void AtomicFile::write(Bytes bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail("cannot write {}: {}", path_, lastError());
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+}
+
+void AtomicFile::commit() {
+  if (fsync(descriptor_) != 0 || rename(partialPath_.c_str(), path_.c_str()) != 0) {
+    fail("cannot write {}: {}", path_, lastError());
+  }
+}
+
+void checkWritable(const std::string& path) { const AtomicFile trial(path); }
+
+void refuseOverwrite(const std::string& output, const std::vector<std::string>& others) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  for (const std::string& other : others) {
+    if (output.empty() || other.empty()) continue;
+    if (fs::equivalent(output, other, ignored) ||
+        fs::absolute(output, ignored).lexically_normal() == fs::absolute(other, ignored).lexically_normal()) {
+      reject("writing {} would overwrite {}. Choose another path.", output, other);
+    }
+  }
+}
+
+}  // namespace onnxfit

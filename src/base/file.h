@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/tensor.h"
+
+namespace onnxfit {
+
+/// A whole file, mapped read-only.
+class MappedFile {
+ public:
+  static std::shared_ptr<const MappedFile> open(const std::string& path);
+
+  explicit MappedFile(Bytes bytes) : bytes_(bytes) {}
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  Bytes bytes() const { return bytes_; }
+  /// Gives back the memory of the pages read so far. They come back from the file if read again.
+  void releasePages() const;
+
+ private:
+  Bytes bytes_;
+};
+
+/// A file that appears under its name only once it is whole. Until `commit`, an existing file is untouched.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::string path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(Bytes bytes);
+  void commit();
+
+ private:
+  std::string path_;
+  std::string partialPath_;
+  int descriptor_;
+};
+
+/// Rejects a path at which an AtomicFile could not be made. Leaves nothing behind.
+void checkWritable(const std::string& path);
+
+/// Rejects an output path that leads to the same file as any of `others`. Empty paths match nothing.
+void refuseOverwrite(const std::string& output, const std::vector<std::string>& others);
+
+inline Bytes asBytes(std::string_view text) { return std::as_bytes(std::span(text)); }
+inline std::string_view asText(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
+
+}  // namespace onnxfit

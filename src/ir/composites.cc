@@ -1,0 +1,150 @@
+#include "ir/composites.h"
+
+#include <limits>
+#include <numbers>
+
+#include "base/error.h"
+#include "ir/builder.h"
+#include "ir/rewrite.h"
+
+namespace onnxfit {
+namespace {
+
+constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
+constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kGeluCubic = 0.044715;
+
+Value rowSum(Value x) { return sum(x, {x.rank() - 1}); }
+Value rowMean(Value x) { return mean(x, {x.rank() - 1}); }
+Value rowMax(Value x) { return reduce(Op::ReduceMax, x, {x.rank() - 1}); }
+
+/// The factor that GELU multiplies x by.
+Value geluGate(Value x, bool tanhForm) {
+  return 0.5 * (1.0 + (tanhForm ? tanh(kSqrtTwoOverPi * (x + kGeluCubic * x * x * x)) : erf(x * kSqrtHalf)));
+}
+
+Value geluSlope(Value x, bool tanhForm) {
+  const Value gate = geluGate(x, tanhForm);
+  if (tanhForm) return gate + x * gate * (1.0 - gate) * (2 * kSqrtTwoOverPi) * (1.0 + 3 * kGeluCubic * x * x);
+  return gate + x * exp(-0.5 * x * x) * (kSqrtTwoOverPi / 2);
+}
+
+Value oneHot(Value logits, Value labels) { return equal(iota(logits.graph(), logits.shape(), 1), labels); }
+
+Value isClass(Value logits, Value labels) {
+  return lessEqual(0.0, labels) & less(labels, static_cast<double>(logits.dim(1)));
+}
+
+Values decomposeCrossEntropy(Value logits, Value labels) {
+  const Value logSumExp = rowMax(logits) + log(rowSum(exp(logits - rowMax(logits))));
+  const Value picked = rowSum(select(oneHot(logits, labels), logits, 0.0));
+  return {select(isClass(logits, labels), logSumExp - picked, 0.0), logSumExp};
+}
+
+Value decomposeCrossEntropyGrad(Value logits, Value labels, Value logSumExp, Value dLosses) {
+  const Value error = exp(logits - logSumExp) - cast(oneHot(logits, labels), logits.dtype());
+  return select(isClass(logits, labels), error * dLosses, 0.0);
+}
+
+Values decomposeLayerNorm(Value x, Value scale, Value bias, double epsilon) {
+  const Value centred = x - rowMean(x);
+  const Value inverseDeviation = 1.0 / sqrt(rowMean(square(centred)) + epsilon);
+  return {centred * inverseDeviation * scale + bias, rowMean(x), inverseDeviation};
+}
+
+Values decomposeLayerNormGrad(Value x, Value scale, Value mean, Value inverseDeviation, Value dy) {
+  const Value normal = (x - mean) * inverseDeviation;
+  const Value dNormal = dy * scale;
+  const Value dx = (dNormal - rowMean(dNormal) - normal * rowMean(dNormal * normal)) * inverseDeviation;
+  return {dx, sum(dy * normal, {0}), sum(dy, {0})};
+}
+
+Values decomposeBatchNorm(Value x, Value scale, Value bias, double epsilon) {
+  const Value centre = mean(x, batchNormAxes(x));
+  const Value variance = mean(square(x - centre), batchNormAxes(x));
+  return {(x - centre) * (scale / sqrt(variance + epsilon)) + bias, centre, variance};
+}
+
+Value attentionScores(const Values& in, const Attributes& attributes) {
+  return matmul(in[0], transposeMatrix(in[1])) * attributes.real("scale") + in[3];
+}
+
+Value attentionWeights(Value scores, Value largest, Value total, const Attributes& attributes) {
+  const Value weights = exp(scores - largest) / total;
+  if (attributes.integer("guarded") == 0) return weights;
+  return select(equal(largest, -std::numeric_limits<double>::infinity()), 0.0, weights);
+}
+
+Values decomposeAttention(const Values& in, const Attributes& attributes) {
+  const Value scores = attentionScores(in, attributes);
+  const Value largest = rowMax(scores);
+  const Value total = rowSum(exp(scores - largest));
+  return {matmul(attentionWeights(scores, largest, total, attributes), in[2]), largest, total};
+}
+
+Value recomputedWeights(const Values& in, const Attributes& attributes) {
+  return attentionWeights(attentionScores(in, attributes), in[5], in[6], attributes);
+}
+
+Values decomposeAttentionGrad(const Values& in, const Attributes& attributes) {
+  const Value dProduct = attentionScoreGradient(in, attributes) * attributes.real("scale");
+  return {matmul(dProduct, in[1]), matmul(transposeMatrix(dProduct), in[0]),
+          matmul(transposeMatrix(recomputedWeights(in, attributes)), in[7])};
+}
+
+}  // namespace
+
+Value gelu(Value x, bool tanhForm) { return apply(Op::Gelu, {x}, {{"tanh", int64_t{tanhForm}}}); }
+
+Value softmax(Value x, int64_t axis) {
+  const int64_t last = x.rank() - 1;
+  return moveAxis(apply(Op::Softmax, {moveAxis(x, axis, last)}), last, axis);
+}
+
+Value logSoftmax(Value x, int64_t axis) {
+  const Value shifted = x - reduce(Op::ReduceMax, x, {axis});
+  return shifted - log(sum(exp(shifted), {axis}));
+}
+
+Value layerNorm(Value x, Value scale, Value bias, int64_t axis, double epsilon) {
+  const Shape row = joined(Shape(axis, 1), sublist(x.shape(), axis, x.rank()));
+  const auto asRow = [&](Value factor) { return flatten(broadcast(factor, row), axis); };
+  return reshape(apply(Op::LayerNorm, {flatten(x, axis), asRow(scale), asRow(bias)}, {{"epsilon", epsilon}}),
+                 x.shape());
+}
+
+Value crossEntropy(Value logits, Value labels) {
+  const Values operands = {flatten(logits, logits.rank() - 1), flatten(labels, labels.rank())};
+  return reshape(apply(Op::CrossEntropy, operands), labels.shape());
+}
+
+Ints batchNormAxes(Value x) { return joined({0}, range(2, x.rank())); }
+
+Value attentionScoreGradient(const Values& operands, const Attributes& attributes) {
+  const Value v = operands[2];
+  const Value y = operands[4];
+  const Value dy = operands[7];
+  return recomputedWeights(operands, attributes) * (matmul(dy, transposeMatrix(v)) - rowSum(dy * y));
+}
+
+Values decompose(const Node& composite, const Values& operands) {
+  const Values& in = operands;
+  const Attributes& attributes = composite.attributes;
+  switch (composite.op) {
+    case Op::Gelu: return {in[0] * geluGate(in[0], attributes.integer("tanh") != 0)};
+    case Op::GeluGrad: return {in[1] * geluSlope(in[0], attributes.integer("tanh") != 0)};
+    case Op::Softmax: return {exp(in[0] - rowMax(in[0])) / rowSum(exp(in[0] - rowMax(in[0])))};
+    case Op::SoftmaxGrad: return {in[0] * (in[1] - rowSum(in[0] * in[1]))};
+    case Op::CrossEntropy: return decomposeCrossEntropy(in[0], in[1]);
+    case Op::CrossEntropyGrad: return {decomposeCrossEntropyGrad(in[0], in[1], in[2], in[3])};
+    case Op::LayerNorm: return decomposeLayerNorm(in[0], in[1], in[2], attributes.real("epsilon"));
+    case Op::LayerNormGrad: return decomposeLayerNormGrad(in[0], in[1], in[2], in[3], in[4]);
+    case Op::BatchNorm: return decomposeBatchNorm(in[0], in[1], in[2], attributes.real("epsilon"));
+    case Op::Attention: return decomposeAttention(in, attributes);
+    case Op::AttentionGrad: return decomposeAttentionGrad(in, attributes);
+    case Op::Fused: return inlineGraph(attributes.graph("body"), in.at(0).graph(), in);
+    default: fail("{} is not a composite", nameOf(composite.op));
+  }
+}
+
+}  // namespace onnxfit

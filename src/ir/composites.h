@@ -1,0 +1,24 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace onnxfit {
+
+Value gelu(Value x, bool tanhForm);
+Value softmax(Value x, int64_t axis);
+Value logSoftmax(Value x, int64_t axis);
+/// Normalises over the axes from `axis` on. Scale and bias broadcast to those axes.
+Value layerNorm(Value x, Value scale, Value bias, int64_t axis, double epsilon);
+/// The loss for each label, with classes on the last axis of `logits`.
+Value crossEntropy(Value logits, Value labels);
+
+/// Every axis of a batch norm's operand but the channels.
+Ints batchNormAxes(Value x);
+
+/// The gradient of attention's scores, which is also its bias's. The operands are AttentionGrad's.
+Value attentionScoreGradient(const Values& operands, const Attributes& attributes);
+
+/// What a composite means: its results, computed from `operands` with simpler primitives, in their graph.
+Values decompose(const Node& composite, const Values& operands);
+
+}  // namespace onnxfit

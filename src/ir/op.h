@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace onnxfit {
+
+/// The primitives. Attributes are in braces. "Declared" ones are told their result type; the rest infer it.
+enum class Op : uint8_t {
+  // Leaves, all declared but Constant.
+  Input,     ///< {name}: fed on every run.
+  State,     ///< {name}: lives from run to run: a weight, a moment, a statistic.
+  Constant,  ///< {value}
+
+  // Elementwise. All operands have the result's shape: broadcasting is a node of its own.
+  Neg,
+  Abs,
+  Exp,
+  Log,
+  Log1p,
+  Sqrt,
+  Tanh,
+  Sigmoid,
+  Erf,
+  Sin,
+  Cos,
+  Floor,
+  Round,  ///< Halves go to the even neighbour.
+  Add,
+  Sub,
+  Mul,
+  Div,  ///< Integers round towards zero, and x / 0 is 0.
+  Rem,  ///< With the dividend's sign.
+  Pow,
+  Max,  ///< Like Min, propagates NaN.
+  Min,
+  And,  ///< Like Or and Xor: logical on bool, bitwise on integers.
+  Or,
+  Xor,
+  Equal,
+  Less,
+  LessEqual,
+  Select,    ///< condition, ifTrue, ifFalse
+  Cast,      ///< Declared.
+  Gelu,      ///< {tanh}: the exact form, or the tanh approximation.
+  GeluGrad,  ///< x, dy {tanh}
+
+  // Views: other ways to address the operand's elements. All declared but Transpose.
+  Reshape,
+  Transpose,  ///< {order}: result axis i is operand axis order[i].
+  Broadcast,  ///< Stretches axes of size 1. The rank stays.
+  Slice,      ///< {start, step}: result[i] = operand[start + i * step] on every axis.
+
+  // Movement.
+  Copy,        ///< The same value, in memory of its own.
+  Pad,         ///< Declared. {start, step}: the adjoint of Slice, zero elsewhere.
+  Concat,      ///< {axis}
+  Gather,      ///< data, int64 indices {axis}: numpy.take, giving zeros for an index outside [0, size).
+  ScatterAdd,  ///< base, indices, updates {axis}: base plus the adjoint of Gather.
+  CheckIndex,  ///< {low, high, noun, optional except}: its int64 operand, or an error unless low <= it < high.
+
+  // Along axes. Reduced axes stay, with size 1.
+  ReduceSum,  ///< {axes}, like the next three.
+  ReduceMax,
+  ReduceMin,
+  ReduceProd,
+  ArgMax,  ///< {axis}: the first of equal maxima.
+  CumSum,  ///< {axis}
+
+  MatMul,  ///< [batch..., M, K] x [batch..., K, N]
+
+  // Sliding windows over [N, C, spatial...]: {strides, dilations, padding}, all declared. `padding` is that at
+  // the start of each axis; the declared shape implies the rest.
+  Conv,            ///< x, w {groups}
+  ConvInputGrad,   ///< dy, w {groups}
+  ConvWeightGrad,  ///< x, dy {groups}
+  MaxPool,         ///< x {window} -> maxima, and the int32 spatial position of the first of each.
+  MaxPoolGrad,     ///< dy, positions
+  SumPool,         ///< x {window}
+  SumPoolGrad,     ///< dy {window}
+
+  /// Declared. int64 [key, first example] {stream, per_example}: float32 in [0, 1). Element i is the number at
+  /// position `first example * per_example + i`, so it does not depend on how the batch was split.
+  Random,
+
+  // Composites, each defined by its decomposition in composites.cc. So are Gelu and GeluGrad.
+  Softmax,           ///< x: over the last axis.
+  SoftmaxGrad,       ///< y, dy
+  CrossEntropy,      ///< logits [R, C], labels [R, 1] -> losses, logSumExp. A label outside [0, C) costs 0.
+  CrossEntropyGrad,  ///< logits, labels, logSumExp, dLosses
+  LayerNorm,         ///< x [R, C], scale [1, C], bias [1, C] {epsilon} -> y, mean, inverseDeviation
+  LayerNormGrad,     ///< x, scale, mean, inverseDeviation, dy -> dx, dScale, dBias
+  BatchNorm,         ///< x, scale [1, C, 1...], bias {epsilon} -> y, mean, variance of the batch
+  /// q [B, H, S, D], k [B, H, T, D], v [B, H, T, E], bias [B, H, S, T] {scale, guarded} -> y, rowMax, rowSum.
+  /// When guarded, a row whose scores are all -inf gives zeros instead of NaN.
+  Attention,
+  AttentionGrad,  ///< q, k, v, bias, y, rowMax, rowSum, dy {scale, guarded} -> dq, dk, dv
+
+  Fused,  ///< {body}: a graph run as one kernel. Its Inputs are the operands, in order, and its outputs the results.
+};
+
+inline constexpr int kOpCount = static_cast<int>(Op::Fused) + 1;
+
+constexpr bool isLeaf(Op op) { return op <= Op::Constant; }
+constexpr bool isElementwise(Op op) { return op >= Op::Neg && op <= Op::GeluGrad; }
+constexpr bool isView(Op op) { return op >= Op::Reshape && op <= Op::Slice; }
+constexpr bool isComposite(Op op) {
+  return op == Op::Gelu || op == Op::GeluGrad || (op >= Op::Softmax && op <= Op::Fused);
+}
+
+std::string_view nameOf(Op op);
+std::optional<Op> opNamed(std::string_view name);
+
+}  // namespace onnxfit

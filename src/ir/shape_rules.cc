@@ -1,0 +1,398 @@
+// The primitive table: each primitive's name, arity and shape rule.
+#include "ir/shape_rules.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace onnxfit {
+namespace {
+
+/// A node about to be made.
+struct Candidate {
+  Op op;
+  const Values& operands;
+  const Attributes& attributes;
+  const Types& declared;
+
+  Value operator[](size_t position) const { return operands[position]; }
+
+  void require(bool condition, std::string_view expectation) const {
+    if (condition) return;
+    std::string found;
+    for (Value operand : operands) found += (found.empty() ? "" : ", ") + toString(operand.type());
+    if (isDeclared(op) && !declared.empty()) found += " -> " + toString(declared[0]);
+    reject("{} needs {}, but got {}", nameOf(op), expectation, found);
+  }
+
+  /// The declared result, which has the first operand's dtype.
+  const TensorType& result() const {
+    require(declared[0].dtype == operands[0].dtype(), "a result of its operand's dtype");
+    return declared[0];
+  }
+
+  int64_t axis() const {
+    const int64_t axis = attributes.integer("axis");
+    require(axis >= 0 && axis < operands[0].rank(), "an axis of its operand");
+    return axis;
+  }
+
+  void requireTypes(size_t first, const Types& expected) const {
+    for (size_t i = 0; i < expected.size(); ++i) {
+      if (operands[first + i].type() == expected[i]) continue;
+      require(false, fmt::format("operand {} of type {}", first + i, toString(expected[i])));
+    }
+  }
+};
+
+TensorType withDim(const TensorType& type, int64_t axis, int64_t size) {
+  return {type.dtype, replaced(type.shape, axis, size)};
+}
+
+Types asDeclared(const Candidate& c) { return {c.declared[0]}; }
+Types constant(const Candidate& c) { return {c.attributes.tensor("value").type()}; }
+
+Types alike(const Candidate& c) {
+  for (Value operand : c.operands) c.require(operand.type() == c[0].type(), "operands of one type");
+  return {c[0].type()};
+}
+
+Types floating(const Candidate& c) {
+  c.require(isFloat(c[0].dtype()), "floating-point operands");
+  return alike(c);
+}
+
+Types bitwise(const Candidate& c) {
+  c.require(!isFloat(c[0].dtype()), "bool or integer operands");
+  return alike(c);
+}
+
+Types comparison(const Candidate& c) { return {{DType::Bool, alike(c)[0].shape}}; }
+
+Types select(const Candidate& c) {
+  c.requireTypes(0, {{DType::Bool, c[1].shape()}, c[2].type()});
+  return {c[1].type()};
+}
+
+Types cast(const Candidate& c) { return {{c.declared[0].dtype, c[0].shape()}}; }
+
+Types reshape(const Candidate& c) {
+  c.require(c.result().size() == c[0].size(), "the same number of elements before and after");
+  return {c.result()};
+}
+
+Types transpose(const Candidate& c) {
+  const Ints& order = c.attributes.ints("order");
+  c.require(std::ssize(order) == c[0].rank() && isPermutation(order), "a permutation of the axes");
+  return {{c[0].dtype(), permuted(c[0].shape(), order)}};
+}
+
+Types broadcast(const Candidate& c) {
+  c.require(c.result().rank() == c[0].rank() && broadcastShapes(c[0].shape(), c.result().shape) == c.result().shape,
+            "axes that stay, or stretch from size 1");
+  return {c.result()};
+}
+
+void requireInside(const Candidate& c, const Shape& part, const Shape& whole) {
+  const Ints& start = c.attributes.ints("start");
+  const Ints& step = c.attributes.ints("step");
+  c.require(part.size() == whole.size() && start.size() == whole.size() && step.size() == whole.size(), "one rank");
+  for (size_t axis = 0; axis < whole.size(); ++axis) {
+    const int64_t last = start[axis] + (part[axis] - 1) * step[axis];
+    c.require(step[axis] != 0 &&
+                  (part[axis] == 0 || (std::min(start[axis], last) >= 0 && std::max(start[axis], last) < whole[axis])),
+              "a range inside the tensor");
+  }
+}
+
+Types slice(const Candidate& c) {
+  requireInside(c, c.result().shape, c[0].shape());
+  return {c.result()};
+}
+
+Types pad(const Candidate& c) {
+  requireInside(c, c[0].shape(), c.result().shape);
+  return {c.result()};
+}
+
+Types concat(const Candidate& c) {
+  c.require(!c.operands.empty(), "an operand");
+  const int64_t axis = c.axis();
+  int64_t total = 0;
+  for (Value part : c.operands) {
+    c.require(part.rank() == c[0].rank() && withDim(part.type(), axis, 0) == withDim(c[0].type(), axis, 0),
+              "operands that differ only along its axis");
+    total += part.dim(axis);
+  }
+  return {withDim(c[0].type(), axis, total)};
+}
+
+Types gather(const Candidate& c) {
+  c.require(c[1].dtype() == DType::I64, "int64 indices");
+  const Shape& data = c[0].shape();
+  const int64_t axis = c.axis();
+  return {{c[0].dtype(), joined(joined(sublist(data, 0, axis), c[1].shape()), sublist(data, axis + 1, c[0].rank()))}};
+}
+
+Types scatterAdd(const Candidate& c) {
+  c.requireTypes(2, gather(c));
+  return {c[0].type()};
+}
+
+Types checkIndex(const Candidate& c) {
+  c.require(c[0].dtype() == DType::I64, "int64 indices");
+  return {c[0].type()};
+}
+
+Types reduce(const Candidate& c) {
+  TensorType type = c[0].type();
+  for (int64_t axis : c.attributes.ints("axes")) {
+    c.require(axis >= 0 && axis < type.rank(), "axes of its operand");
+    type.shape[axis] = 1;
+  }
+  return {type};
+}
+
+Types argMax(const Candidate& c) {
+  c.require(c[0].dim(c.axis()) > 0, "something to choose from");
+  return {{DType::I64, replaced(c[0].shape(), c.axis(), 1)}};
+}
+
+Types cumSum(const Candidate& c) {
+  c.axis();
+  return {c[0].type()};
+}
+
+Types matMul(const Candidate& c) {
+  const int64_t rank = c[0].rank();
+  c.require(rank >= 2 && c[1].rank() == rank && c[0].dtype() == c[1].dtype() && c[0].dim(-1) == c[1].dim(-2) &&
+                sublist(c[0].shape(), 0, rank - 2) == sublist(c[1].shape(), 0, rank - 2),
+            "[..., M, K] and [..., K, N] of one dtype");
+  return {withDim(c[0].type(), rank - 1, c[1].dim(-1))};
+}
+
+void requireWindows(const Candidate& c, const TensorType& x, const TensorType& y) {
+  c.require(x.rank() >= 3 && y.rank() == x.rank() && x.dtype == y.dtype && x.shape[0] == y.shape[0],
+            "tensors of the form [N, C, spatial...]");
+  for (const char* name : {"strides", "dilations", "padding"}) {
+    const Ints& values = c.attributes.ints(name);
+    c.require(std::ssize(values) == x.rank() - 2, fmt::format("{} for each spatial axis", name));
+    c.require(std::ranges::min(values) >= (name == std::string_view("padding") ? 0 : 1), "positive steps");
+  }
+}
+
+Types convolution(const Candidate& c) {
+  const TensorType& x = c.op == Op::ConvInputGrad ? c.result() : c[0].type();
+  const TensorType& w = c.op == Op::ConvWeightGrad ? c.result() : c[1].type();
+  const TensorType& y = c.op == Op::Conv ? c.result() : c[c.op == Op::ConvInputGrad ? 0 : 1].type();
+  requireWindows(c, x, y);
+  const int64_t groups = c.attributes.integer("groups");
+  c.require(groups >= 1 && w.rank() == x.rank() && w.dtype == x.dtype && w.shape[0] == y.shape[1] &&
+                w.shape[0] % groups == 0 && x.shape[1] % groups == 0 && w.shape[1] == x.shape[1] / groups,
+            "weights [out channels, in channels / groups, window...] that fit the input");
+  return {c.result()};
+}
+
+Types pool(const Candidate& c) {
+  requireWindows(c, c[0].type(), c.result());
+  c.require(c[0].dim(1) == c.result().shape[1] && std::ssize(c.attributes.ints("window")) == c[0].rank() - 2,
+            "the same channels, and a window for each spatial axis");
+  if (c.op == Op::MaxPool) return {c.result(), {DType::I32, c.result().shape}};
+  return {c.result()};
+}
+
+Types maxPoolGrad(const Candidate& c) {
+  c.requireTypes(1, {{DType::I32, c[0].shape()}});
+  c.require(sublist(c[0].shape(), 0, 2) == sublist(c.result().shape, 0, 2), "the same batch and channels");
+  return {c.result()};
+}
+
+Types random(const Candidate& c) {
+  c.requireTypes(0, {{DType::I64, {2}}});
+  return {{DType::F32, c.declared[0].shape}};
+}
+
+Types softmax(const Candidate& c) {
+  c.require(c[0].rank() >= 1, "an axis");
+  return floating(c);
+}
+
+/// The type of one number for each row of the first operand, a matrix.
+TensorType perRow(const Candidate& c) {
+  c.require(c[0].rank() == 2 && isFloat(c[0].dtype()), "a floating-point matrix");
+  return withDim(c[0].type(), 1, 1);
+}
+
+Types crossEntropy(const Candidate& c) {
+  const TensorType row = perRow(c);
+  c.requireTypes(1, {{DType::I64, row.shape}});
+  return {row, row};
+}
+
+Types crossEntropyGrad(const Candidate& c) {
+  c.requireTypes(2, crossEntropy(c));
+  return {c[0].type()};
+}
+
+Types layerNorm(const Candidate& c) {
+  const TensorType row = perRow(c);
+  const TensorType column = withDim(c[0].type(), 0, 1);
+  if (c.op == Op::LayerNorm) {
+    c.requireTypes(1, {column, column});
+    return {c[0].type(), row, row};
+  }
+  c.requireTypes(1, {column, row, row, c[0].type()});
+  return {c[0].type(), column, column};
+}
+
+Types batchNorm(const Candidate& c) {
+  c.require(c[0].rank() >= 2 && isFloat(c[0].dtype()), "a floating-point tensor [N, C, ...]");
+  const TensorType channel{c[0].dtype(), replaced(Shape(c[0].rank(), 1), 1, c[0].dim(1))};
+  c.requireTypes(1, {channel, channel});
+  return {c[0].type(), channel, channel};
+}
+
+Types attention(const Candidate& c) {
+  for (Value operand : c.operands) c.require(operand.rank() == 4 && isFloat(operand.dtype()), "floats of rank 4");
+  const TensorType& q = c[0].type();
+  const TensorType k = withDim(q, 2, c[1].dim(2));
+  c.requireTypes(1, {k, withDim(k, 3, c[2].dim(3)), withDim(q, 3, c[1].dim(2))});
+  return {withDim(q, 3, c[2].dim(3)), withDim(q, 3, 1), withDim(q, 3, 1)};
+}
+
+Types attentionGrad(const Candidate& c) {
+  const Types forward = attention(c);
+  c.requireTypes(4, forward);
+  c.requireTypes(7, {forward[0]});
+  return {c[0].type(), c[1].type(), c[2].type()};
+}
+
+Types fused(const Candidate& c) {
+  const Graph& body = c.attributes.graph("body");
+  Types inputs;
+  for (const Node* node : body.nodes()) {
+    if (node->op == Op::Input) inputs.push_back(node->types[0]);
+  }
+  c.require(inputs.size() == c.operands.size(), "an operand for each input of its body");
+  c.requireTypes(0, inputs);
+  Types results;
+  for (const NamedValue& output : body.outputs) results.push_back(output.value.type());
+  return results;
+}
+
+struct Primitive {
+  Op op;
+  std::string_view name;
+  int arity;
+  Types (*rule)(const Candidate&);
+  bool declared = false;
+};
+
+constexpr int kAny = -1;
+constexpr bool kDeclared = true;
+
+constexpr std::array<Primitive, kOpCount> kPrimitives = {{
+    {Op::Input, "input", 0, asDeclared, kDeclared},
+    {Op::State, "state", 0, asDeclared, kDeclared},
+    {Op::Constant, "constant", 0, constant},
+    {Op::Neg, "neg", 1, alike},
+    {Op::Abs, "abs", 1, alike},
+    {Op::Exp, "exp", 1, floating},
+    {Op::Log, "log", 1, floating},
+    {Op::Log1p, "log1p", 1, floating},
+    {Op::Sqrt, "sqrt", 1, floating},
+    {Op::Tanh, "tanh", 1, floating},
+    {Op::Sigmoid, "sigmoid", 1, floating},
+    {Op::Erf, "erf", 1, floating},
+    {Op::Sin, "sin", 1, floating},
+    {Op::Cos, "cos", 1, floating},
+    {Op::Floor, "floor", 1, floating},
+    {Op::Round, "round", 1, floating},
+    {Op::Add, "add", 2, alike},
+    {Op::Sub, "sub", 2, alike},
+    {Op::Mul, "mul", 2, alike},
+    {Op::Div, "div", 2, alike},
+    {Op::Rem, "rem", 2, alike},
+    {Op::Pow, "pow", 2, alike},
+    {Op::Max, "max", 2, alike},
+    {Op::Min, "min", 2, alike},
+    {Op::And, "and", 2, bitwise},
+    {Op::Or, "or", 2, bitwise},
+    {Op::Xor, "xor", 2, bitwise},
+    {Op::Equal, "equal", 2, comparison},
+    {Op::Less, "less", 2, comparison},
+    {Op::LessEqual, "less_equal", 2, comparison},
+    {Op::Select, "select", 3, select},
+    {Op::Cast, "cast", 1, cast, kDeclared},
+    {Op::Gelu, "gelu", 1, floating},
+    {Op::GeluGrad, "gelu_grad", 2, floating},
+    {Op::Reshape, "reshape", 1, reshape, kDeclared},
+    {Op::Transpose, "transpose", 1, transpose},
+    {Op::Broadcast, "broadcast", 1, broadcast, kDeclared},
+    {Op::Slice, "slice", 1, slice, kDeclared},
+    {Op::Copy, "copy", 1, alike},
+    {Op::Pad, "pad", 1, pad, kDeclared},
+    {Op::Concat, "concat", kAny, concat},
+    {Op::Gather, "gather", 2, gather},
+    {Op::ScatterAdd, "scatter_add", 3, scatterAdd},
+    {Op::CheckIndex, "check_index", 1, checkIndex},
+    {Op::ReduceSum, "reduce_sum", 1, reduce},
+    {Op::ReduceMax, "reduce_max", 1, reduce},
+    {Op::ReduceMin, "reduce_min", 1, reduce},
+    {Op::ReduceProd, "reduce_prod", 1, reduce},
+    {Op::ArgMax, "arg_max", 1, argMax},
+    {Op::CumSum, "cum_sum", 1, cumSum},
+    {Op::MatMul, "matmul", 2, matMul},
+    {Op::Conv, "conv", 2, convolution, kDeclared},
+    {Op::ConvInputGrad, "conv_input_grad", 2, convolution, kDeclared},
+    {Op::ConvWeightGrad, "conv_weight_grad", 2, convolution, kDeclared},
+    {Op::MaxPool, "max_pool", 1, pool, kDeclared},
+    {Op::MaxPoolGrad, "max_pool_grad", 2, maxPoolGrad, kDeclared},
+    {Op::SumPool, "sum_pool", 1, pool, kDeclared},
+    {Op::SumPoolGrad, "sum_pool_grad", 1, pool, kDeclared},
+    {Op::Random, "random", 1, random, kDeclared},
+    {Op::Softmax, "softmax", 1, softmax},
+    {Op::SoftmaxGrad, "softmax_grad", 2, softmax},
+    {Op::CrossEntropy, "cross_entropy", 2, crossEntropy},
+    {Op::CrossEntropyGrad, "cross_entropy_grad", 4, crossEntropyGrad},
+    {Op::LayerNorm, "layer_norm", 3, layerNorm},
+    {Op::LayerNormGrad, "layer_norm_grad", 5, layerNorm},
+    {Op::BatchNorm, "batch_norm", 3, batchNorm},
+    {Op::Attention, "attention", 4, attention},
+    {Op::AttentionGrad, "attention_grad", 8, attentionGrad},
+    {Op::Fused, "fused", kAny, fused},
+}};
+
+constexpr bool isInEnumerationOrder() {
+  for (int i = 0; i < kOpCount; ++i) {
+    if (kPrimitives[i].op != static_cast<Op>(i)) return false;
+  }
+  return true;
+}
+static_assert(isInEnumerationOrder());
+
+const Primitive& primitiveOf(Op op) { return kPrimitives[static_cast<size_t>(op)]; }
+
+}  // namespace
+
+std::string_view nameOf(Op op) { return primitiveOf(op).name; }
+
+std::optional<Op> opNamed(std::string_view name) {
+  const auto* found = std::ranges::find(kPrimitives, name, &Primitive::name);
+  return found == kPrimitives.end() ? std::nullopt : std::optional(found->op);
+}
+
+bool isDeclared(Op op) { return primitiveOf(op).declared; }
+
+Types inferTypes(Op op, const Values& operands, const Attributes& attributes, const Types& declared) {
+  const Primitive& primitive = primitiveOf(op);
+  const Candidate candidate{op, operands, attributes, declared};
+  candidate.require(primitive.arity == kAny || primitive.arity == std::ssize(operands), "another number of operands");
+  candidate.require(!primitive.declared || !declared.empty(), "a declared result type");
+  Types types = primitive.rule(candidate);
+  for (const TensorType& type : types) elementCount(type.shape);  // Rejects an impossible shape.
+  return types;
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,98 @@
+#include "reference/oracle.h"
+
+#include "base/error.h"
+#include "base/random.h"
+#include "ir/composites.h"
+#include "ir/index_check.h"
+#include "ir/rewrite.h"
+#include "reference/families.h"
+
+namespace onnxfit::reference {
+namespace {
+
+Tensors evaluateComposite(const Node& node, const Tensors& operands) {
+  const Graph alone = isolate(node);
+  const Node& copy = alone.outputs[0].value.node();
+  Evaluator evaluator([&](const Node& input) { return operands[input.id]; });
+  Tensors results;
+  for (Value result : decompose(copy, copy.operands)) results.push_back(evaluator(result));
+  return results;
+}
+
+Tensor checkIndices(const Node& node, const Tensor& indices) {
+  const IndexCheck rule(node);
+  for (int64_t i = 0; i < indices.size(); ++i) rule.check(indices.integer(i));
+  return indices;
+}
+
+Tensor random(const Node& node, const Tensor& key) {
+  const RandomStream stream = RandomStream(key.integer(0)).fork(node.attributes.integer("stream"));
+  const int64_t first = key.integer(1) * node.attributes.integer("per_example");
+  Tensor result(node.types[0]);
+  for (int64_t i = 0; i < result.size(); ++i) result.setReal(i, stream.uniform(first + i));
+  return result;
+}
+
+}  // namespace
+
+Tensors evaluate(const Node& node, const Tensors& operands) {
+  if (isComposite(node.op)) return evaluateComposite(node, operands);
+  if (isElementwise(node.op)) return {evaluateElementwise(node, operands)};
+  switch (node.op) {
+    case Op::Constant: return {node.attributes.tensor("value")};
+    case Op::CheckIndex: return {checkIndices(node, operands[0])};
+    case Op::ReduceSum:
+    case Op::ReduceMax:
+    case Op::ReduceMin:
+    case Op::ReduceProd:
+    case Op::ArgMax:
+    case Op::CumSum: return {evaluateAlongAxes(node, operands[0])};
+    case Op::MatMul: return {evaluateMatMul(node, operands[0], operands[1])};
+    case Op::Conv:
+    case Op::ConvInputGrad:
+    case Op::ConvWeightGrad: return {evaluateConvolution(node, operands)};
+    case Op::MaxPool:
+    case Op::MaxPoolGrad:
+    case Op::SumPool:
+    case Op::SumPoolGrad: return evaluatePool(node, operands);
+    case Op::Random: return {random(node, operands[0])};
+    default: return {evaluateMovement(node, operands)};
+  }
+}
+
+Tensor Evaluator::operator()(Value value) {
+  // An explicit stack, since an unrolled loop can be deeper than the call stack allows.
+  std::vector<const Node*> pending = {&value.node()};
+  while (!pending.empty()) {
+    const Node* node = pending.back();
+    if (known_.contains(node)) {
+      pending.pop_back();
+      continue;
+    }
+    Tensors operands;
+    for (Value operand : node->operands) {
+      const auto found = known_.find(&operand.node());
+      found == known_.end() ? pending.push_back(&operand.node()) : operands.push_back(found->second[operand.index()]);
+    }
+    if (operands.size() < node->operands.size()) continue;
+    known_[node] = node->op == Op::Input || node->op == Op::State ? Tensors{leaves_(*node)} : evaluate(*node, operands);
+  }
+  return known_[&value.node()][value.index()];
+}
+
+NamedTensors run(const Graph& graph, const NamedTensors& leaves) {
+  Evaluator evaluator([&](const Node& leaf) {
+    const std::string& name = leaf.attributes.text("name");
+    const auto found = leaves.find(name);
+    if (found == leaves.end() || found->second.type() != leaf.types[0]) {
+      fail("\"{}\" needs a value of type {}", name, toString(leaf.types[0]));
+    }
+    return found->second;
+  });
+  NamedTensors results;
+  for (const auto& [name, value] : graph.outputs) results[name] = evaluator(value);
+  for (const auto& [name, value] : graph.updates) results[name] = evaluator(value);
+  return results;
+}
+
+}  // namespace onnxfit::reference
