@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "ir/graph.h"
+#include "onnx/model.h"
+#include "reference/oracle.h"
+
+namespace onnxfit::onnx {
+
+enum class Mode {
+  AsExported,  ///< Exactly what the file says.
+  Inference,   ///< No dropout; batch norm uses its stored statistics.
+  Training,    ///< Dropout is on; batch norm follows `ImportSettings::batchNorm`.
+};
+
+enum class BatchNormMode { AsExported, Frozen, Updated };
+
+/// The Input that Random nodes take their key from.
+inline constexpr const char* kRandomKeyInput = "onnxfit::random";
+
+struct ImportSettings {
+  Mode mode = Mode::AsExported;
+  BatchNormMode batchNorm = BatchNormMode::AsExported;
+  int64_t examples = 1;  ///< In the batch that the graph is made for.
+  /// The value of an Input or a State that an operator needs in order to compile, such as a Reshape's target.
+  std::function<Tensor(const Node&)> leafValue;
+};
+
+/// Lowers a model's operators to primitives, for one set of input shapes. Shape arithmetic is evaluated as it goes.
+class Importer {
+ public:
+  /// The names visible in one graph, subgraph or function call.
+  struct Scope {
+    const GraphRecord& record;
+    const Opsets& opsets;
+    Scope* parent;
+    std::string path;  ///< Differs between the calls of a function, and between the turns of a loop.
+    std::unordered_map<std::string, Value> values;
+  };
+
+  Importer(const Model& model, Graph& graph, ImportSettings settings);
+
+  /// Gives a graph input its value, or replaces a stored tensor.
+  void bind(const std::string& name, Value value);
+  /// Lowers what the named tensors need, and nothing else.
+  Values lower(const Names& names) { return lowerIn(main_, names); }
+  /// New values of the States that hold batch-norm statistics.
+  const std::map<std::string, Value>& statistics() const { return statistics_; }
+
+ private:
+  friend class OnnxNode;
+
+  Values lowerIn(Scope& scope, const Names& names);
+  void lowerNode(Scope& scope, const NodeRecord& record);
+  Value lookUp(Scope& scope, const std::string& name);
+
+  const Model& model_;
+  Graph& graph_;
+  ImportSettings settings_;
+  Scope main_;
+  reference::Evaluator evaluator_;
+  std::map<std::string, Value> statistics_;
+};
+
+/// The dtype that values of `dtype` are computed in: 16-bit floats widen to float32.
+DType computeType(DType dtype);
+
+/// The operators that `outputs` need and that we lack, each with the number of its nodes.
+std::map<std::string, int> unsupportedOperators(const Model& model, const Names& outputs);
+
+}  // namespace onnxfit::onnx

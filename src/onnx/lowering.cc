@@ -1,0 +1,100 @@
+#include "onnx/lowering.h"
+
+#include <algorithm>
+
+#include "base/random.h"
+
+namespace onnxfit::onnx {
+
+int64_t wrapAxis(int64_t axis, int64_t rank) {
+  if (axis < -rank || axis >= rank) reject("axis {} does not exist in a tensor of rank {}", axis, rank);
+  return axis < 0 ? axis + rank : axis;
+}
+
+Ints wrapAxes(Ints axes, int64_t rank) {
+  for (int64_t& axis : axes) axis = wrapAxis(axis, rank);
+  return axes;
+}
+
+int64_t OnnxNode::opset() const {
+  const auto found = scope_.opsets.find(record_.domain);
+  if (found == scope_.opsets.end()) reject("the file imports no opset for domain \"{}\"", record_.domain);
+  return found->second;
+}
+
+Value OnnxNode::input(size_t position) const {
+  if (!hasInput(position)) reject("input {} is missing", position);
+  return inputs_[position];
+}
+
+Value OnnxNode::inputOr(size_t position, double fallback) const {
+  return hasInput(position) ? input(position) : full(graph(), {input(0).dtype(), {}}, fallback);
+}
+
+Values OnnxNode::inputs() const {
+  Values values = {input(0)};
+  while (values.size() < inputs_.size()) values.push_back(input(values.size()));
+  return values;
+}
+
+Tensor OnnxNode::knownScalar(size_t position) const {
+  if (input(position).size() != 1) reject("input {} must be a single number", position);
+  return known(input(position));
+}
+
+const AttributeRecord& OnnxNode::attribute(std::string_view name) const {
+  if (!has(name)) reject("attribute \"{}\" is missing", name);
+  return *record_.attribute(name);
+}
+
+double OnnxNode::real(std::string_view name, double fallback) const {
+  if (!has(name)) return fallback;
+  if (attribute(name).reals.size() != 1) reject("attribute \"{}\" must be one float", name);
+  return attribute(name).reals[0];
+}
+
+std::string OnnxNode::text(std::string_view name, std::string_view fallback) const {
+  if (!has(name)) return std::string(fallback);
+  if (attribute(name).texts.size() != 1) reject("attribute \"{}\" must be one string", name);
+  return attribute(name).texts[0];
+}
+
+Tensor OnnxNode::tensor(std::string_view name) const {
+  const std::optional<TensorRecord>& stored = attribute(name).tensor;
+  if (!stored) reject("attribute \"{}\" must be a tensor", name);
+  if (!stored->unsupported.empty()) reject("{}", stored->unsupported);
+  return stored->value.converted(computeType(stored->value.dtype()));
+}
+
+DType OnnxNode::dtype(std::string_view name) const {
+  const std::optional<DType> dtype = dtypeOfCode(integer(name));
+  if (!dtype) reject("element type {} is not supported", integer(name));
+  return *dtype;
+}
+
+int64_t OnnxNode::axis(int64_t fallback) const { return wrapAxis(integer("axis", fallback), input(0).rank()); }
+
+std::optional<Ints> OnnxNode::intsOrInput(std::string_view name, size_t position) const {
+  if (has(name)) return attribute(name).ints;
+  return hasInput(position) ? std::optional(knownInts(position)) : std::nullopt;
+}
+
+Value OnnxNode::random(const Shape& shape) const {
+  uint64_t stream = 0;
+  for (char c : scope_.path + record_.outputs.at(0)) stream = mixBits(stream + static_cast<unsigned char>(c));
+  // A tensor that does not grow with the batch is drawn once for all of it.
+  const int64_t examples = std::max<int64_t>(settings().examples, 1);
+  const int64_t perExample = !shape.empty() && shape[0] % examples == 0 ? elementCount(shape) / examples : 0;
+  const Value key = onnxfit::input(graph(), kRandomKeyInput, {DType::I64, {2}});
+  return apply(Op::Random, {key}, {{"stream", static_cast<int64_t>(stream)}, {"per_example", perExample}},
+               {{DType::F32, shape}});
+}
+
+void OnnxNode::updateStatistic(Value statistic, Value sample, double momentum) const {
+  if (statistic.op() != Op::State) return;
+  // A layer that is applied twice moves its statistics twice.
+  Value& current = importer_.statistics_.try_emplace(statistic.node().attributes.text("name"), statistic).first->second;
+  current = momentum * current + (1 - momentum) * reshape(cast(sample, statistic.dtype()), statistic.shape());
+}
+
+}  // namespace onnxfit::onnx

@@ -1,0 +1,109 @@
+// What an operator's lowering sees, and how it is registered. A new operator touches one file in operators/.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "base/error.h"
+#include "ir/builder.h"
+#include "onnx/importer.h"
+
+namespace onnxfit::onnx {
+
+/// An ONNX node whose inputs have been lowered. A missing input or attribute is a UserError, and the importer puts
+/// the node's name in front of every error.
+class OnnxNode {
+ public:
+  OnnxNode(Importer& importer, Importer::Scope& scope, const NodeRecord& record, Values inputs)
+      : importer_(importer), scope_(scope), record_(record), inputs_(std::move(inputs)) {}
+
+  Graph& graph() const { return importer_.graph_; }
+  const ImportSettings& settings() const { return importer_.settings_; }
+  const NodeRecord& record() const { return record_; }
+  /// The version of the node's own domain.
+  int64_t opset() const;
+
+  bool hasInput(size_t position) const { return position < inputs_.size() && inputs_[position]; }
+  Value input(size_t position) const;
+  /// A scalar of the first input's dtype stands in for an absent input.
+  Value inputOr(size_t position, double fallback) const;
+  /// All of them, which must be at least one and all present.
+  Values inputs() const;
+  size_t outputCount() const { return record_.outputs.size(); }
+  bool hasOutput(size_t position) const { return position < outputCount() && !record_.outputs[position].empty(); }
+
+  /// Evaluates a value now. If it comes from a graph input, that input joins the executable's signature.
+  Tensor known(Value value) const { return importer_.evaluator_(value); }
+  Ints knownInts(size_t position) const { return known(input(position)).integers(); }
+  /// An input of exactly one element.
+  Tensor knownScalar(size_t position) const;
+
+  bool has(std::string_view name) const { return record_.attribute(name) != nullptr; }
+  const AttributeRecord& attribute(std::string_view name) const;
+  int64_t integer(std::string_view name) const { return record_.integer(attribute(name).name, 0); }
+  int64_t integer(std::string_view name, int64_t fallback) const { return record_.integer(name, fallback); }
+  bool flag(std::string_view name, bool fallback = false) const { return integer(name, fallback ? 1 : 0) != 0; }
+  double real(std::string_view name, double fallback) const;
+  std::string text(std::string_view name, std::string_view fallback) const;
+  Ints ints(std::string_view name, const Ints& fallback) const { return has(name) ? attribute(name).ints : fallback; }
+  Tensor tensor(std::string_view name) const;
+  /// An attribute that holds a TensorProto.DataType.
+  DType dtype(std::string_view name) const;
+  /// The attribute "axis" of the first input, made non-negative.
+  int64_t axis(int64_t fallback) const;
+  /// A list that older opsets keep in an attribute and newer ones in an input.
+  std::optional<Ints> intsOrInput(std::string_view name, size_t position) const;
+
+  /// float32 numbers in [0, 1) that are new at every step, and the same however the batch is split.
+  Value random(const Shape& shape) const;
+  /// Moves a stored statistic towards `sample`, if it is a State: new = momentum * old + (1 - momentum) * sample.
+  void updateStatistic(Value statistic, Value sample, double momentum) const;
+
+ private:
+  Importer& importer_;
+  Importer::Scope& scope_;
+  const NodeRecord& record_;
+  Values inputs_;
+};
+
+/// A function from a node to its one result, or to all of them.
+class Lowering {
+ public:
+  constexpr Lowering(Value (*single)(const OnnxNode&)) : single_(single) {}      // NOLINT(google-explicit-constructor)
+  constexpr Lowering(Values (*several)(const OnnxNode&)) : several_(several) {}  // NOLINT(google-explicit-constructor)
+
+  Values operator()(const OnnxNode& node) const { return single_ ? Values{single_(node)} : several_(node); }
+
+ private:
+  Value (*single_)(const OnnxNode&) = nullptr;
+  Values (*several_)(const OnnxNode&) = nullptr;
+};
+
+/// What a float tensor stored in the file is taken to be when it feeds an input. One letter for each input; the last
+/// also holds for any that follow.
+enum class InputRole : char {
+  Data = 'd',       ///< It depends: a bias or a scale trains, a mask or an epsilon does not.
+  Weight = 'w',     ///< A layer's parameter.
+  Passed = 'p',     ///< Only moved or converted: what reads the result decides.
+  Statistic = 's',  ///< Kept up to date by batch norm.
+  Setting = '-',    ///< Configures the operator, and never trains.
+};
+
+struct Operator {
+  std::string_view name;  ///< With its domain in front, unless that is the standard one.
+  Lowering lower;
+  std::string_view roles = "d";
+
+  InputRole role(size_t position) const { return static_cast<InputRole>(roles[std::min(position, roles.size() - 1)]); }
+};
+
+using Operators = std::vector<Operator>;
+
+const Operator* findOperator(std::string_view name);
+const Operators& allOperators();
+
+/// An axis in [-rank, rank) as one in [0, rank).
+int64_t wrapAxis(int64_t axis, int64_t rank);
+Ints wrapAxes(Ints axes, int64_t rank);
+
+}  // namespace onnxfit::onnx

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "onnx/lowering.h"
+
+namespace onnxfit::onnx {
+
+Operators activationOperators();
+Operators arithmeticOperators();
+Operators convolutionOperators();
+Operators generatorOperators();
+Operators indexingOperators();
+Operators linearOperators();
+Operators logicOperators();
+Operators normalizationOperators();
+Operators reductionOperators();
+Operators shapeOperators();
+
+}  // namespace onnxfit::onnx

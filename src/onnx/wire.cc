@@ -1,0 +1,143 @@
+#include "onnx/wire.h"
+
+#include <algorithm>
+#include <cstring>
+#include <protozero/buffer_string.hpp>
+#include <protozero/pbf_reader.hpp>
+
+#include "base/error.h"
+
+namespace onnxfit::onnx {
+namespace {
+
+using WireType = protozero::pbf_wire_type;
+
+[[noreturn]] void rejectDamage() {
+  reject("this is not a whole ONNX file: it is cut short, damaged or of another kind. Copy or download it again.");
+}
+
+bool is(const Field& field, WireType type) { return field.wireType == static_cast<uint32_t>(type); }
+
+Bytes between(const char* begin, const char* end) { return asBytes(std::string_view(begin, end)); }
+
+}  // namespace
+
+std::vector<Field> fieldsOf(Bytes message) try {
+  std::vector<Field> fields;
+  if (message.empty()) return fields;
+  protozero::pbf_reader reader(asText(message).data(), message.size());
+  for (const char* begin = reader.data().data(); reader.next(); begin = reader.data().data()) {
+    Field field{.number = reader.tag(), .wireType = static_cast<uint32_t>(reader.wire_type())};
+    const char* afterTag = reader.data().data();
+    if (is(field, WireType::varint)) {
+      field.varint = reader.get_uint64();
+    } else if (is(field, WireType::length_delimited)) {
+      const protozero::data_view view = reader.get_view();
+      field.payload = between(view.data(), view.data() + view.size());
+    } else {
+      reader.skip();
+      field.payload = between(afterTag, reader.data().data());
+    }
+    field.whole = between(begin, reader.data().data());
+    fields.push_back(field);
+  }
+  return fields;
+} catch (const protozero::exception&) {
+  rejectDamage();
+}
+
+int64_t Field::integer() const {
+  if (!is(*this, WireType::varint)) rejectDamage();
+  return static_cast<int64_t>(varint);
+}
+
+Bytes Field::message() const {
+  if (!is(*this, WireType::length_delimited)) rejectDamage();
+  return payload;
+}
+
+void Field::appendIntegers(Ints& values) const try {
+  if (is(*this, WireType::varint)) return values.push_back(integer());
+  const char* next = asText(message()).data();
+  for (const char* end = next + payload.size(); next != end;) {
+    values.push_back(static_cast<int64_t>(protozero::decode_varint(&next, end)));
+  }
+} catch (const protozero::exception&) {
+  rejectDamage();
+}
+
+void Field::appendFloats(std::vector<double>& values) const {
+  if (is(*this, WireType::varint) || payload.size() % sizeof(float) != 0) rejectDamage();
+  for (size_t offset = 0; offset < payload.size(); offset += sizeof(float)) {
+    float value = 0;
+    std::memcpy(&value, &payload[offset], sizeof(float));
+    values.push_back(value);
+  }
+}
+
+void Message::append(std::string_view bytes) {
+  if (pieces_.empty() || !pieces_.back().borrowed.empty()) pieces_.emplace_back();
+  pieces_.back().owned += bytes;
+  size_ += bytes.size();
+}
+
+void Message::borrow(Bytes bytes) {
+  constexpr size_t kWorthAWrite = 4096;
+  if (bytes.size() < kWorthAWrite) return append(asText(bytes));
+  pieces_.push_back({{}, bytes});
+  size_ += bytes.size();
+}
+
+void Message::appendVarint(uint64_t value) {
+  std::string bytes;
+  protozero::add_varint_to_buffer(&bytes, value);
+  append(bytes);
+}
+
+void Message::beginPayload(uint32_t number, size_t size) {
+  appendVarint(number << 3 | static_cast<uint32_t>(WireType::length_delimited));
+  appendVarint(size);
+}
+
+Message& Message::integer(uint32_t number, int64_t value) {
+  appendVarint(number << 3 | static_cast<uint32_t>(WireType::varint));
+  appendVarint(value);
+  return *this;
+}
+
+Message& Message::text(uint32_t number, std::string_view value) {
+  beginPayload(number, value.size());
+  append(value);
+  return *this;
+}
+
+Message& Message::tensorData(uint32_t number, const Tensor& value) {
+  beginPayload(number, value.bytes().size());
+  borrow(value.bytes());
+  return *this;
+}
+
+Message& Message::message(uint32_t number, const Message& value) {
+  beginPayload(number, value.size());
+  for (const Piece& piece : value.pieces_) {
+    append(piece.owned);
+    borrow(piece.borrowed);
+  }
+  return *this;
+}
+
+Message& Message::fieldsFrom(Bytes source, std::initializer_list<uint32_t> except) {
+  for (const Field& field : fieldsOf(source)) {
+    if (std::ranges::count(except, field.number) == 0) borrow(field.whole);
+  }
+  return *this;
+}
+
+void Message::writeTo(AtomicFile& file) const {
+  for (const Piece& piece : pieces_) {
+    file.write(asBytes(piece.owned));
+    file.write(piece.borrowed);
+  }
+}
+
+}  // namespace onnxfit::onnx

@@ -1,0 +1,162 @@
+#include "onnx/writer.h"
+
+#include <filesystem>
+#include <limits>
+
+#include "base/error.h"
+#include "onnx/fields.h"
+#include "onnx/wire.h"
+
+namespace onnxfit::onnx {
+namespace {
+
+std::string dataPathOf(const std::string& path) { return path + ".data"; }
+
+Message entry(std::string_view key, std::string_view value) {
+  return Message().text(EntryField::kKey, key).text(EntryField::kValue, value);
+}
+
+Message encodeType(DType dtype, const std::optional<std::vector<Dimension>>& dimensions) {
+  Message tensor;
+  tensor.integer(TensorTypeField::kDType, codeOf(dtype));
+  if (dimensions) {
+    Message shape;
+    for (const auto& [size, name] : *dimensions) {
+      Message dimension;
+      if (size) dimension.integer(DimensionField::kSize, *size);
+      if (!size && !name.empty()) dimension.text(DimensionField::kName, name);
+      shape.message(ShapeField::kDimension, dimension);
+    }
+    tensor.message(TensorTypeField::kShape, shape);
+  }
+  return Message().message(TypeField::kTensor, tensor);
+}
+
+Message encodeValue(const ValueRecord& value) {
+  Message message;
+  message.text(ValueField::kName, value.name).fieldsFrom(value.source, {ValueField::kName});
+  if (value.source.empty() && value.dtype) message.message(ValueField::kType, encodeType(*value.dtype, value.shape));
+  return message;
+}
+
+class Encoder {
+ public:
+  Encoder(std::string dataFileName, bool allLargeAreExternal)
+      : dataFileName_(std::move(dataFileName)), allLargeAreExternal_(allLargeAreExternal) {}
+
+  Message model(const Model& model) {
+    Message message;
+    for (const Field& field : fieldsOf(model.files[0].second->bytes())) {
+      field.number == ModelField::kGraph ? message.message(field.number, graph(model.graph))
+                                         : message.fieldsFrom(field.whole);
+    }
+    return message;
+  }
+
+  bool hasExternalData() const { return !external_.empty(); }
+
+  void writeExternalData(AtomicFile& file) const {
+    int64_t end = 0;
+    for (const auto& [offset, tensor] : external_) {
+      file.write(asBytes(std::string(offset - end, '\0')));
+      file.write(tensor.bytes());
+      end = offset + tensor.type().bytes();
+    }
+  }
+
+ private:
+  Message tensor(const TensorRecord& record) {
+    constexpr int64_t kLarge = 1024;
+    constexpr int64_t kPage = 4096;  // Runtimes map external tensors that start on a page.
+    if (record.external && !record.unsupported.empty()) reject("{}", record.unsupported);
+    const Tensor& value = record.value;
+    const bool external = record.external || (allLargeAreExternal_ && value.type().bytes() >= kLarge);
+    Message message;
+    if (!record.edited && !external) return message.fieldsFrom(record.source);
+
+    using F = TensorField;
+    for (int64_t dim : value.shape()) message.integer(F::kDims, dim);
+    message.integer(F::kDType, codeOf(value.dtype()));
+    if (!record.name.empty()) message.text(F::kName, record.name);
+    message.fieldsFrom(record.source, {F::kDims, F::kDType, F::kName, F::kRaw, F::kFloats, F::kDoubles, F::kInt32s,
+                                       F::kInt64s, F::kUint64s, F::kExternal, F::kLocation});
+    if (!external || value.size() == 0) return message.tensorData(F::kRaw, value);
+
+    const int64_t offset = roundUp(externalBytes_, kPage);
+    external_.emplace_back(offset, value);
+    externalBytes_ = offset + value.type().bytes();
+    return message.message(F::kExternal, entry("location", dataFileName_))
+        .message(F::kExternal, entry("offset", std::to_string(offset)))
+        .message(F::kExternal, entry("length", std::to_string(value.type().bytes())))
+        .integer(F::kLocation, 1);
+  }
+
+  Message attribute(const AttributeRecord& record) {
+    using F = AttributeField;
+    Message message;
+    message.fieldsFrom(record.source, {F::kTensor, F::kGraph});
+    if (record.source.empty()) {
+      message.text(F::kName, record.name).integer(F::kKind, record.kind);
+      for (int64_t value : record.ints)
+        message.integer(record.kind == AttributeRecord::kInt ? F::kInt : F::kInts, value);
+    }
+    if (record.tensor) message.message(F::kTensor, tensor(*record.tensor));
+    if (record.graph) message.message(F::kGraph, graph(*record.graph));
+    return message;
+  }
+
+  Message node(const NodeRecord& record) {
+    using F = NodeField;
+    Message message;
+    for (const std::string& name : record.inputs) message.text(F::kInput, name);
+    for (const std::string& name : record.outputs) message.text(F::kOutput, name);
+    if (record.source.empty()) message.text(F::kName, record.name).text(F::kType, record.type);
+    for (const AttributeRecord& item : record.attributes) message.message(F::kAttribute, attribute(item));
+    return message.fieldsFrom(record.source, {F::kInput, F::kOutput, F::kAttribute});
+  }
+
+  Message graph(const GraphRecord& record) {
+    using F = GraphField;
+    Message message;
+    for (const NodeRecord& item : record.nodes) message.message(F::kNode, node(item));
+    for (const TensorRecord& item : record.initializers) message.message(F::kInitializer, tensor(item));
+    for (const ValueRecord& item : record.inputs) message.message(F::kInput, encodeValue(item));
+    for (const ValueRecord& item : record.outputs) message.message(F::kOutput, encodeValue(item));
+    for (const ValueRecord& item : record.intermediates) message.message(F::kIntermediate, encodeValue(item));
+    return message.fieldsFrom(record.source, {F::kNode, F::kInitializer, F::kInput, F::kOutput, F::kIntermediate});
+  }
+
+  std::string dataFileName_;
+  bool allLargeAreExternal_;
+  std::vector<std::pair<int64_t, Tensor>> external_;
+  int64_t externalBytes_ = 0;
+};
+
+}  // namespace
+
+void checkOutputPath(const Model& model, const std::string& path) {
+  refuseOverwrite(path, model.paths());
+  refuseOverwrite(dataPathOf(path), model.paths());
+  checkWritable(path);
+  if (model.files.size() > 1) checkWritable(dataPathOf(path));
+}
+
+void writeModel(const Model& model, const std::string& path) {
+  const std::string dataFileName = std::filesystem::path(dataPathOf(path)).filename();
+  Encoder encoder(dataFileName, /*allLargeAreExternal=*/false);
+  Message message = encoder.model(model);
+  if (message.size() >= std::numeric_limits<int32_t>::max()) {
+    encoder = Encoder(dataFileName, /*allLargeAreExternal=*/true);
+    message = encoder.model(model);
+  }
+  AtomicFile file(path);
+  message.writeTo(file);
+  if (encoder.hasExternalData()) {
+    AtomicFile data(dataPathOf(path));
+    encoder.writeExternalData(data);
+    data.commit();
+  }
+  file.commit();
+}
+
+}  // namespace onnxfit::onnx

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "onnx/model.h"
+
+namespace onnxfit::onnx {
+
+/// Rejects a path that `writeModel` could not write, or at which it would overwrite one of the model's own files.
+void checkOutputPath(const Model& model, const std::string& path);
+
+/// Writes the model, whole or not at all. Tensors that were external go to `<path>.data`, and so do all large ones
+/// if the file would pass the 2 GB that Protocol Buffers allow.
+void writeModel(const Model& model, const std::string& path);
+
+}  // namespace onnxfit::onnx
