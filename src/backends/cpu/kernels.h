@@ -1,0 +1,52 @@
+#pragma once
+
+#include "runtime/backend.h"
+
+namespace onnxfit::cpu {
+
+/// All that the back end knows of a group of related kernels. A slot counts the operands, then the results.
+struct KernelFamily {
+  bool (*accepts)(const Node&);
+  std::unique_ptr<Kernel> (*make)(const KernelSpec&, int threads);
+  Form (*form)(const Node&, size_t slot) = nullptr;                            ///< Null: any strides will do.
+  bool (*canOverwrite)(const Node&, size_t operand, size_t result) = nullptr;  ///< Null: never.
+};
+
+extern const KernelFamily kAttentionKernels;
+extern const KernelFamily kAxisKernels;
+extern const KernelFamily kConvolutionKernels;
+extern const KernelFamily kElementwiseKernels;
+extern const KernelFamily kGatherKernels;
+extern const KernelFamily kMatMulKernels;
+extern const KernelFamily kMovementKernels;
+extern const KernelFamily kPoolKernels;
+extern const KernelFamily kRandomKernels;
+extern const KernelFamily kRowKernels;
+
+bool isAllFloat32(const Node& node);
+
+template <Form kForm>
+Form everySlot(const Node& /*node*/, size_t /*slot*/) {
+  return kForm;
+}
+
+template <class KernelType>
+std::unique_ptr<Kernel> makeKernel(const KernelSpec& spec, int threads) {
+  return std::make_unique<KernelType>(spec, threads);
+}
+
+/// A kernel that is just a function, which has captured all that it needs from its spec.
+template <class Function>
+std::unique_ptr<Kernel> kernelFrom(Function function, int64_t scratchBytes = 0) {
+  struct FunctionKernel final : Kernel {
+    FunctionKernel(Function function, int64_t scratch) : function(std::move(function)), scratch(scratch) {}
+    int64_t scratchBytes() const override { return scratch; }
+    void run(const KernelArguments& arguments) override { function(arguments); }
+
+    Function function;
+    int64_t scratch;
+  };
+  return std::make_unique<FunctionKernel>(std::move(function), scratchBytes);
+}
+
+}  // namespace onnxfit::cpu

@@ -1,0 +1,260 @@
+// Matrix products at any strides, with an optional elementwise epilogue.
+//
+// A task is a block of the result. For each slice of the depth it packs its part of b, which then stays in the L2
+// cache, and multiplies strips of a with it. A finished strip goes through the epilogue while still in L1. All that
+// the next strip will touch is prefetched from inside the multiplication, so the epilogue's memory traffic, even a
+// whole optimizer update's, hides behind arithmetic.
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/simd/tiles.h"
+#include "backends/cpu/threads.h"
+#include "backends/cpu/tile_program.h"
+
+namespace onnxfit::cpu {
+namespace {
+
+int64_t envOr(const char* name, int64_t fallback) { return getenv(name) ? atol(getenv(name)) : fallback; }
+/// The packed part of b is about 600 KB at most, which leaves room in a 1 MB L2 cache for what streams through.
+const int64_t kBlockDepth = envOr("KC", 384);
+const int64_t kBlockColumns = envOr("NC", 384);
+/// Bounds the partial sums that a thread keeps between slices of the depth.
+const int64_t kBlockRows = envOr("MC", 2048);
+const int64_t kPrefetch = envOr("PF", 15);
+constexpr int64_t kFloatBytes = sizeof(float);
+
+/// Cuts `size` into even parts of at most `largest`, and returns their size as a multiple of `unit`.
+int64_t evenPart(int64_t size, int64_t largest, int64_t unit) {
+  return roundUp(ceilDiv(size, ceilDiv(size, largest)), unit);
+}
+
+/// The list of runs that one strip's multiplication prefetches.
+class PrefetchList {
+ public:
+  explicit PrefetchList(int64_t runLength) : runLength_(runLength) {}
+
+  void clear() { size_ = 0; }
+  std::span<const float* const> runs() const { return {runs_.data(), size_}; }
+
+  /// Adds a block of a matrix, if its rows or its columns are contiguous.
+  void add(Matrix block, int64_t rows, int64_t columns) {
+    if (block.columnStride != 1 && block.rowStride == 1) return add(block.transposed(), columns, rows);
+    if (block.columnStride != 1 || block.rowStride == 0) return;
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* start = block.at(row, 0);
+      for (int64_t column = 0; column < columns && size_ < runs_.size(); column += runLength_) {
+        runs_[size_++] = start + column;
+      }
+    }
+  }
+
+  /// Adds one of `parts` shares of such a block.
+  void addShare(Matrix block, int64_t rows, int64_t columns, int64_t part, int64_t parts) {
+    if (block.columnStride != 1 && block.rowStride == 1)
+      return addShare(block.transposed(), columns, rows, part, parts);
+    const int64_t first = rows * part / parts;
+    add(block.from(first, 0), rows * (part + 1) / parts - first, columns);
+  }
+
+ private:
+  int64_t runLength_;
+  size_t size_ = 0;
+  std::array<const float*, 1024> runs_;
+};
+
+class MatMulKernel final : public Kernel {
+ public:
+  MatMulKernel(const KernelSpec& spec, int threads) : strides_(spec.strides), threads_(threads) {
+    const Value a = spec.node.operands[0];
+    batchShape_ = sublist(a.shape(), 0, a.rank() - 2);
+    rows_ = a.dim(-2);
+    depth_ = a.dim(-1);
+    columns_ = spec.node.operands[1].dim(-1);
+    if (spec.node.op == Op::Fused) epilogue_.emplace(spec);
+    chooseBlocks();
+    packsA_ = strides_[0].back() != 1 && strides_[0][a.rank() - 2] == 1 && columns_ > tiles_.panelColumns;
+
+    const bool keepsPartials = epilogue_ && depth_ > blockDepth_;
+    const Ints floats = {tiles_.packedSize(blockDepth_, blockColumns_), blockDepth_ * groupRows(),
+                         tiles_.stripRows * blockColumns_, keepsPartials ? blockRows_ * blockColumns_ : 0,
+                         epilogue_ ? epilogue_->frameBytes() / kFloatBytes : 0};
+    for (size_t part = 0; part < kParts; ++part) offsets_[part + 1] = offsets_[part] + roundUp(floats[part], 16);
+  }
+
+  int64_t scratchBytes() const override { return threads_ * offsets_.back() * kFloatBytes; }
+
+  void run(const KernelArguments& arguments) override {
+    const int64_t blocks = elementCount(batchShape_) * rowBlocks_ * columnBlocks_;
+    const int64_t tasks = isSmall_ ? 1 : std::min<int64_t>(blocks, int64_t{threads_} * 64);
+    parallelTasks(tasks, [&](int64_t task, int thread) {
+      float* scratch = reinterpret_cast<float*>(arguments.scratch) + thread * offsets_.back();
+      for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block) {
+        multiplyBlock(arguments, block, scratch);
+      }
+    });
+  }
+
+ private:
+  /// The parts of a thread's scratch memory.
+  enum Part : size_t { kPackedB, kPackedA, kFinishedStrip, kPartials, kFrame, kParts };
+
+  /// Rows of a transposed `a` that are packed together: whole cache lines, and whole strips.
+  int64_t groupRows() const { return 48; }
+
+  void chooseBlocks() {
+    const int64_t batch = elementCount(batchShape_);
+    isSmall_ = batch * rows_ * columns_ * depth_ < (1 << 18);
+    blockDepth_ = evenPart(depth_, kBlockDepth, 4);
+    // Finds the grid whose busiest thread has the least to do. Each block pays for packing or streaming its operands.
+    double best = 0;
+    const int64_t fewestAcross = ceilDiv(columns_, kBlockColumns);
+    const int64_t fewestDown = ceilDiv(rows_, kBlockRows);
+    const int64_t workers = isSmall_ ? 1 : threads_;
+    for (int64_t across = fewestAcross; across < fewestAcross + workers; ++across) {
+      for (int64_t down = fewestDown; down < fewestDown + workers; ++down) {
+        const int64_t width = roundUp(ceilDiv(columns_, across), tiles_.panelColumns);
+        const int64_t height = roundUp(ceilDiv(rows_, down), tiles_.stripRows);
+        const int64_t rounds = ceilDiv(batch * ceilDiv(columns_, width) * ceilDiv(rows_, height), workers);
+        const auto cost = static_cast<double>(rounds) * static_cast<double>((width + 8) * (height + 24));
+        if (best != 0 && cost >= best) continue;
+        best = cost;
+        blockColumns_ = width;
+        blockRows_ = height;
+      }
+    }
+    rowBlocks_ = ceilDiv(rows_, blockRows_);
+    columnBlocks_ = ceilDiv(columns_, blockColumns_);
+  }
+
+  Matrix matrixOf(const KernelArguments& arguments, size_t slot, int64_t batch) const {
+    const Ints& strides = strides_[slot];
+    const float* data = arguments.floats(slot);
+    for (int64_t axis = std::ssize(batchShape_) - 1; axis >= 0; batch /= batchShape_[axis--]) {
+      data += batch % batchShape_[axis] * strides[axis];
+    }
+    return {data, strides[strides.size() - 2], strides.back()};
+  }
+
+  void prefetchEpilogue(PrefetchList& upcoming, const KernelArguments& arguments, int64_t row, int64_t column,
+                        int64_t rows, int64_t columns) const {
+    for (size_t stream = 2; stream < strides_.size(); ++stream) {
+      if (epilogue_->elementBytes(stream) != kFloatBytes || strides_[stream][1] != 1) continue;
+      upcoming.add(matrixOf(arguments, stream, 0).from(row, column), rows, columns);
+    }
+  }
+
+  void runEpilogue(TileProgram::Frame& frame, const KernelArguments& arguments, const Strip& strip, int64_t firstRow,
+                   int64_t firstColumn) const {
+    for (int64_t row = 0; row < strip.rows; ++row) {
+      for (int64_t column = 0; column < strip.columns; column += epilogue_->tileSize()) {
+        frame.window(0) = {reinterpret_cast<std::byte*>(strip.c + row * strip.cStride + column), 0, 1};
+        for (size_t stream = 2; stream < strides_.size(); ++stream) {
+          const Ints& strides = strides_[stream];
+          const int64_t offset = (firstRow + row) * strides[0] + (firstColumn + column) * strides[1];
+          frame.window(stream) = {arguments.tensors[stream] + offset * epilogue_->elementBytes(stream), 0, strides[1]};
+        }
+        frame.run(1, std::min(epilogue_->tileSize(), strip.columns - column));
+      }
+    }
+  }
+
+  void multiplyBlock(const KernelArguments& arguments, int64_t block, float* scratch) const {
+    const int64_t batch = block / (rowBlocks_ * columnBlocks_);
+    const int64_t firstRow = block / columnBlocks_ % rowBlocks_ * blockRows_;
+    const int64_t firstColumn = block % columnBlocks_ * blockColumns_;
+    const int64_t rows = std::min(blockRows_, rows_ - firstRow);
+    const int64_t columns = std::min(blockColumns_, columns_ - firstColumn);
+    const Matrix a = matrixOf(arguments, 0, batch).from(firstRow, 0);
+    const Matrix b = matrixOf(arguments, 1, batch).from(0, firstColumn);
+    const Matrix sums = epilogue_ ? Matrix{scratch + offsets_[kPartials], blockColumns_, 1}
+                                  : matrixOf(arguments, 2, batch).from(firstRow, firstColumn);
+    std::optional<TileProgram::Frame> frame;
+    if (epilogue_) frame.emplace(*epilogue_, reinterpret_cast<std::byte*>(scratch + offsets_[kFrame]));
+    const int64_t height = tiles_.stripRows;
+    PrefetchList upcoming(tiles_.panelColumns);
+
+    for (int64_t k = 0; k < depth_; k += blockDepth_) {
+      const int64_t depth = std::min(blockDepth_, depth_ - k);
+      const int64_t nextDepth = std::min(blockDepth_, depth_ - k - depth);
+      const bool finishes = epilogue_ && nextDepth == 0;
+      tiles_.packPanels(scratch + offsets_[kPackedB], b.from(k, 0), depth, columns);
+      for (int64_t row = 0; row < rows; row += height) {
+        Strip strip{a.from(row, k),
+                    scratch + offsets_[kPackedB],
+                    std::min(height, rows - row),
+                    columns,
+                    depth,
+                    const_cast<float*>(sums.at(row, 0)),
+                    sums.rowStride};
+        if (k > 0) {
+          strip.initial = strip.c;
+          strip.initialStride = strip.cStride;
+        }
+        if (finishes) {
+          strip.c = scratch + offsets_[kFinishedStrip];
+          strip.cStride = blockColumns_;
+        }
+
+        upcoming.clear();
+        const int64_t nextRows = std::min(height, rows - row - height);
+        if (packsA_) {
+          const int64_t inGroup = row % groupRows();
+          const int64_t nextGroup = row - inGroup + groupRows();
+          if (inGroup == 0) {
+            tiles_.packStrips(scratch + offsets_[kPackedA], strip.a, std::min(groupRows(), rows - row), depth);
+          }
+          strip.a = {scratch + offsets_[kPackedA] + inGroup * depth, 1, height};
+          if (kPrefetch & 1)
+            upcoming.addShare(a.from(nextGroup, k), std::min(groupRows(), rows - nextGroup), depth, inGroup / height,
+                              groupRows() / height);
+        } else if (kPrefetch & 1) {
+          upcoming.add(a.from(row + height, k), nextRows, depth);
+        }
+        if ((k > 0 || !finishes) && (kPrefetch & 2)) upcoming.add(sums.from(row + height, 0), nextRows, columns);
+        if (finishes && (kPrefetch & 4))
+          prefetchEpilogue(upcoming, arguments, firstRow + row, firstColumn, strip.rows, columns);
+        const int64_t lastStrips = std::min<int64_t>(ceilDiv(rows, height), 16);
+        const int64_t fromEnd = ceilDiv(rows - row, height);
+        if ((kPrefetch & 8) && fromEnd <= lastStrips)
+          upcoming.addShare(b.from(k + depth, 0), nextDepth, columns, lastStrips - fromEnd, lastStrips);
+        strip.upcoming = upcoming.runs();
+
+        tiles_.multiply(strip);
+        if (finishes) runEpilogue(*frame, arguments, strip, firstRow + row, firstColumn);
+      }
+    }
+  }
+
+  const TileRoutines& tiles_ = tileRoutines();
+  std::vector<Ints> strides_;
+  int threads_;
+  Shape batchShape_;
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+  int64_t depth_ = 0;
+  int64_t blockRows_ = 0;
+  int64_t blockColumns_ = 0;
+  int64_t blockDepth_ = 0;
+  int64_t rowBlocks_ = 0;
+  int64_t columnBlocks_ = 0;
+  bool isSmall_ = false;
+  bool packsA_ = false;
+  std::optional<TileProgram> epilogue_;
+  std::array<int64_t, kParts + 1> offsets_{};
+};
+
+bool accepts(const Node& node) {
+  return (node.op == Op::MatMul && isAllFloat32(node)) || leadingMatMul(node) != nullptr;
+}
+
+Form form(const Node& node, size_t slot) { return slot >= node.operands.size() ? Form::ContiguousRows : Form::Any; }
+
+bool canOverwrite(const Node& /*node*/, size_t operand, size_t /*result*/) { return operand >= 2; }
+
+}  // namespace
+
+const KernelFamily kMatMulKernels = {accepts, makeKernel<MatMulKernel>, form, canOverwrite};
+
+}  // namespace onnxfit::cpu

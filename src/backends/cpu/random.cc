@@ -1,0 +1,27 @@
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/simd/rows.h"
+#include "backends/cpu/threads.h"
+
+namespace onnxfit::cpu {
+namespace {
+
+bool accepts(const Node& node) { return node.op == Op::Random; }
+
+std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
+  const int64_t stream = spec.node.attributes.integer("stream");
+  const int64_t perExample = spec.node.attributes.integer("per_example");
+  const Partition partition(spec.node.types[0].size(), 1, threads);
+  return kernelFrom([=, fill = rowRoutines().fillUniform](const KernelArguments& arguments) {
+    const int64_t* key = arguments.get<int64_t>(0);
+    parallelTasks(partition.tasks(), [&](int64_t task, int /*thread*/) {
+      const int64_t first = partition.begin(task);
+      fill(arguments.floats(1) + first, key[0], stream, key[1] * perExample + first, partition.end(task) - first);
+    });
+  });
+}
+
+}  // namespace
+
+const KernelFamily kRandomKernels = {accepts, make, everySlot<Form::RowMajor>};
+
+}  // namespace onnxfit::cpu

@@ -1,0 +1,259 @@
+#include "backends/cpu/simd/loops.h"
+
+#include <cmath>
+#include <type_traits>
+#include <utility>
+
+#include "backends/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/loops.cc"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxfit::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr float kGeluCubic = 0.044715F;
+constexpr float kBellHeight = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
+
+/// (1 + tanh(u)) / 2 = sigmoid(2u)
+HWY_INLINE Vector tanhGate(Vector x) {
+  return sigmoid(hn::Mul(x, polynomial(hn::Mul(x, x), 4 * kBellHeight, 4 * kBellHeight * kGeluCubic)));
+}
+
+template <bool kTanhForm>
+HWY_INLINE Vector geluSlope(Vector x) {
+  if constexpr (kTanhForm) {
+    const Vector gate = tanhGate(x);
+    const Vector inner = polynomial(hn::Mul(x, x), 4 * kBellHeight, 12 * kBellHeight * kGeluCubic);
+    return hn::MulAdd(hn::Mul(hn::Mul(x, gate), hn::Sub(splat(1), gate)), inner, gate);
+  } else {
+    const Vector height = bell(x);
+    return hn::MulAdd(hn::Mul(x, splat(kBellHeight)), height, normalCdf(x, height));
+  }
+}
+
+template <Op kOp>
+HWY_INLINE Vector sinOrCos(Vector x) {
+  // Highway's argument reduction loses relative accuracy for large angles.
+  if (hn::AllTrue(kFloats, hn::Lt(hn::Abs(x), splat(8192)))) {
+    return kOp == Op::Sin ? hn::Sin(kFloats, x) : hn::Cos(kFloats, x);
+  }
+  std::array<float, kLanes> lanes{};
+  hn::StoreU(x, kFloats, lanes.data());
+  for (float& lane : lanes) lane = kOp == Op::Sin ? std::sin(lane) : std::cos(lane);
+  return hn::LoadU(kFloats, lanes.data());
+}
+
+template <Op kOp, bool kTanhForm>
+HWY_INLINE Vector applyToVectors(Vector a, [[maybe_unused]] Vector b) {
+  if constexpr (kOp == Op::Neg) return hn::Neg(a);
+  if constexpr (kOp == Op::Abs) return hn::Abs(a);
+  if constexpr (kOp == Op::Exp) return exp(a);
+  if constexpr (kOp == Op::Log) return log(a);
+  if constexpr (kOp == Op::Log1p) return log1p(a);
+  if constexpr (kOp == Op::Sqrt) return hn::Sqrt(a);
+  if constexpr (kOp == Op::Tanh) return tanh(a);
+  if constexpr (kOp == Op::Sigmoid) return sigmoid(a);
+  if constexpr (kOp == Op::Erf) return erf(a);
+  if constexpr (kOp == Op::Sin || kOp == Op::Cos) return sinOrCos<kOp>(a);
+  if constexpr (kOp == Op::Add) return hn::Add(a, b);
+  if constexpr (kOp == Op::Sub) return hn::Sub(a, b);
+  if constexpr (kOp == Op::Mul) return hn::Mul(a, b);
+  if constexpr (kOp == Op::Div) return hn::Div(a, b);
+  if constexpr (kOp == Op::Max) return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+  if constexpr (kOp == Op::Min) return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
+  if constexpr (kOp == Op::Gelu) return hn::Mul(a, kTanhForm ? tanhGate(a) : normalCdf(a, bell(a)));
+  if constexpr (kOp == Op::GeluGrad) return hn::Mul(b, geluSlope<kTanhForm>(a));
+}
+
+template <Op kOp, bool kTanhForm = false>
+void vectorLoop(void* result, const void* a, const void* b, const void* /*c*/, int64_t count) {
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector left = part.load(static_cast<const float*>(a));
+    const Vector right = part.load(static_cast<const float*>(b));
+    part.store(applyToVectors<kOp, kTanhForm>(left, right), static_cast<float*>(result));
+  });
+}
+
+template <Op kOp, class T>
+HWY_INLINE auto applyToScalars(T a, [[maybe_unused]] T b) {
+  if constexpr (kOp == Op::Equal) {
+    return static_cast<uint8_t>(a == b);
+  } else if constexpr (kOp == Op::Less) {
+    return static_cast<uint8_t>(a < b);
+  } else if constexpr (kOp == Op::LessEqual) {
+    return static_cast<uint8_t>(a <= b);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    if constexpr (kOp == Op::Pow) return std::pow(a, b);
+    if constexpr (kOp == Op::Rem) return std::fmod(a, b);
+    if constexpr (kOp == Op::Floor) return std::floor(a);
+    if constexpr (kOp == Op::Round) return std::nearbyint(a);
+  } else {
+    using Bits = std::make_unsigned_t<T>;  // Overflow wraps.
+    const T negated = static_cast<T>(Bits{0} - static_cast<Bits>(a));
+    if constexpr (kOp == Op::Neg) return negated;
+    if constexpr (kOp == Op::Abs) return a < 0 ? negated : a;
+    if constexpr (kOp == Op::Add) return static_cast<T>(static_cast<Bits>(a) + static_cast<Bits>(b));
+    if constexpr (kOp == Op::Sub) return static_cast<T>(static_cast<Bits>(a) - static_cast<Bits>(b));
+    if constexpr (kOp == Op::Mul) return static_cast<T>(static_cast<Bits>(a) * static_cast<Bits>(b));
+    if constexpr (kOp == Op::Div) return b == 0 ? T{0} : b == -1 ? negated : a / b;
+    if constexpr (kOp == Op::Rem) return b == 0 || b == -1 ? T{0} : a % b;
+    if constexpr (kOp == Op::Max) return a < b ? b : a;
+    if constexpr (kOp == Op::Min) return a < b ? a : b;
+    if constexpr (kOp == Op::And) return static_cast<T>(a & b);
+    if constexpr (kOp == Op::Or) return static_cast<T>(a | b);
+    if constexpr (kOp == Op::Xor) return static_cast<T>(a ^ b);
+  }
+}
+
+// The loops below mix element widths or are rarely hot, and are left to the compiler to vectorise.
+
+template <Op kOp, class T>
+void scalarLoop(void* result, const void* a, const void* b, const void* /*c*/, int64_t count) {
+  using Result = decltype(applyToScalars<kOp, T>(0, 0));
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    static_cast<Result*>(result)[i] = applyToScalars<kOp, T>(static_cast<const T*>(a)[i], static_cast<const T*>(b)[i]);
+  }
+}
+
+template <class T>
+void selectLoop(void* result, const void* a, const void* b, const void* c, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const T ifTrue = static_cast<const T*>(b)[i];
+    const T ifFalse = static_cast<const T*>(c)[i];
+    static_cast<T*>(result)[i] = static_cast<const uint8_t*>(a)[i] != 0 ? ifTrue : ifFalse;
+  }
+}
+
+template <class From, class To>
+HWY_INLINE To convert(From value) {
+  if constexpr (std::is_floating_point_v<From> && std::is_signed_v<To> && !std::is_floating_point_v<To>) {
+    using Limits = std::numeric_limits<To>;
+    if (std::isnan(value)) return 0;
+    if (value >= static_cast<From>(Limits::max())) return Limits::max();
+    if (value <= static_cast<From>(Limits::min())) return Limits::min();
+  }
+  return static_cast<To>(value);
+}
+
+template <class From, class To>
+void castLoop(void* result, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+  using Stored = std::conditional_t<std::is_same_v<To, bool>, uint8_t, To>;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i)
+    static_cast<Stored*>(result)[i] = convert<From, To>(static_cast<const From*>(a)[i]);
+}
+
+template <class From>
+Loop findCast(DType to) {
+  switch (to) {
+    case DType::Bool: return castLoop<From, bool>;
+    case DType::I32: return castLoop<From, int32_t>;
+    case DType::I64: return castLoop<From, int64_t>;
+    case DType::F32: return castLoop<From, float>;
+    default: return nullptr;
+  }
+}
+
+template <class T, Op... kOps>
+Loop findScalarLoop(Op op) {
+  Loop loop = nullptr;
+  ((loop = op == kOps ? scalarLoop<kOps, T> : loop), ...);
+  return loop;
+}
+
+template <Op... kOps>
+Loop findVectorLoop(Op op) {
+  Loop loop = nullptr;
+  ((loop = op == kOps ? vectorLoop<kOps> : loop), ...);
+  return loop;
+}
+
+Loop findFloatLoop(const LoopKey& key) {
+  using enum Op;
+  if (key.tanhForm) return key.op == Gelu ? vectorLoop<Gelu, true> : vectorLoop<GeluGrad, true>;
+  const Loop loop = findVectorLoop<Neg, Abs, Exp, Log, Log1p, Sqrt, Tanh, Sigmoid, Erf, Sin, Cos, Add, Sub, Mul, Div,
+                                   Max, Min, Gelu, GeluGrad>(key.op);
+  return loop != nullptr ? loop : findScalarLoop<float, Equal, Less, LessEqual, Pow, Rem, Floor, Round>(key.op);
+}
+
+template <class T>
+Loop findIntegerLoop(Op op) {
+  using enum Op;
+  return findScalarLoop<T, Neg, Abs, Add, Sub, Mul, Div, Rem, Max, Min, And, Or, Xor, Equal, Less, LessEqual>(op);
+}
+
+}  // namespace
+
+Loop findLoopHere(const LoopKey& key) {
+  const bool isCast = key.op == Op::Cast;
+  const bool isSelect = key.op == Op::Select;
+  switch (key.operand) {
+    case DType::F32: return isCast ? findCast<float>(key.result) : isSelect ? selectLoop<float> : findFloatLoop(key);
+    case DType::I64:
+      return isCast ? findCast<int64_t>(key.result) : isSelect ? selectLoop<int64_t> : findIntegerLoop<int64_t>(key.op);
+    case DType::I32:
+      return isCast ? findCast<int32_t>(key.result) : isSelect ? selectLoop<int32_t> : findIntegerLoop<int32_t>(key.op);
+    case DType::I8: return isCast ? findCast<int8_t>(key.result) : nullptr;
+    case DType::U8:
+    case DType::Bool:
+      if (isCast || isSelect) return isCast ? findCast<uint8_t>(key.result) : selectLoop<uint8_t>;
+      return findScalarLoop<uint8_t, Op::And, Op::Or, Op::Xor, Op::Equal>(key.op);
+    default: return nullptr;
+  }
+}
+
+// A tile is summed in float, where it is short enough to lose little, and tiles are summed in double.
+void accumulate(double* sums, int64_t rowStride, int64_t columnStride, const float* tile, int64_t rows,
+                int64_t columns) {
+  if (rowStride == 0 && columnStride == 0) columns *= std::exchange(rows, 1);
+  if (columnStride == 0) {
+    for (int64_t row = 0; row < rows; ++row) {
+      Vector total = splat(0);
+      forEachVector(columns, [&](auto part) HWY_ATTR { total = hn::Add(total, part.load(tile + row * columns)); });
+      sums[row * rowStride] += sumOf(total);
+    }
+    return;
+  }
+  const int64_t rowsAtOnce = rowStride == 0 ? rows : 1;
+  for (int64_t first = 0; first < rows; first += rowsAtOnce) {
+    forEachVector(columns, [&](auto part) HWY_ATTR {
+      Vector total = splat(0);
+      for (int64_t row = first; row < first + rowsAtOnce; ++row)
+        total = hn::Add(total, part.load(tile + row * columns));
+      std::array<float, kLanes> lanes;
+      hn::StoreU(total, kFloats, lanes.data());
+      double* place = sums + first * rowStride + part.at * columnStride;
+      if (columnStride == 1 && part.at + kLanes <= columns) {
+#pragma omp simd
+        for (int64_t lane = 0; lane < kLanes; ++lane) place[lane] += lanes[lane];
+      } else {
+        for (int64_t lane = 0; lane < std::min(kLanes, columns - part.at); ++lane)
+          place[lane * columnStride] += lanes[lane];
+      }
+    });
+  }
+}
+
+Accumulate findAccumulateHere() { return accumulate; }
+
+}  // namespace onnxfit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxfit::cpu {
+
+HWY_EXPORT(findLoopHere);
+HWY_EXPORT(findAccumulateHere);
+
+Loop findLoop(const LoopKey& key) { return HWY_DYNAMIC_DISPATCH(findLoopHere)(key); }
+Accumulate findAccumulate() { return HWY_DYNAMIC_DISPATCH(findAccumulateHere)(); }
+
+}  // namespace onnxfit::cpu
+#endif

@@ -1,0 +1,170 @@
+#include "backends/cpu/simd/rows.h"
+
+#include <cmath>
+
+#include "backends/cpu/simd/targets.h"
+#include "base/random.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/rows.cc"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxfit::cpu::HWY_NAMESPACE {
+namespace {
+
+SoftmaxStatistics softmax(float* y, const float* x, float scale, const float* bias, int64_t count) {
+  Vector maxima = splat(-kInfinity);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector score = hn::MulAdd(part.load(x), splat(scale), bias != nullptr ? part.load(bias) : splat(0));
+    part.store(score, y);
+    maxima = hn::Max(maxima, part.orElse(score, -kInfinity));
+  });
+  const float largest = maxOf(maxima);
+  Vector totals = splat(0);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector weight = expBounded(hn::Sub(part.load(y), splat(largest)));
+    part.store(weight, y);
+    totals = hn::Add(totals, part.orElse(weight, 0));
+  });
+  const float total = sumOf(totals);
+  const Vector factor = splat(1 / total);
+  forEachVector(count, [&](auto part) HWY_ATTR { part.store(hn::Mul(part.load(y), factor), y); });
+  return {largest, total};
+}
+
+float dot(const float* a, const float* b, int64_t count) {
+  Vector total = splat(0);
+  forEachVector(count, [&](auto part) HWY_ATTR { total = hn::MulAdd(part.load(a), part.load(b), total); });
+  return sumOf(total);
+}
+
+void softmaxGrad(float* dx, const float* y, const float* dy, int64_t count) {
+  const Vector weightedSum = splat(dot(y, dy, count));
+  forEachVector(
+      count, [&](auto part) HWY_ATTR { part.store(hn::Mul(part.load(y), hn::Sub(part.load(dy), weightedSum)), dx); });
+}
+
+void attentionGrad(float* products, float* dWeights, float scale, const float* bias, SoftmaxStatistics statistics,
+                   float weightedSum, int64_t count) {
+  const Vector factor = splat(1 / statistics.total);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector score = hn::MulAdd(part.load(products), splat(scale), part.load(bias));
+    const Vector weight = hn::Mul(expBounded(hn::Sub(score, splat(statistics.largest))), factor);
+    part.store(weight, products);
+    part.store(hn::Mul(hn::Mul(weight, splat(scale)), hn::Sub(part.load(dWeights), splat(weightedSum))), dWeights);
+  });
+}
+
+float logSumExp(const float* x, int64_t count) {
+  Vector maxima = splat(-kInfinity);
+  forEachVector(count, [&](auto part) HWY_ATTR { maxima = hn::Max(maxima, part.orElse(part.load(x), -kInfinity)); });
+  const float largest = maxOf(maxima);
+  // A vocabulary's many tiny terms would be rounded away against a float total near 1.
+  constexpr int64_t kRun = 64 * kLanes;
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kRun) {
+    Vector totals = splat(0);
+    forEachVector(std::min(kRun, count - first), [&](auto part) HWY_ATTR {
+      totals = hn::Add(totals, part.orElse(expBounded(hn::Sub(part.load(x + first), splat(largest))), 0));
+    });
+    total += sumOf(totals);
+  }
+  return static_cast<float>(largest + std::log(total));
+}
+
+void scaledExp(float* y, const float* x, float shift, float factor, int64_t count) {
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    part.store(hn::Mul(expBounded(hn::Sub(part.load(x), splat(shift))), splat(factor)), y);
+  });
+}
+
+NormStatistics layerNorm(float* y, const float* x, const float* scale, const float* bias, float epsilon,
+                         int64_t count) {
+  const auto length = static_cast<float>(count);
+  Vector totals = splat(0);
+  forEachVector(count, [&](auto part) HWY_ATTR { totals = hn::Add(totals, part.load(x)); });
+  const float mean = sumOf(totals) / length;
+  totals = splat(0);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector centred = part.orElse(hn::Sub(part.load(x), splat(mean)), 0);
+    totals = hn::MulAdd(centred, centred, totals);
+  });
+  const float inverseDeviation = 1 / std::sqrt(sumOf(totals) / length + epsilon);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector normal = hn::Mul(hn::Sub(part.load(x), splat(mean)), splat(inverseDeviation));
+    part.store(hn::MulAdd(normal, part.load(scale), part.load(bias)), y);
+  });
+  return {mean, inverseDeviation};
+}
+
+void layerNormGrad(float* dx, float* dScale, float* dBias, const float* x, const float* scale, const float* dy,
+                   NormStatistics statistics, int64_t count) {
+  const Vector mean = splat(statistics.mean);
+  const Vector inverseDeviation = splat(statistics.inverseDeviation);
+  Vector plain = splat(0);
+  Vector weighted = splat(0);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector normal = hn::Mul(hn::Sub(part.load(x), mean), inverseDeviation);
+    const Vector gradient = part.load(dy);
+    const Vector dNormal = hn::Mul(gradient, part.load(scale));
+    plain = hn::Add(plain, dNormal);
+    weighted = hn::MulAdd(dNormal, normal, weighted);
+    part.store(hn::MulAdd(gradient, normal, part.load(dScale)), dScale);
+    part.store(hn::Add(gradient, part.load(dBias)), dBias);
+  });
+  plain = splat(sumOf(plain) / static_cast<float>(count));
+  weighted = splat(sumOf(weighted) / static_cast<float>(count));
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector normal = hn::Mul(hn::Sub(part.load(x), mean), inverseDeviation);
+    const Vector centred = hn::MulSub(part.load(dy), part.load(scale), plain);
+    part.store(hn::Mul(hn::NegMulAdd(normal, weighted, centred), inverseDeviation), dx);
+  });
+}
+
+void addTo(float* sums, const float* x, int64_t count) {
+  forEachVector(count, [&](auto part) HWY_ATTR { part.store(hn::Add(part.load(sums), part.load(x)), sums); });
+}
+
+void takeMaxima(float* maxima, int32_t* positions, const float* x, int32_t position, int64_t count) {
+  // The positions are only moved, so they can travel as the bits of floats.
+  auto* places = reinterpret_cast<float*>(positions);
+  const Vector place = hn::BitCast(kFloats, hn::Set(hn::RebindToSigned<Floats>(), position));
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector best = part.load(maxima);
+    const Vector candidate = part.load(x);
+    const auto keep = hn::Or(hn::Le(candidate, best), hn::IsNaN(best));
+    part.store(hn::IfThenElse(keep, best, candidate), maxima);
+    part.store(hn::IfThenElse(keep, part.load(places), place), places);
+  });
+}
+
+void fillUniform(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_t count) {
+  const RandomStream numbers = RandomStream(seed).fork(stream);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) y[i] = numbers.uniform(first + i);
+}
+
+}  // namespace
+
+const RowRoutines* rowRoutinesHere() {
+  static constexpr RowRoutines kRoutines = {softmax,   softmaxGrad, attentionGrad, logSumExp,
+                                            scaledExp, layerNorm,   layerNormGrad, dot,
+                                            addTo,     takeMaxima,  fillUniform};
+  return &kRoutines;
+}
+
+}  // namespace onnxfit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxfit::cpu {
+
+HWY_EXPORT(rowRoutinesHere);
+
+const RowRoutines& rowRoutines() { return *HWY_DYNAMIC_DISPATCH(rowRoutinesHere)(); }
+
+}  // namespace onnxfit::cpu
+#endif

@@ -1,0 +1,47 @@
+// Routines on one contiguous row of floats, in the best instruction set that the processor has.
+#pragma once
+
+#include <cstdint>
+
+namespace onnxfit::cpu {
+
+/// The largest of a row's scores, and the sum of e^(score - largest).
+struct SoftmaxStatistics {
+  float largest;
+  float total;
+};
+
+struct NormStatistics {
+  float mean;
+  float inverseDeviation;
+};
+
+/// Unless it says otherwise, a routine may write its result over any row that it reads.
+struct RowRoutines {
+  /// y = softmax(scale * x + bias). The bias may be null.
+  SoftmaxStatistics (*softmax)(float* y, const float* x, float scale, const float* bias, int64_t count);
+  void (*softmaxGrad)(float* dx, const float* y, const float* dy, int64_t count);
+  /// Turns `products` into the softmax weights again, and `dWeights` into the products' gradient.
+  void (*attentionGrad)(float* products, float* dWeights, float scale, const float* bias, SoftmaxStatistics statistics,
+                        float weightedSum, int64_t count);
+
+  float (*logSumExp)(const float* x, int64_t count);
+  /// y = factor * e^(x - shift), where x - shift is at most 0.
+  void (*scaledExp)(float* y, const float* x, float shift, float factor, int64_t count);
+
+  NormStatistics (*layerNorm)(float* y, const float* x, const float* scale, const float* bias, float epsilon,
+                              int64_t count);
+  /// Adds this row's share to dScale and dBias.
+  void (*layerNormGrad)(float* dx, float* dScale, float* dBias, const float* x, const float* scale, const float* dy,
+                        NormStatistics statistics, int64_t count);
+
+  float (*dot)(const float* a, const float* b, int64_t count);
+  void (*addTo)(float* sums, const float* x, int64_t count);
+  /// Where x beats `maxima`, or is the first NaN, takes it and records `position`.
+  void (*takeMaxima)(float* maxima, int32_t* positions, const float* x, int32_t position, int64_t count);
+  void (*fillUniform)(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_t count);
+};
+
+const RowRoutines& rowRoutines();
+
+}  // namespace onnxfit::cpu

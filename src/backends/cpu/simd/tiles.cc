@@ -1,0 +1,216 @@
+#include "backends/cpu/simd/tiles.h"
+
+#include <cstring>
+
+#include "backends/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/tiles.cc"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxfit::cpu::HWY_NAMESPACE {
+namespace {
+
+// The sums, one row of b and one element of a must all fit in registers: 32 with AVX-512 and on Arm, else 16.
+constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 8 : 4;
+constexpr int kVectors = 3;
+constexpr int64_t kPanel = kVectors * kLanes;
+constexpr int64_t kLineFloats = 16;
+
+using Upcoming = std::span<const float* const>;
+
+#define ONNXFIT_UNROLLED _Pragma("GCC unroll 8")
+
+template <int kWidth>
+HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* initial, int64_t initialStride,
+                               float* c, int64_t cStride, Upcoming upcoming) {
+  Vector sums[kRows][kWidth];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector attributes.
+  std::array<const float*, kRows> rows;
+  ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
+    // A short strip repeats its last row, so that one loop serves all.
+    rows[i] = strip.a.at(std::min<int64_t>(i, strip.rows - 1), 0);
+    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = hn::Zero(kFloats);
+  }
+
+  const int64_t aStep = strip.a.columnStride;
+  int64_t aOffset = 0;
+  const auto addProducts = [&]() HWY_ATTR __attribute__((always_inline)) {
+    Vector bRow[kWidth];  // NOLINT(modernize-avoid-c-arrays)
+    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) bRow[j] = hn::LoadU(kFloats, b + j * kLanes);
+    ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
+      const Vector element = splat(rows[i][aOffset]);
+      ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = hn::MulAdd(element, bRow[j], sums[i][j]);
+    }
+    aOffset += aStep;
+    b += kPanel;
+  };
+
+  constexpr int kStepsPerFetch = 4;
+  const float* const end = b + strip.depth * kPanel;
+  for (const float* next : upcoming.first(std::min<size_t>(upcoming.size(), strip.depth / kStepsPerFetch))) {
+    ONNXFIT_UNROLLED for (int64_t at = 0; at < kPanel; at += kLineFloats) __builtin_prefetch(next + at, 0, 2);
+    ONNXFIT_UNROLLED for (int step = 0; step < kStepsPerFetch; ++step) addProducts();
+  }
+#pragma GCC unroll 4
+  while (b != end) addProducts();
+
+  ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
+    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) {
+      if (initial != nullptr) {
+        sums[i][j] = hn::Add(sums[i][j], hn::LoadU(kFloats, initial + i * initialStride + j * kLanes));
+      }
+      hn::StoreU(sums[i][j], kFloats, c + i * cStride + j * kLanes);
+    }
+  }
+}
+
+void multiply(const Strip& strip) {
+  Upcoming upcoming = strip.upcoming;
+  const int64_t panels = (strip.columns + kPanel - 1) / kPanel;
+  const size_t share = (upcoming.size() + panels - 1) / panels;
+  for (int64_t first = 0; first < strip.columns; first += kPanel) {
+    const int64_t columns = std::min(kPanel, strip.columns - first);
+    const auto tile = columns > 2 * kLanes ? multiplyTile<3> : columns > kLanes ? multiplyTile<2> : multiplyTile<1>;
+    const float* b = strip.packedB + first * strip.depth;
+    const float* initial = strip.initial != nullptr ? strip.initial + first : nullptr;
+    const Upcoming mine = upcoming.first(std::min(share, upcoming.size()));
+    upcoming = upcoming.subspan(mine.size());
+    if (strip.rows == kRows && columns % kLanes == 0) {
+      tile(strip, b, initial, strip.initialStride, strip.c + first, strip.cStride, mine);
+      continue;
+    }
+    HWY_ALIGN std::array<float, kRows * kPanel> edge;
+    tile(strip, b, nullptr, 0, edge.data(), kPanel, mine);
+    for (int64_t row = 0; row < strip.rows; ++row) {
+      forEachVector(columns, [&](auto part) HWY_ATTR {
+        const Vector before = initial != nullptr ? part.load(initial + row * strip.initialStride) : splat(0);
+        part.store(hn::Add(part.load(&edge[row * kPanel]), before), strip.c + row * strip.cStride + first);
+      });
+    }
+  }
+}
+
+#if HWY_TARGET == HWY_SCALAR
+constexpr int64_t kTransposeDepth = 1;
+
+HWY_INLINE void transposeBlock(float* to, const float* from, int64_t /*stride*/) { *to = *from; }
+#else
+constexpr int64_t kTransposeDepth = 4;
+
+/// Four floats from each of several places, `stride` apart, as one vector.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> loadQuads(Tag tag, const float* from, int64_t stride) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return hn::LoadU(tag, from);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, loadQuads(half, from + hn::MaxLanes(half) / 4 * stride, stride),
+                       loadQuads(half, from, stride));
+  }
+}
+
+/// Turns four elements from each of `kLanes` columns into four rows of a panel. The loads do the part of the
+/// transposition that would cross 128-bit lanes, where shuffles are slow.
+HWY_INLINE void transposeBlock(float* to, const float* from, int64_t stride) {
+  const hn::Repartition<uint64_t, Floats> pairs;
+  const Vector v0 = loadQuads(kFloats, from, 4 * stride);
+  const Vector v1 = loadQuads(kFloats, from + stride, 4 * stride);
+  const Vector v2 = loadQuads(kFloats, from + 2 * stride, 4 * stride);
+  const Vector v3 = loadQuads(kFloats, from + 3 * stride, 4 * stride);
+  const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(kFloats, v0, v1));
+  const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(kFloats, v2, v3));
+  const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(kFloats, v0, v1));
+  const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(kFloats, v2, v3));
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveLower(pairs, low01, low23)), kFloats, to);
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveUpper(pairs, low01, low23)), kFloats, to + kPanel);
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveLower(pairs, high01, high23)), kFloats, to + 2 * kPanel);
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveUpper(pairs, high01, high23)), kFloats, to + 3 * kPanel);
+}
+#endif
+
+/// Where column `column` of the first row goes.
+HWY_INLINE float* packedColumn(float* packed, int64_t depth, int64_t column) {
+  return packed + column / kPanel * kPanel * depth + column % kPanel;
+}
+
+void packContiguousRows(float* packed, Matrix b, int64_t depth, int64_t columns) {
+  const int64_t whole = columns / kPanel * kPanel;
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* row = b.at(k, 0);
+    for (int64_t first = 0; first < whole; first += kPanel) {
+      ONNXFIT_UNROLLED for (int64_t j = 0; j < kPanel; j += kLanes) {
+        hn::StoreU(hn::LoadU(kFloats, row + first + j), kFloats, packed + first * depth + k * kPanel + j);
+      }
+    }
+    forEachVector(columns - whole, [&](auto part) HWY_ATTR {
+      hn::StoreU(part.load(row + whole), kFloats, packed + whole * depth + k * kPanel + part.at);
+    });
+  }
+}
+
+void packPanels(float* packed, Matrix b, int64_t depth, int64_t columns) {
+  if (b.columnStride == 1) return packContiguousRows(packed, b, depth, columns);
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    float* to = packedColumn(packed, depth, first);
+    int64_t k = 0;
+    if (b.rowStride == 1 && first + kLanes <= columns) {
+      for (; k + kTransposeDepth <= depth; k += kTransposeDepth) {
+        transposeBlock(to + k * kPanel, b.at(k, first), b.columnStride);
+      }
+    }
+    for (; k < depth; ++k) {
+      for (int64_t j = 0; j < kLanes; ++j) to[k * kPanel + j] = first + j < columns ? *b.at(k, first + j) : 0;
+    }
+  }
+}
+
+void packStrips(float* packed, Matrix a, int64_t rows, int64_t depth) {
+  const int64_t whole = rows / kRows * kRows;
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* column = a.at(0, k);
+    for (int64_t first = 0; first < whole; first += kRows) {
+      std::memcpy(packed + first * depth + k * kRows, column + first, kRows * sizeof(float));
+    }
+    for (int64_t row = whole; row < rows; ++row) packed[whole * depth + k * kRows + row - whole] = column[row];
+  }
+}
+
+int64_t spin(int64_t rounds) {
+  constexpr int kChains = kRows * kVectors;
+  const volatile float unknown = 0.5F;
+  const Vector factor = splat(unknown);
+  Vector chains[kChains];  // NOLINT(modernize-avoid-c-arrays)
+#pragma GCC unroll 24
+  for (Vector& chain : chains) chain = splat(unknown);
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 24
+    for (Vector& chain : chains) chain = hn::MulAdd(chain, factor, factor);
+  }
+  Vector total = splat(0);
+#pragma GCC unroll 24
+  for (const Vector& chain : chains) total = hn::Add(total, chain);
+  return sumOf(total) > 0 ? rounds * kChains * kLanes * 2 : 0;
+}
+
+}  // namespace
+
+const TileRoutines* tileRoutinesHere() {
+  static constexpr TileRoutines kRoutines = {kRows, kPanel, packPanels, packStrips, multiply, spin};
+  return &kRoutines;
+}
+
+}  // namespace onnxfit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxfit::cpu {
+
+HWY_EXPORT(tileRoutinesHere);
+
+const TileRoutines& tileRoutines() { return *HWY_DYNAMIC_DISPATCH(tileRoutinesHere)(); }
+
+}  // namespace onnxfit::cpu
+#endif

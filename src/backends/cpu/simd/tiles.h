@@ -1,0 +1,55 @@
+// The inner routines of matrix multiplication, in the best instruction set that the processor has.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace onnxfit::cpu {
+
+struct Matrix {
+  const float* data;
+  int64_t rowStride;
+  int64_t columnStride;
+
+  const float* at(int64_t row, int64_t column) const { return data + row * rowStride + column * columnStride; }
+  Matrix from(int64_t row, int64_t column) const { return {at(row, column), rowStride, columnStride}; }
+  Matrix transposed() const { return {data, columnStride, rowStride}; }
+};
+
+/// c = initial + a b, for a strip of a few rows.
+struct Strip {
+  Matrix a;
+  const float* packedB;
+  int64_t rows;  ///< At most `TileRoutines::stripRows`.
+  int64_t columns;
+  int64_t depth;
+  float* c;
+  int64_t cStride;
+  const float* initial = nullptr;  ///< Null stands for zeros. It may be `c`.
+  int64_t initialStride = 0;
+  /// Runs of `panelColumns` floats that will be needed soon. They are fetched into the cache one at a time between the
+  /// multiplications, where the wait for memory costs nothing.
+  std::span<const float* const> upcoming = {};
+};
+
+struct TileRoutines {
+  /// The tile that stays in registers.
+  int64_t stripRows;
+  int64_t panelColumns;
+
+  /// Copies b into panels of `panelColumns`, each with its rows one after another and padded with zeros.
+  void (*packPanels)(float* packed, Matrix b, int64_t depth, int64_t columns);
+  /// Copies `a`, whose columns are contiguous, into strips of `stripRows`, each column by column.
+  void (*packStrips)(float* packed, Matrix a, int64_t rows, int64_t depth);
+  void (*multiply)(const Strip& strip);
+  /// Does nothing but multiply and add, and returns the number of operations. Its speed is the core's peak.
+  int64_t (*spin)(int64_t rounds);
+
+  int64_t packedSize(int64_t depth, int64_t columns) const {
+    return depth * ((columns + panelColumns - 1) / panelColumns) * panelColumns;
+  }
+};
+
+const TileRoutines& tileRoutines();
+
+}  // namespace onnxfit::cpu

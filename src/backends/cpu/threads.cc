@@ -1,0 +1,81 @@
+#include "backends/cpu/threads.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <fstream>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "base/shape.h"
+
+namespace onnxfit::cpu {
+namespace {
+
+#if defined(__x86_64__)
+constexpr uint64_t kFlushBits = 0x8040;  // Flush-to-zero and denormals-are-zero.
+uint64_t floatControl() { return _mm_getcsr(); }
+void setFloatControl(uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = 1 << 24;
+uint64_t floatControl() {
+  uint64_t bits = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(bits));
+  return bits;
+}
+void setFloatControl(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t floatControl() { return 0; }
+void setFloatControl(uint64_t /*bits*/) {}
+#endif
+
+/// The cores' worth of time that a container may use, under either version of cgroups, or 0 for no limit.
+int64_t cgroupCores() {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? ceilDiv(quota, period) : 0;
+}
+
+}  // namespace
+
+int usableCores() {
+  const int64_t limit = cgroupCores();
+  return limit > 0 ? static_cast<int>(std::min<int64_t>(limit, omp_get_num_procs())) : omp_get_num_procs();
+}
+
+ThreadCountScope::ThreadCountScope(int threads) : previous_(omp_get_max_threads()) { omp_set_num_threads(threads); }
+ThreadCountScope::~ThreadCountScope() { omp_set_num_threads(previous_); }
+
+void flushDenormals(bool on) noexcept {
+#pragma omp parallel
+  {
+    thread_local uint64_t previous = 0;
+    if (on) previous = floatControl();
+    setFloatControl(on ? previous | kFlushBits : previous);
+  }
+}
+
+void runTasks(int64_t count, void (*run)(const void* context, int64_t task, int thread), const void* context) {
+  if (count == 1 || omp_get_max_threads() == 1) {
+    for (int64_t task = 0; task < count; ++task) run(context, task, 0);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic)
+  for (int64_t task = 0; task < count; ++task) run(context, task, omp_get_thread_num());
+}
+
+Partition::Partition(int64_t items, int64_t elementsPerItem, int threads) : items_(items) {
+  constexpr int64_t kSmallestTask = 16384;
+  constexpr int64_t kTasksPerThread = 8;
+  const int64_t most = std::min(items, threads == 1 ? 1 : threads * kTasksPerThread);
+  tasks_ = std::max<int64_t>(std::min(items * elementsPerItem / kSmallestTask, most), 1);
+}
+
+}  // namespace onnxfit::cpu

@@ -1,0 +1,210 @@
+#include "backends/cpu/tile_program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include "ir/rewrite.h"
+
+namespace onnxfit::cpu {
+namespace {
+
+using Window = TileProgram::Window;
+
+constexpr int kForever = std::numeric_limits<int>::max();
+
+Loop loopOf(const Node& node) {
+  const bool tanhForm = node.attributes.has("tanh") && node.attributes.integer("tanh") != 0;
+  return findLoop({node.op, node.operands.back().dtype(), node.types[0].dtype, tanhForm});
+}
+
+bool isContiguous(const Window& window, int64_t rows, int64_t columns) {
+  return (window.columnStride == 1 || columns == 1) && (rows == 1 || window.rowStride == columns);
+}
+
+template <class T>
+void copyElements(const Window& to, const Window& from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    T* target = reinterpret_cast<T*>(to.data) + row * to.rowStride;
+    const T* source = reinterpret_cast<const T*>(from.data) + row * from.rowStride;
+    if (to.columnStride == 1 && from.columnStride == 1) {
+      std::memmove(target, source, columns * sizeof(T));
+    } else if (to.columnStride == 1 && from.columnStride == 0) {
+      const T value = *source;
+#pragma omp simd
+      for (int64_t column = 0; column < columns; ++column) target[column] = value;
+    } else {
+      for (int64_t column = 0; column < columns; ++column) {
+        target[column * to.columnStride] = source[column * from.columnStride];
+      }
+    }
+  }
+}
+
+void copyTile(const Window& to, const Window& from, int64_t width, int64_t rows, int64_t columns) {
+  switch (width) {
+    case 1: return copyElements<uint8_t>(to, from, rows, columns);
+    case 2: return copyElements<uint16_t>(to, from, rows, columns);
+    case 4: return copyElements<uint32_t>(to, from, rows, columns);
+    default: return copyElements<uint64_t>(to, from, rows, columns);
+  }
+}
+
+}  // namespace
+
+const Node* leadingMatMul(const Node& node) {
+  if (node.op != Op::Fused) return nullptr;
+  const auto& body = node.attributes.graph("body").nodes();
+  return body.size() > 2 && body[2]->op == Op::MatMul ? body[2] : nullptr;
+}
+
+bool TileProgram::canRun(const Node& node) {
+  if (node.op == Op::ReduceSum) return node.types[0].dtype == DType::F32;
+  return node.op == Op::Copy || node.op == Op::Fused || (isElementwise(node.op) && loopOf(node) != nullptr);
+}
+
+TileProgram::TileProgram(const KernelSpec& spec) {
+  if (spec.node.op == Op::Fused) {
+    translate(spec.node.attributes.graph("body"), spec);
+  } else {
+    translate(isolate(spec.node), spec);
+  }
+}
+
+TileProgram::TileProgram(DType dtype)
+    : streams_{{.slot = 0, .width = byteSize(dtype)}, {.slot = 0, .width = byteSize(dtype), .isResult = true}} {
+  allocateRegisters({byteSize(dtype)}, {kForever});
+}
+
+void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
+  std::vector<int> slotOf(body.valueCount());
+  std::vector<int64_t> widths;
+  std::vector<int> definedAt;
+  std::vector<int> lastUse;
+  for (const Node* node : body.nodes()) {
+    const int64_t width = byteSize(node->types[0].dtype);
+    if (node->op == Op::MatMul) streams_[1].slot = -1;
+    if (node->op == Op::MatMul || node->op == Op::Copy || node->op == Op::ReduceSum) {
+      slotOf[node->firstValueId] = slotOf[node->operands[0].id()];
+      continue;
+    }
+    const int slot = slotOf[node->firstValueId] = static_cast<int>(widths.size());
+    widths.push_back(width);
+    definedAt.push_back(node->op == Op::Input ? -1 : static_cast<int>(instructions_.size()));
+    lastUse.push_back(definedAt.back());
+    if (node->op == Op::Input) {
+      streams_.push_back({.slot = slot, .width = width});
+      continue;
+    }
+    Instruction instruction{loopOf(*node), slot, {}};
+    for (size_t i = 0; i < instruction.operands.size(); ++i) {
+      instruction.operands[i] = slotOf[node->operands[std::min(i, node->operands.size() - 1)].id()];
+      lastUse[instruction.operands[i]] = definedAt.back();
+    }
+    instructions_.push_back(instruction);
+  }
+
+  for (const NamedValue& output : body.outputs) lastUse[slotOf[output.value.id()]] = kForever;
+  for (size_t result = 0; result < body.outputs.size(); ++result) {
+    const Value value = body.outputs[result].value;
+    const int slot = slotOf[value.id()];
+    const bool isSum = value.op() == Op::ReduceSum;
+    bool isDirect = !isSum && definedAt[slot] >= 0;
+    // Written over an operand, it has to wait until that has been read for the last time.
+    for (size_t operand = 0; operand < spec.node.operands.size(); ++operand) {
+      if (spec.overwrites[result][operand] && lastUse[streams_[operand].slot] > definedAt[slot]) isDirect = false;
+    }
+    streams_.push_back({slot, widths[slot], /*isResult=*/true, isSum, isDirect});
+  }
+  allocateRegisters(widths, lastUse);
+}
+
+void TileProgram::allocateRegisters(const std::vector<int64_t>& widths, const std::vector<int>& lastUse) {
+  // Offsets count in tiles of single bytes until the tile's size is known.
+  registerOffsets_.assign(widths.size(), -1);
+  const auto newRegister = [&](int slot) { return std::exchange(registerBytes_, registerBytes_ + widths[slot]); };
+  std::vector<bool> isOperand(widths.size());
+  for (const Stream& stream : streams_) {
+    if (stream.isResult || stream.slot < 0) continue;
+    registerOffsets_[stream.slot] = newRegister(stream.slot);
+    isOperand[stream.slot] = true;
+  }
+  std::map<int64_t, Ints> unused;  // By width.
+  for (int step = 0; step < std::ssize(instructions_); ++step) {
+    const Instruction& instruction = instructions_[step];
+    for (int slot : instruction.operands) {
+      Ints& pool = unused[widths[slot]];
+      if (lastUse[slot] == step && !isOperand[slot] && !contains(pool, registerOffsets_[slot])) {
+        pool.push_back(registerOffsets_[slot]);
+      }
+    }
+    Ints& pool = unused[widths[instruction.result]];
+    registerOffsets_[instruction.result] = pool.empty() ? newRegister(instruction.result) : pool.back();
+    if (!pool.empty()) pool.pop_back();
+  }
+
+  // Long tiles spread the cost of each call, but all the registers should stay in the smallest L1 cache.
+  constexpr int64_t kCacheBytes = 28 << 10;
+  tileSize_ = std::clamp<int64_t>(kCacheBytes / registerBytes_ / 128 * 128, 384, 1024);
+  for (int64_t& offset : registerOffsets_) offset *= tileSize_;
+  registerBytes_ *= tileSize_;
+}
+
+int64_t TileProgram::frameBytes() const {
+  const size_t perStream = 2 * sizeof(Window);
+  return roundUp(registerBytes_ + static_cast<int64_t>(streams_.size() * perStream + registerOffsets_.size() * 8),
+                 kAlignment);
+}
+
+TileProgram::Frame::Frame(const TileProgram& program, std::byte* scratch)
+    : program_(program),
+      registers_(scratch),
+      windows_(reinterpret_cast<Window*>(scratch + program.registerBytes_)),
+      loaded_(reinterpret_cast<Loaded*>(windows_ + program.streams_.size())),
+      slots_(reinterpret_cast<std::byte**>(loaded_ + program.streams_.size())) {
+  static_assert(sizeof(Loaded) == sizeof(Window));
+  std::fill_n(loaded_, program.streams_.size(), Loaded{});
+  for (const Instruction& instruction : program.instructions_)
+    slots_[instruction.result] = registerOf(instruction.result);
+}
+
+std::byte* TileProgram::Frame::registerOf(int slot) const { return registers_ + program_.registerOffsets_[slot]; }
+
+void TileProgram::Frame::run(int64_t rows, int64_t columns) {
+  const std::vector<Stream>& streams = program_.streams_;
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const Stream& stream = streams[i];
+    if (stream.slot < 0 || (stream.isResult && !stream.isDirect)) continue;
+    const Window& window = windows_[i];
+    const bool inPlace = isContiguous(window, rows, columns);
+    slots_[stream.slot] = inPlace ? window.data : registerOf(stream.slot);
+    Loaded& loaded = loaded_[i];
+    if (inPlace || stream.isResult ||
+        (loaded.data == window.data && loaded.columns == columns && loaded.rows >= rows)) {
+      continue;
+    }
+    copyTile({slots_[stream.slot], columns, 1}, window, stream.width, rows, columns);
+    loaded = {window.data, rows, columns};
+  }
+
+  for (const auto& [loop, result, operands] : program_.instructions_) {
+    loop(slots_[result], slots_[operands[0]], slots_[operands[1]], slots_[operands[2]], rows * columns);
+  }
+
+  // Sums go first, since one may read an operand that a result is about to replace.
+  for (size_t i = 0; i < streams.size(); ++i) {
+    if (!streams[i].isSum) continue;
+    program_.accumulate_(reinterpret_cast<double*>(windows_[i].data), windows_[i].rowStride, windows_[i].columnStride,
+                         reinterpret_cast<const float*>(slots_[streams[i].slot]), rows, columns);
+  }
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const Stream& stream = streams[i];
+    if (!stream.isResult || stream.isSum) continue;
+    const bool isStored = slots_[stream.slot] == windows_[i].data && isContiguous(windows_[i], rows, columns);
+    if (!isStored) copyTile(windows_[i], {slots_[stream.slot], columns, 1}, stream.width, rows, columns);
+  }
+}
+
+}  // namespace onnxfit::cpu

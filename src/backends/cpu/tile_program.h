@@ -1,0 +1,93 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cpu/simd/loops.h"
+#include "runtime/backend.h"
+
+namespace onnxfit::cpu {
+
+/// Elementwise work as a short program of precompiled vector loops, run on tiles that fit in the L1 cache. So a fused
+/// group touches memory once, and needs no compiler on the user's machine.
+class TileProgram {
+ public:
+  /// Where a tensor's part of a tile lies. Strides count elements.
+  struct Window {
+    std::byte* data;
+    int64_t rowStride;
+    int64_t columnStride;
+  };
+
+  /// The kernel's node must be an elementwise one, a Copy, a ReduceSum, or a Fused one. The program's streams are the
+  /// node's operands and results. Where a body starts with a matmul, stream 0 stands for the product and stream 1 is
+  /// unused. The stream of a sum is an array of doubles to add into.
+  explicit TileProgram(const KernelSpec& spec);
+  /// Copies stream 0 to stream 1.
+  explicit TileProgram(DType dtype);
+
+  static bool canRun(const Node& node);
+
+  size_t streamCount() const { return streams_.size(); }
+  bool isUsed(size_t stream) const { return streams_[stream].slot >= 0; }
+  bool isSum(size_t stream) const { return streams_[stream].isSum; }
+  int64_t elementBytes(size_t stream) const { return streams_[stream].isSum ? 8 : streams_[stream].width; }
+  /// The most elements that a tile may have.
+  int64_t tileSize() const { return tileSize_; }
+
+  /// One thread's registers, in scratch memory.
+  class Frame {
+   public:
+    Frame(const TileProgram& program, std::byte* scratch);
+
+    /// To be set for each stream before `run`.
+    Window& window(size_t stream) { return windows_[stream]; }
+    void run(int64_t rows, int64_t columns);
+
+   private:
+    /// What an operand's register holds, so that a broadcast operand is not expanded again for every tile.
+    struct Loaded {
+      const std::byte* data;
+      int64_t rows;
+      int64_t columns;
+    };
+
+    std::byte* registerOf(int slot) const;
+
+    const TileProgram& program_;
+    std::byte* registers_;
+    Window* windows_;
+    Loaded* loaded_;
+    std::byte** slots_;
+  };
+  int64_t frameBytes() const;
+
+ private:
+  /// Every value has a slot, which points either at its register or straight into its tensor.
+  struct Instruction {
+    Loop loop;
+    int result;
+    std::array<int, 3> operands;
+  };
+  struct Stream {
+    int slot = -1;
+    int64_t width = 0;
+    bool isResult = false;
+    bool isSum = false;
+    bool isDirect = false;  ///< A result that its instruction may write straight into the tensor.
+  };
+
+  void translate(const Graph& body, const KernelSpec& spec);
+  void allocateRegisters(const std::vector<int64_t>& widths, const std::vector<int>& lastUse);
+
+  std::vector<Stream> streams_;
+  std::vector<Instruction> instructions_;
+  Ints registerOffsets_;  // By slot.
+  int64_t registerBytes_ = 0;
+  int64_t tileSize_ = 0;
+  Accumulate accumulate_ = findAccumulate();
+};
+
+/// The matmul that a Fused node's body starts with, if any.
+const Node* leadingMatMul(const Node& node);
+
+}  // namespace onnxfit::cpu

@@ -1,0 +1,139 @@
+#include "layout/assign.h"
+
+#include <algorithm>
+
+#include "ir/builder.h"
+#include "ir/rewrite.h"
+
+namespace onnxfit {
+namespace {
+
+using Order = std::optional<Ints>;
+
+Order orderOf(Form form, int64_t rank) {
+  if (form == Form::RowMajor) return range(0, rank);
+  return form == Form::ChannelsLast ? Order(channelsLastOrder(rank)) : std::nullopt;
+}
+
+bool satisfies(const Shape& shape, const Ints& strides, Form form) {
+  if (const Order order = orderOf(form, std::ssize(shape))) {
+    return sameStrides(shape, strides, stridesInOrder(shape, *order));
+  }
+  return form == Form::Any || shape.empty() || shape.back() == 1 || strides.back() == 1;
+}
+
+int64_t countLongAxes(const Shape& shape) {
+  return std::ranges::count_if(shape, [](int64_t size) { return size > 1; });
+}
+
+/// For each value, the order of axes that spares its first reader with an opinion a copy.
+std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
+  std::vector<Order> wishes(graph.valueCount());
+  for (Value root : graph.roots()) wishes[root.id()] = range(0, root.rank());
+  for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
+    const Node& node = **place;
+    const Order& ofResult = wishes[node.firstValueId];
+    for (size_t position = 0; position < node.operands.size(); ++position) {
+      const Value operand = node.operands[position];
+      Order wish;
+      if (node.op == Op::Transpose && ofResult) {
+        wish = permuted(node.attributes.ints("order"), *ofResult);
+      } else if (node.op == Op::Reshape && countLongAxes(node.types[0].shape) < countLongAxes(operand.shape())) {
+        wish = range(0, operand.rank());
+      } else if (!isView(node.op)) {
+        wish = orderOf(rules.operand(node, position), operand.rank());
+      }
+      if (wish) wishes[operand.id()] = wish;
+    }
+  }
+  return wishes;
+}
+
+class Assigner {
+ public:
+  Assigner(const Graph& graph, const LayoutRules& rules)
+      : graph_(graph), rules_(rules), wishes_(findWishes(graph, rules)), copier_(graph, result_.graph) {}
+
+  LaidOutGraph run() {
+    for (const Node* node : graph_.nodes()) {
+      result_.graph.setOrigin(node->origin);
+      isView(node->op) ? addView(*node) : addStored(*node);
+    }
+    copier_.copyRoots();
+    for (NamedValue& output : result_.graph.outputs) output.value = whole(output.value);
+    for (NamedValue& update : result_.graph.updates) update.value = whole(update.value);
+    return std::move(result_);
+  }
+
+ private:
+  void record(Value value, View view) {
+    result_.views.resize(result_.graph.valueCount());
+    if (!result_.views[value.id()].storage) result_.views[value.id()] = std::move(view);
+  }
+
+  Value copy(Value value, const Ints& order) {
+    const Value copied = apply(Op::Copy, {value}, {{"order", order}});
+    record(copied, {copied, stridesInOrder(value.shape(), order)});
+    return copied;
+  }
+
+  Value inForm(Value value, Form form) {
+    if (satisfies(value.shape(), result_.viewOf(value).strides, form)) return value;
+    return copy(value, orderOf(form, value.rank()).value_or(range(0, value.rank())));
+  }
+
+  Value whole(Value value) {
+    const Value storage = result_.viewOf(value).storage;
+    if (isLeaf(storage.op()) || storage.size() != value.size()) return copy(value, range(0, value.rank()));
+    return inForm(value, Form::RowMajor);
+  }
+
+  void addView(const Node& old) {
+    Value operand = copier_[old.operands[0]];
+    if (!viewThrough(old, result_.viewOf(operand))) operand = inForm(operand, Form::RowMajor);
+    const Value value = result_.graph.addLike(old, {operand}).result();
+    record(value, viewThrough(old, result_.viewOf(operand)).value());
+    copier_.bind(old.result(), value);
+  }
+
+  /// The order of the largest operand of that rank that is not a broadcast.
+  Ints inheritedOrder(const Node& node, int64_t rank) const {
+    Ints order = range(0, rank);
+    int64_t largest = 0;
+    for (Value operand : node.operands) {
+      const Ints& strides = result_.viewOf(operand).strides;
+      if (operand.rank() != rank || operand.size() <= largest || contains(strides, 0)) continue;
+      largest = operand.size();
+      order = memoryOrder(strides);
+    }
+    return order;
+  }
+
+  void addStored(const Node& old) {
+    Values operands = copier_[old.operands];
+    for (size_t i = 0; i < operands.size(); ++i) operands[i] = inForm(operands[i], rules_.operand(old, i));
+    const Node& node = result_.graph.addLike(old, operands);
+    for (Value value : node.results()) {
+      const Form form = isLeaf(node.op) ? Form::RowMajor : rules_.result(old, value.index());
+      const Order& wish = wishes_[old.firstValueId + value.index()];
+      Ints strides = stridesInOrder(value.shape(), wish ? *wish : inheritedOrder(node, value.rank()));
+      if (!satisfies(value.shape(), strides, form)) {
+        strides = stridesInOrder(value.shape(), orderOf(form, value.rank()).value_or(range(0, value.rank())));
+      }
+      record(value, {value, strides});
+    }
+    copier_.bind(old, node.results());
+  }
+
+  const Graph& graph_;
+  const LayoutRules& rules_;
+  std::vector<Order> wishes_;
+  LaidOutGraph result_;
+  GraphCopier copier_;
+};
+
+}  // namespace
+
+LaidOutGraph assignLayouts(const Graph& graph, const LayoutRules& rules) { return Assigner(graph, rules).run(); }
+
+}  // namespace onnxfit

@@ -1,0 +1,64 @@
+#include "layout/view.h"
+
+#include <algorithm>
+
+namespace onnxfit {
+namespace {
+
+/// Walks both shapes from the inside out. Axes can merge only where they lie one after the other in memory.
+std::optional<Ints> reshapedStrides(const Shape& from, const Ints& strides, const Shape& to) {
+  Ints result = rowMajorStrides(to);
+  if (elementCount(to) == 0) return result;
+  int64_t next = std::ssize(from) - 1;
+  int64_t run = 1;  // Evenly spaced elements that no new axis has taken yet.
+  int64_t stride = 1;
+  for (int64_t axis = std::ssize(to) - 1; axis >= 0; --axis) {
+    for (; run % to[axis] != 0; --next) {
+      if (from[next] == 1) continue;
+      if (run == 1) stride = strides[next];
+      if (strides[next] != stride * run) return std::nullopt;
+      run *= from[next];
+    }
+    result[axis] = stride;
+    stride *= to[axis];
+    run /= to[axis];
+  }
+  return result;
+}
+
+}  // namespace
+
+std::optional<View> viewThrough(const Node& node, const View& operand) {
+  const Shape& from = node.operands[0].shape();
+  View view = operand;
+  if (node.op == Op::Reshape) {
+    const std::optional<Ints> strides = reshapedStrides(from, operand.strides, node.types[0].shape);
+    if (!strides) return std::nullopt;
+    view.strides = *strides;
+  } else if (node.op == Op::Transpose) {
+    view.strides = permuted(operand.strides, node.attributes.ints("order"));
+  } else if (node.op == Op::Broadcast) {
+    for (size_t axis = 0; axis < from.size(); ++axis) view.strides[axis] *= from[axis] == 1 ? 0 : 1;
+  } else if (node.types[0].size() > 0) {
+    view.offset += dot(node.attributes.ints("start"), operand.strides);
+    for (size_t axis = 0; axis < from.size(); ++axis) view.strides[axis] *= node.attributes.ints("step")[axis];
+  }
+  return view;
+}
+
+bool sameStrides(const Shape& shape, const Ints& a, const Ints& b) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && a[axis] != b[axis]) return false;
+  }
+  return true;
+}
+
+Ints memoryOrder(const Ints& strides) {
+  Ints order = range(0, std::ssize(strides));
+  std::ranges::stable_sort(order, {}, [&](int64_t axis) { return -std::abs(strides[axis]); });
+  return order;
+}
+
+Ints channelsLastOrder(int64_t rank) { return joined(joined({0}, range(2, rank)), {1}); }
+
+}  // namespace onnxfit

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+
+#include "ir/graph.h"
+
+namespace onnxfit {
+
+/// Which nodes run together, and when.
+struct FusionGroups {
+  struct Group {
+    std::vector<const Node*> members;  ///< Empty once merged into another group.
+    int position = 0;                  ///< The group runs where the node with this id stood.
+  };
+  static constexpr int kNone = -1;
+
+  std::vector<Group> groups;
+  std::vector<int> groupOf;  ///< By node id.
+  /// By node id: the node is in no group, because every group that reads it computes it again.
+  std::vector<bool> recomputed;
+};
+
+FusionGroups findFusionGroups(const Graph& graph, const std::function<bool(const Node&)>& canFuse);
+
+}  // namespace onnxfit

@@ -1,0 +1,84 @@
+#include <cmath>
+#include <limits>
+
+#include "ir/builder.h"
+#include "passes/patterns.h"
+
+namespace onnxfit {
+namespace {
+
+/// `x` without its constant factors, also those beneath views. They are multiplied into `scale`.
+Value withoutScale(Value x, double& scale) {
+  if (isView(x.op())) {
+    const Value inner = withoutScale(x.operand(0), scale);
+    return apply(x.op(), {inner}, x.node().attributes, {x.type()});
+  }
+  if (x.op() != Op::Mul && x.op() != Op::Div) return x;
+  for (const size_t position : {1, 0}) {
+    const std::optional<double> factor = uniformValue(x.operand(position));
+    if (!factor || !std::isnormal(*factor) || (x.op() == Op::Div && position == 0)) continue;
+    scale *= x.op() == Op::Mul ? *factor : 1 / *factor;
+    return withoutScale(x.operand(1 - position), scale);
+  }
+  return x;
+}
+
+/// scale * product + bias
+struct Scores {
+  Value product;
+  double scale = 1;
+  Value bias;
+};
+
+Scores parseScores(Value y, int depth) {
+  constexpr double kMasked = -std::numeric_limits<double>::infinity();
+  Scores scores;
+  if (const Value bare = withoutScale(y, scores.scale); bare.op() == Op::MatMul) {
+    return {bare, scores.scale, fullLike(y, 0)};
+  }
+  if (depth == 0 || (y.op() != Op::Add && y.op() != Op::Select)) return {};
+  const size_t first = y.op() == Op::Select ? 1 : 0;
+  for (const size_t side : {0, 1}) {
+    const Value other = y.operand(first + 1 - side);
+    if (y.op() == Op::Select && uniformValue(other) != kMasked) continue;
+    scores = parseScores(y.operand(first + side), depth - 1);
+    if (!scores.product) continue;
+    if (y.op() == Op::Add) {
+      scores.bias = scores.bias + other;
+    } else {
+      scores.bias = side == 0 ? select(y.operand(0), scores.bias, other) : select(y.operand(0), other, scores.bias);
+    }
+    return scores;
+  }
+  return {};
+}
+
+/// The p of `select(isNaN(p), 0, p)`, which exporters write for rows that are masked entirely.
+Value beneathGuard(Value y) {
+  if (y.op() != Op::Select || uniformValue(y.operand(1)) != 0) return {};
+  const Value negation = y.operand(0);
+  const Value p = y.operand(2);
+  if (negation.op() != Op::Xor || uniformValue(negation.operand(1)) != 1) return {};
+  return negation.operand(0).op() == Op::Equal && negation.operand(0).node().operands == Values{p, p} ? p : Value();
+}
+
+}  // namespace
+
+Value matchAttention(Value y) {
+  if (y.op() != Op::MatMul || y.rank() < 3) return {};
+  const Value guarded = beneathGuard(y.operand(0));
+  const Value weights = guarded ? guarded : y.operand(0);
+  if (weights.op() != Op::Softmax) return {};
+  Scores scores = parseScores(weights.operand(0), 3);
+  if (!scores.product) return {};
+  const Value q = withoutScale(scores.product.operand(0), scores.scale);
+  const Value k = transposeMatrix(withoutScale(scores.product.operand(1), scores.scale));
+  const auto asHeads = [](Value x) {
+    return reshape(x, {elementCount(x.shape(), 0, x.rank() - 3), x.dim(-3), x.dim(-2), x.dim(-1)});
+  };
+  const Values operands = {asHeads(q), asHeads(k), asHeads(y.operand(1)), asHeads(scores.bias)};
+  const Attributes attributes = {{"scale", scores.scale}, {"guarded", int64_t{guarded ? 1 : 0}}};
+  return reshape(apply(Op::Attention, operands, attributes), y.shape());
+}
+
+}  // namespace onnxfit

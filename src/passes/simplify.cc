@@ -1,0 +1,155 @@
+#include "passes/simplify.h"
+
+#include <algorithm>
+
+#include "ir/builder.h"
+#include "ir/rewrite.h"
+#include "reference/oracle.h"
+
+namespace onnxfit {
+namespace {
+
+/// Above this, the oracle would slow the compile and the result would bloat every executable.
+constexpr int64_t kLargestFold = 1 << 16;
+
+Value simplified(Value value);
+
+bool isConstant(Value value) {
+  while (isView(value.op())) value = value.operand(0);
+  return value.op() == Op::Constant;
+}
+
+/// A constant whose elements are all equal becomes a broadcast scalar, which the other rules can see through.
+Value compactConstant(Graph& graph, const Tensor& value) {
+  const Bytes bytes = value.bytes();
+  const int64_t width = byteSize(value.dtype());
+  if (value.size() <= 1 || !std::equal(bytes.begin() + width, bytes.end(), bytes.begin())) {
+    return constant(graph, value);
+  }
+  return broadcast(constant(graph, value.strided({}, {})), value.shape());
+}
+
+Value fold(const Node& node) {
+  if (node.op == Op::Constant) return compactConstant(*node.graph, node.attributes.tensor("value"));
+  if (isLeaf(node.op) || isView(node.op) || node.types.size() != 1) return {};
+  const auto isFoldable = [](Value operand) { return isConstant(operand) && operand.size() <= kLargestFold; };
+  if (!std::ranges::all_of(node.operands, isFoldable) || node.types[0].size() > kLargestFold) return {};
+  return compactConstant(*node.graph, reference::Evaluator(nullptr)(node.result()));
+}
+
+/// f(broadcast(a), broadcast(b)) = broadcast(f(a, b))
+Value narrow(const Node& node) {
+  Values sources;
+  Shape shape;
+  for (Value operand : node.operands) {
+    if (operand.op() != Op::Broadcast) return {};
+    sources.push_back(operand.operand(0));
+    shape = broadcastShapes(shape, sources.back().shape());
+  }
+  if (shape == node.types[0].shape) return {};
+  for (Value& source : sources) source = broadcast(source, shape);
+  const Value small = apply(node.op, sources, node.attributes, {{node.types[0].dtype, shape}});
+  return broadcast(simplified(small), node.types[0].shape);
+}
+
+Value expandPower(Value x, double exponent) {
+  if (exponent == 1) return x;
+  if (exponent == 2) return x * x;
+  if (exponent == 3) return x * x * x;
+  if (!isFloat(x.dtype())) return {};
+  if (exponent == 0.5) return sqrt(x);
+  if (exponent == -0.5) return 1.0 / sqrt(x);
+  return exponent == -1 ? 1.0 / x : Value();
+}
+
+/// The gradients of neighbouring slices: pad(a) + pad(b) = pad(concat(a, b))
+Value joinPads(Value a, Value b) {
+  if (a.op() != Op::Pad || b.op() != Op::Pad) return {};
+  const Ints ones(a.rank(), 1);
+  if (a.node().attributes.ints("step") != ones || b.node().attributes.ints("step") != ones) return {};
+  const Ints& start = a.node().attributes.ints("start");
+  const Value first = a.operand(0);
+  const Value second = b.operand(0);
+  for (int64_t axis = 0; axis < a.rank(); ++axis) {
+    if (b.node().attributes.ints("start") != replaced(start, axis, start[axis] + first.dim(axis)) ||
+        replaced(first.shape(), axis, 0) != replaced(second.shape(), axis, 0)) {
+      continue;
+    }
+    Values parts;
+    for (Value part : {first, second}) {
+      const bool nested = part.op() == Op::Concat && part.node().attributes.integer("axis") == axis;
+      std::ranges::copy(nested ? part.node().operands : Values{part}, back_inserter(parts));
+    }
+    return pad(concat(parts, axis), start, ones, a.shape());
+  }
+  return {};
+}
+
+Value simplifySum(Value a, Value b) {
+  if (uniformValue(b) == 0) return a;
+  // A lookup's gradient goes straight into the other gradient of its table.
+  if (b.op() == Op::ScatterAdd && uniformValue(b.operand(0)) == 0) {
+    return scatterAdd(a, b.operand(1), b.operand(2), b.node().attributes.integer("axis"));
+  }
+  return joinPads(a, b);
+}
+
+Value simplifyElementwise(const Node& node) {
+  const Value a = node.operands.front();
+  const Value b = node.operands.back();
+  const auto withoutNeutral = [&](double neutral) {
+    return uniformValue(b) == neutral ? a : uniformValue(a) == neutral ? b : Value();
+  };
+  switch (node.op) {
+    case Op::Add: {
+      const Value forward = simplifySum(a, b);
+      return forward ? forward : simplifySum(b, a);
+    }
+    case Op::Sub: return uniformValue(b) == 0 ? a : Value();
+    case Op::Mul: return withoutNeutral(1);
+    case Op::Div: return uniformValue(b) == 1 ? a : Value();
+    case Op::And: return a.dtype() == DType::Bool ? withoutNeutral(1) : Value();
+    case Op::Pow: return expandPower(a, uniformValue(b).value_or(0));
+    case Op::Select: return uniformValue(a) ? node.operands[uniformValue(a) == 0 ? 2 : 1] : Value();
+    default: return {};
+  }
+}
+
+Value simplifyView(const Node& node) {
+  const Value x = node.operands[0];
+  const Shape& shape = node.types[0].shape;
+  if (uniformValue(x) && elementCount(shape) > 1) {
+    Value source = x;
+    while (isView(source.op())) source = source.operand(0);
+    return broadcast(reshape(source, {}), shape);
+  }
+  // The builder merges these with a view of their own kind beneath them.
+  if (node.op == Op::Reshape) return reshape(x, shape);
+  if (node.op == Op::Broadcast) return broadcast(x, shape);
+  if (node.op != Op::Transpose) return {};
+  // (ab)' = b'a', which writes a transposed weight's gradient in the weight's own order.
+  if (x.op() == Op::MatMul && x.rank() == 2 && x.operand(0).op() == Op::Transpose) {
+    return matmul(transposeMatrix(x.operand(1)), transposeMatrix(x.operand(0)));
+  }
+  return transpose(x, node.attributes.ints("order"));
+}
+
+/// A better way to compute a node's only result, or the result itself.
+Value simplified(Value value) {
+  const Node& node = value.node();
+  Value better;
+  if (isElementwise(node.op)) better = narrow(node);
+  if (!better) better = fold(node);
+  if (!better && isElementwise(node.op)) better = simplifyElementwise(node);
+  if (!better && isView(node.op)) better = simplifyView(node);
+  return better ? better : value;
+}
+
+}  // namespace
+
+Graph simplify(const Graph& graph) {
+  return rewrite(
+      graph, [](const Node& node) { return node.types.size() == 1 ? Values{simplified(node.result())} : Values(); });
+}
+
+}  // namespace onnxfit

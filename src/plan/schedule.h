@@ -1,0 +1,17 @@
+#pragma once
+
+#include "layout/assign.h"
+
+namespace onnxfit {
+
+using Schedule = std::vector<const Node*>;
+
+/// The order in which the kernels run: every node but leaves and views. It is the graph's own, except that a node that
+/// frees as much memory as it takes runs as early as it can, and one that updates a State waits for the State's
+/// readers. So each weight is updated as soon as its gradient exists.
+Schedule schedule(const LaidOutGraph& program);
+
+/// For each value's id, the name of the State that it is the update of, if any.
+std::vector<const std::string*> findUpdatedStates(const LaidOutGraph& program);
+
+}  // namespace onnxfit

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+
+#include "runtime/backend.h"
+
+namespace onnxfit {
+
+/// The device memory that all executables of one model share: its States, and one arena.
+class Workspace {
+ public:
+  explicit Workspace(Backend& backend) : backend_(backend) {}
+
+  Backend& backend() const { return backend_; }
+
+  /// The memory of a State, which starts as zeros.
+  std::byte* state(const std::string& name, const TensorType& type);
+  bool hasState(const std::string& name) const { return states_.contains(name); }
+  void write(const std::string& name, const Tensor& value);
+  Tensor read(const std::string& name) const;
+
+  /// Makes the arena at least this large. It may move, and keeps nothing between runs.
+  void reserveArena(int64_t bytes);
+  /// Only when no executable is left.
+  void releaseArena();
+  std::byte* arena() const { return arena_.get(); }
+
+ private:
+  struct State {
+    TensorType type;
+    std::byte* memory;
+  };
+
+  std::byte* carve(int64_t bytes);
+
+  Backend& backend_;
+  std::map<std::string, State> states_;
+  std::vector<DeviceMemory> blocks_;
+  std::span<std::byte> unused_;
+  DeviceMemory arena_;
+  int64_t arenaBytes_ = -1;
+};
+
+}  // namespace onnxfit
