@@ -1,0 +1,169 @@
+#include "arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "onnxfit/onnxfit.h"
+
+namespace onnxfit::cli {
+namespace {
+
+/// Declares the options of one command under headings.
+class Declarations {
+ public:
+  Declarations(CLI::App& app, const std::string& name, const std::string& description, const std::string& example)
+      : command_(*app.add_subcommand(name, description)) {
+    command_.footer("Example:\n  onnxfit " + name + " " + example);
+  }
+
+  bool wasGiven() const { return command_.parsed(); }
+  void heading(std::string heading) { heading_ = std::move(heading); }
+
+  template <class T>
+  CLI::Option* value(const std::string& name, const std::string& placeholder, T& target, const std::string& help) {
+    return command_.add_option(name, target, help)->type_name(placeholder)->group(heading_);
+  }
+
+  void globs(const std::string& name, std::vector<std::string>& target, const std::string& help) {
+    value(name, "GLOB", target, help + " (repeatable)")->allow_extra_args(false)->take_all();
+  }
+
+  void flag(const std::string& name, bool& target, const std::string& help) {
+    command_.add_flag(name, target, help)->group(heading_);
+  }
+
+  void model(std::string& target) {
+    command_.add_option("MODEL", target, "The .onnx file. It is never modified")->type_name("")->required();
+  }
+
+ private:
+  CLI::App& command_;
+  std::string heading_ = "Options";
+};
+
+void declareFiles(Declarations& add, CommonOptions& options) {
+  add.model(options.model);
+  add.value("--data", "FILE", options.data, ".npz or .safetensors, with an array for each input")->required();
+}
+
+void declareMachine(Declarations& add, CommonOptions& options) {
+  add.heading("Machine");
+  add.value("--threads", "N", options.threads, "(all usable cores)");
+  add.value("--device", "NAME", options.device, "cpu, or reference for the slow scalar oracle (cpu)");
+  add.value("--precision", "NAME", options.precision, "(fp32)");
+}
+
+void declareLoss(Declarations& add, EvalOptions& options) {
+  add.heading("Loss");
+  add.value("--loss", "NAME", options.loss, "cross-entropy, next-token, mse, l1, bce, or output:NAME");
+  add.value("--labels", "KEY", options.labels, "The array of targets (labels)");
+  add.value("--model-output", "NAME", options.model_output,
+            "The tensor that the head or loss reads (the first output)");
+  add.value("--class-axis", "N", options.class_axis, "The axis of the classes (the last, or 1 if only that fits)");
+}
+
+void declareWeights(Declarations& add, WeightOptions& options) {
+  add.heading("What trains");
+  add.globs("--train", options.train, "Train only these tensors");
+  add.globs("--freeze", options.freeze, "Never train these tensors");
+}
+
+void declareOptimizer(Declarations& add, OptimizerOptions& options) {
+  add.heading("Optimizer");
+  add.value("--optimizer", "NAME", options.optimizer, "sgd, adamw or lamb (adamw)");
+  add.value("--lr", "X", options.lr, "Learning rate (1e-4)");
+  add.value("--schedule", "NAME", options.schedule, "constant, linear or cosine (constant)");
+  add.value("--warmup", "STEPS", options.warmup, "Steps over which the rate rises (0)");
+  add.value("--weight-decay", "X", options.weight_decay, "(0)");
+  add.globs("--no-decay", options.no_decay, "Except these tensors from weight decay");
+  add.value("--clip-norm", "X", options.clip_norm, "Limit the norm of all gradients together (off)");
+  add.value("--momentum", "X", options.momentum, "For sgd (0)");
+  add.flag("--nesterov", options.nesterov, "For sgd: Nesterov's form of momentum");
+  add.value("--beta1", "X", options.beta1, "For adamw and lamb (0.9)");
+  add.value("--beta2", "X", options.beta2, "For adamw and lamb (0.999)");
+  add.value("--eps", "X", options.eps, "For adamw (1e-8) and lamb (1e-6)");
+  add.flag("--no-bias-correction", options.no_bias_correction, "For adamw and lamb: use the moments as they are");
+  add.value("--max-weight-norm", "X", options.max_weight_norm,
+            "For lamb: cap the weight's norm in the trust ratio (off)");
+}
+
+void declareTrain(Declarations& add, TrainOptions& options) {
+  declareFiles(add, options);
+  add.value("--out", "FILE", options.out, "Where to write the tuned .onnx")->required();
+  declareLoss(add, options);
+  declareWeights(add, options);
+  add.value("--head", "KIND:N", options.head, "classifier:N or regressor:N: a new last layer, output as \"logits\"");
+  add.value("--pool", "NAME", options.pool, "How the head pools tokens: mean or first (mean)");
+  add.value("--batch-norm", "MODE", options.batch_norm, "Its statistics: frozen, update, or as exported (exported)");
+  declareOptimizer(add, options);
+  add.heading("Batches");
+  add.value("--batch-size", "N", options.batch_size, "Examples per optimizer step (32)");
+  add.value("--accumulate", "N", options.accumulate, "Split each batch into N micro-batches, to save memory (1)");
+  add.value("--epochs", "N", options.epochs, "Passes over the data (1)");
+  add.value("--steps", "N", options.steps, "Instead of --epochs: the data repeats as needed");
+  add.value("--seed", "N", options.seed, "For shuffling, dropout and a new head (0)");
+  add.flag("--no-shuffle", options.no_shuffle, "Take the examples in the file's order");
+  add.heading("Reports");
+  add.value("--eval-data", "FILE", options.eval_data, "Held-out data, evaluated after each epoch and at the end");
+  add.value("--log", "FILE", options.log, "Write a line of JSON for each step");
+  add.flag("--profile", options.profile, "Print the time spent in each kind of kernel");
+  declareMachine(add, options);
+}
+
+}  // namespace
+
+Command parseArguments(int argc, const char* const* argv) {
+  CLI::App app("Trains ONNX models: an .onnx file and data go in, and a tuned .onnx file comes out.", "onnxfit");
+  app.footer("`onnxfit COMMAND --help` lists a command's options. Defaults are in parentheses.");
+  app.set_version_flag("--version", "onnxfit " + version());
+  app.get_formatter()->column_width(28);
+  app.get_formatter()->label("REQUIRED", "");
+  app.option_defaults()->take_last();
+  app.require_subcommand(0, 1);
+  bool json = false;
+
+  TrainOptions trainOptions;
+  Declarations train(app, "train", "Fine-tune a model and write the result",
+                     "model.onnx --data train.npz --head classifier:10 --epochs 3 --out tuned.onnx");
+  declareTrain(train, trainOptions);
+
+  EvalOptions evalOptions;
+  Declarations eval(app, "eval", "Measure a model's loss and accuracy",
+                    "tuned.onnx --data test.npz --loss cross-entropy");
+  declareFiles(eval, evalOptions);
+  eval.value("--batch-size", "N", evalOptions.batch_size, "Examples computed at once (32)");
+  eval.flag("--json", json, "Print JSON");
+  declareLoss(eval, evalOptions);
+  declareMachine(eval, evalOptions);
+
+  RunOptions runOptions;
+  Declarations run(app, "run", "Compute a model's outputs", "tuned.onnx --data inputs.npz --out outputs.npz");
+  declareFiles(run, runOptions);
+  run.value("--out", "FILE", runOptions.out, "Where to write the outputs, as .npz")->required();
+  run.value("--batch-size", "N", runOptions.batch_size, "Examples computed at once (the arrays are fed whole)");
+  declareMachine(run, runOptions);
+
+  InspectOptions inspectOptions;
+  Declarations inspect(app, "inspect", "Show inputs, outputs, what would train and why, and what is unsupported",
+                       "model.onnx --freeze '*embeddings*'");
+  inspect.model(inspectOptions.model);
+  inspect.flag("--json", json, "Print JSON");
+  declareWeights(inspect, inspectOptions);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForVersion& request) {
+    return {TextRequest{std::string(request.what()) + "\n"}};
+  } catch (const CLI::Success&) {
+    return {TextRequest{app.help()}};
+  } catch (const CLI::ParseError& error) {
+    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
+    throw UserError(std::string(error.what()) + ". See `onnxfit " + command + "--help`.");
+  }
+  if (train.wasGiven()) return {trainOptions};
+  if (eval.wasGiven()) return {evalOptions, json};
+  if (run.wasGiven()) return {runOptions};
+  if (inspect.wasGiven()) return {inspectOptions, json};
+  throw UserError("a command is missing: train, eval, run or inspect. See `onnxfit --help`.");
+}
+
+}  // namespace onnxfit::cli

@@ -1,0 +1,65 @@
+#include <cstdio>
+#include <functional>
+
+#include "arguments.h"
+#include "progress.h"
+#include "reports.h"
+
+namespace onnxfit::cli {
+namespace {
+
+enum ExitStatus { kSuccess = 0, kFailure = 1, kUserFault = 2 };
+
+/// Each runs a command and returns what goes to standard output.
+struct Dispatcher {
+  bool json;
+  Observer observer;
+
+  std::string operator()(const TextRequest& request) const { return request.text; }
+  std::string operator()(const EvalOptions& options) const { return report(evaluate(options, observer), json); }
+  std::string operator()(const InspectOptions& options) const { return report(inspect(options), json); }
+
+  std::string operator()(const RunOptions& options) const {
+    run(options);
+    observer.notice("Wrote " + options.out);
+    return "";
+  }
+
+  std::string operator()(const TrainOptions& options) const {
+    const TrainResult result = train(options, observer);
+    observer.notice("Wrote " + options.out);
+    const std::optional<Evaluation>& evaluation = result.last_step.evaluation;
+    return result.profile + (evaluation ? report(*evaluation, /*json=*/false) : "");
+  }
+};
+
+void execute(const Command& command) {
+  Progress progress;
+  const Observer observer{std::bind_front(&Progress::notice, &progress), std::bind_front(&Progress::step, &progress)};
+  const std::string output = std::visit(Dispatcher{command.json, observer}, command.options);
+  if (std::fwrite(output.data(), 1, output.size(), stdout) != output.size() || std::fflush(stdout) != 0) {
+    throw Error("cannot write to standard output");
+  }
+}
+
+ExitStatus complain(const char* message, ExitStatus status) {
+  static_cast<void>(std::fprintf(stderr, "error: %s\n", message));
+  return status;
+}
+
+}  // namespace
+}  // namespace onnxfit::cli
+
+int main(int argc, char** argv) {
+  using namespace onnxfit::cli;
+  try {
+    execute(parseArguments(argc, argv));
+    return kSuccess;
+  } catch (const onnxfit::UserError& error) {
+    return complain(error.what(), kUserFault);
+  } catch (const std::bad_alloc&) {
+    return complain("out of memory. Try a smaller --batch-size, or --accumulate.", kFailure);
+  } catch (const std::exception& error) {
+    return complain(error.what(), kFailure);
+  }
+}

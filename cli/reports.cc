@@ -1,0 +1,109 @@
+#include "reports.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace onnxfit::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+/// Names come from the user's files, and need not be valid UTF-8.
+std::string toText(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+Json toJson(const std::vector<Inspection::Port>& ports) {
+  Json list = Json::array();
+  for (const auto& [name, dtype, shape] : ports) list.push_back({{"name", name}, {"dtype", dtype}, {"shape", shape}});
+  return list;
+}
+
+Json toJson(const Inspection& inspection) {
+  Json tensors = Json::array();
+  for (const Inspection::Tensor& tensor : inspection.tensors) {
+    tensors.push_back({{"name", tensor.name},
+                       {"aliases", tensor.aliases},
+                       {"dtype", tensor.dtype},
+                       {"shape", tensor.shape},
+                       {"trainable", tensor.trainable},
+                       {"reason", tensor.reason},
+                       {"tied_to", tensor.tied_to.empty() ? Json() : Json(tensor.tied_to)}});
+  }
+  return {{"opsets", inspection.opsets},
+          {"inputs", toJson(inspection.inputs)},
+          {"outputs", toJson(inspection.outputs)},
+          {"trainable_parameters", inspection.trainable_parameters},
+          {"tensors", tensors},
+          {"unsupported", inspection.unsupported}};
+}
+
+using Table = std::vector<std::vector<std::string>>;
+
+std::string section(const std::string& title, const Table& rows) {
+  constexpr size_t kWidestColumn = 72;
+  if (rows.empty()) return "";
+  std::vector<size_t> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::clamp(row[i].size(), widths[i], kWidestColumn);
+  }
+  std::string text = "\n" + title + "\n";
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("  {:{}}", row[i], widths[i]);
+    text += "\n";
+  }
+  return text;
+}
+
+Table portTable(const std::vector<Inspection::Port>& ports) {
+  Table rows;
+  for (const auto& [name, dtype, shape] : ports) rows.push_back({name, dtype + shape});
+  return rows;
+}
+
+}  // namespace
+
+std::string summary(const Evaluation& evaluation) {
+  return fmt::format("loss {:.4f}", evaluation.loss) +
+         (evaluation.accuracy ? fmt::format(", accuracy {:.4f}", *evaluation.accuracy) : "");
+}
+
+std::string report(const Evaluation& evaluation, bool json) {
+  if (!json) return fmt::format("{} on {} examples\n", summary(evaluation), evaluation.examples);
+  Json result = {{"loss", evaluation.loss}};
+  if (evaluation.accuracy) result["accuracy"] = *evaluation.accuracy;
+  result["examples"] = evaluation.examples;
+  return toText(result);
+}
+
+std::string report(const Inspection& inspection, bool json) {
+  if (json) return toText(toJson(inspection));
+  Table trained;
+  Table fixed;
+  int scalars = 0;
+  for (const Inspection::Tensor& tensor : inspection.tensors) {
+    if (!tensor.trainable && tensor.shape.empty()) {
+      ++scalars;
+      continue;
+    }
+    const std::string name = tensor.name + (tensor.aliases.empty() ? "" : " (" + tensor.aliases[0] + ")");
+    const std::string type = fmt::format("{}[{}]", tensor.dtype, fmt::join(tensor.shape, ","));
+    (tensor.trainable ? trained : fixed).push_back({name, type, tensor.reason});
+  }
+  if (scalars > 0)
+    fixed.push_back({fmt::format("{} scalar{}", scalars, scalars == 1 ? "" : "s"), "", "--json lists them"});
+  Table unsupported;
+  for (const auto& [name, count] : inspection.unsupported)
+    unsupported.push_back({name, fmt::format("{} node{}", count, count == 1 ? "" : "s")});
+  std::string opsets;
+  for (const auto& [domain, version] : inspection.opsets)
+    opsets += fmt::format("{}{} {}", opsets.empty() ? "" : ", ", domain, version);
+
+  return "Opsets: " + opsets + "\n" + section("Inputs", portTable(inspection.inputs)) +
+         section("Outputs", portTable(inspection.outputs)) +
+         section(fmt::format("Would train: {} parameters", inspection.trainable_parameters), trained) +
+         section("Would not train", fixed) +
+         (unsupported.empty() ? "\nEvery operator is supported.\n" : section("Unsupported operators", unsupported));
+}
+
+}  // namespace onnxfit::cli

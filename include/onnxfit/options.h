@@ -1,0 +1,75 @@
+// The options of the commands. Each field is the flag of the same name, and docs/commands.md describes them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace onnxfit {
+
+/// What every command that runs a model needs.
+struct CommonOptions {
+  std::string model;
+  std::string data;
+  int threads = 0;  ///< 0: all usable cores.
+  std::string device = "cpu";
+  std::string precision = "fp32";
+};
+
+struct RunOptions : CommonOptions {
+  std::string out;
+  std::optional<int64_t> batch_size;  ///< Absent: the arrays are fed whole.
+};
+
+struct EvalOptions : CommonOptions {
+  std::string loss;
+  std::string labels;        ///< Empty: "labels", or "input_ids" for next-token if there is no such array.
+  std::string model_output;  ///< Empty: the first output.
+  std::optional<int64_t> class_axis;
+  int64_t batch_size = 32;
+};
+
+/// Globs that choose among a model's tensors.
+struct WeightOptions {
+  std::vector<std::string> train;
+  std::vector<std::string> freeze;
+};
+
+struct InspectOptions : WeightOptions {
+  std::string model;
+};
+
+struct OptimizerOptions {
+  std::string optimizer = "adamw";
+  double lr = 1e-4;
+  double momentum = 0;
+  bool nesterov = false;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  std::optional<double> eps;  ///< Absent: 1e-8, or 1e-6 for LAMB.
+  double weight_decay = 0;
+  std::vector<std::string> no_decay;
+  bool no_bias_correction = false;
+  std::optional<double> max_weight_norm;
+  std::optional<double> clip_norm;
+  std::string schedule = "constant";
+  int64_t warmup = 0;
+};
+
+struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions {
+  std::string out;
+  std::string head;
+  std::string pool = "mean";
+  std::string batch_norm = "exported";
+  int64_t accumulate = 1;
+  std::optional<int64_t> epochs;  ///< With neither, one epoch.
+  std::optional<int64_t> steps;
+  uint64_t seed = 0;
+  bool no_shuffle = false;
+  std::string eval_data;
+  std::string log;
+  bool profile = false;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,51 @@
+#include "data/arrays.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "data/npz.h"
+#include "data/safetensors.h"
+
+namespace onnxfit {
+
+ArrayFile ArrayFile::read(const std::string& path) {
+  const auto file = MappedFile::open(path);
+  const std::string_view start = asText(file->bytes()).substr(0, 9);
+  ArrayFile arrays{.path = path};
+  within(path, [&] {
+    if (start.size() == 9 && start[8] == '{' && start[7] == '\0') return readSafetensors(file, arrays);
+    if (start.starts_with("PK")) return readNpz(*file, arrays);
+    reject("this is not an .npz or .safetensors file. Save named arrays with numpy.savez.");
+  });
+  return arrays;
+}
+
+const Tensor& ArrayFile::get(const std::string& name, const std::string& purpose) const {
+  if (unreadable.contains(name)) reject("{}: array \"{}\": {}", path, name, unreadable.at(name));
+  if (!arrays.contains(name)) {
+    reject("{}: there is no array \"{}\" for {}. The file has {}.", path, name, purpose, quotedList(keysOf(arrays)));
+  }
+  return arrays.at(name);
+}
+
+std::string describePosition(const Tensor& array, int64_t position) {
+  return fmt::format("example {}",
+                     position / elementCount(array.shape(), std::min<int64_t>(array.rank(), 1), array.rank()));
+}
+
+Tensor convertLosslessly(const Tensor& array, DType dtype) {
+  if (array.dtype() == dtype) return array;
+  Tensor converted = array.converted(dtype);
+  const bool mayRound = isFloat(array.dtype()) && isFloat(dtype);
+  for (int64_t i = 0; i < array.size(); ++i) {
+    const double before = array.real(i);
+    const double after = converted.real(i);
+    if (mayRound ? std::isinf(before) == std::isinf(after) : before == after) continue;
+    reject("{}: the {} value {} cannot be used as {}. Save the array as {}.", describePosition(array, i),
+           nameOf(array.dtype()), before, nameOf(dtype), nameOf(dtype));
+  }
+  return converted;
+}
+
+}  // namespace onnxfit

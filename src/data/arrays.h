@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/tensor.h"
+
+namespace onnxfit {
+
+/// The arrays of an .npz or .safetensors file, whatever its name. One that has a dtype that we lack is a fault only
+/// if it is asked for.
+class ArrayFile {
+ public:
+  static ArrayFile read(const std::string& path);
+
+  bool contains(const std::string& name) const { return arrays.contains(name) || unreadable.contains(name); }
+  /// `purpose` says in the error who wanted it.
+  const Tensor& get(const std::string& name, const std::string& purpose) const;
+
+  std::string path;
+  NamedTensors arrays;
+  std::map<std::string, std::string> unreadable;  ///< The reason for each.
+};
+
+/// Converts an array, and rejects it if that would change a value by more than the rounding of a float.
+Tensor convertLosslessly(const Tensor& array, DType dtype);
+
+/// "example 12" for the element at this flat position.
+std::string describePosition(const Tensor& array, int64_t position);
+
+}  // namespace onnxfit

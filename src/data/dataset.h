@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include "base/tensor.h"
+
+namespace onnxfit {
+
+/// Arrays with examples along their first axis. A scalar belongs to every example.
+class Dataset {
+ public:
+  /// Rejects arrays that differ in their number of examples, or have none.
+  Dataset(std::string path, NamedTensors arrays);
+
+  const std::string& path() const { return path_; }
+  const NamedTensors& arrays() const { return arrays_; }
+  int64_t size() const { return size_; }
+
+  /// The arrays of these examples. They are valid until the next call, which reuses their memory.
+  NamedTensors batch(std::span<const int64_t> examples);
+
+ private:
+  std::string path_;
+  NamedTensors arrays_;
+  NamedTensors buffers_;
+  int64_t size_ = 0;
+};
+
+/// The order of the examples in one epoch. It depends on the seed and the epoch alone.
+Ints shuffledOrder(int64_t examples, uint64_t seed, int64_t epoch);
+
+}  // namespace onnxfit

@@ -1,0 +1,98 @@
+#include "data/npy.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/error.h"
+#include "base/file.h"
+
+namespace onnxfit {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+[[noreturn]] void rejectDamage() { reject("it is cut short or damaged. Save it again with numpy.savez."); }
+
+std::string typeCode(DType dtype) {
+  const char kind = dtype == DType::Bool ? 'b' : isFloat(dtype) ? 'f' : isSignedInteger(dtype) ? 'i' : 'u';
+  return fmt::format("{}{}", kind, byteSize(dtype));
+}
+
+std::optional<DType> dtypeWithCode(std::string_view code) {
+  for (int i = 0; i <= static_cast<int>(DType::F64); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (dtype != DType::BF16 && typeCode(dtype) == code) return dtype;
+  }
+  return std::nullopt;
+}
+
+/// The header from the start of this key's value on.
+std::string_view valueOf(std::string_view header, std::string_view key) {
+  const size_t start = header.find_first_not_of(": ", header.find(':', header.find(key)));
+  if (start == std::string_view::npos) rejectDamage();
+  return header.substr(start);
+}
+
+Shape parseShape(std::string_view text) {
+  if (!text.starts_with('(') || text.find(')') == std::string_view::npos) rejectDamage();
+  Shape shape;
+  for (size_t at = 1; text[at = text.find_first_not_of(", L", at)] != ')';) {
+    const auto [end, error] = std::from_chars(&text[at], text.data() + text.size(), shape.emplace_back());
+    if (error != std::errc()) rejectDamage();
+    at = end - text.data();
+  }
+  return shape;
+}
+
+Tensor withBytesSwapped(const Tensor& array) {
+  Tensor swapped(array.type());
+  const int64_t width = byteSize(array.dtype());
+  for (int64_t at = 0; at < array.size() * width; at += width) {
+    std::reverse_copy(array.data() + at, array.data() + at + width, swapped.data() + at);
+  }
+  return swapped;
+}
+
+}  // namespace
+
+std::variant<Tensor, UnsupportedArray> parseNpy(const Tensor& file) {
+  const std::string_view text = asText(file.bytes());
+  if (text.size() < 12 || !text.starts_with(kMagic)) rejectDamage();
+  const int64_t headerStart = file.integer(6) == 1 ? 10 : 12;
+  int64_t headerSize = 0;
+  for (int64_t i = headerStart - 1; i >= 8; --i) headerSize = headerSize << 8 | file.integer(i);
+  if (headerSize > file.size() - headerStart) rejectDamage();
+  const std::string_view header = text.substr(headerStart, headerSize);
+
+  std::string_view code = valueOf(header, "descr").substr(1);
+  code = code.substr(0, code.find_first_of("'\""));
+  const std::optional<DType> dtype = code.empty() ? std::nullopt : dtypeWithCode(code.substr(1));
+  if (!dtype) {
+    return UnsupportedArray{
+        fmt::format("its dtype \"{}\" is not a plain number. Save it as integers or floats.", code)};
+  }
+  const TensorType type{*dtype, parseShape(valueOf(header, "shape"))};
+  if (type.bytes() != file.size() - headerStart - headerSize) rejectDamage();
+
+  Tensor array(type, file.data() + headerStart + headerSize, std::make_shared<Tensor>(file));
+  if (code[0] == '>') array = withBytesSwapped(array);
+  if (valueOf(header, "fortran_order").starts_with("True")) {
+    Ints reversed = range(0, type.rank());
+    std::ranges::reverse(reversed);
+    array = array.strided(type.shape, stridesInOrder(type.shape, reversed));
+  }
+  return array;
+}
+
+std::string npyHeader(const TensorType& type) {
+  std::string shape;
+  for (int64_t size : type.shape) shape += fmt::format("{},", size);
+  std::string literal =
+      fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({})}}", typeCode(type.dtype), shape);
+  literal.resize(roundUp(std::ssize(literal) + 11, 64) - 11, ' ');
+  literal += '\n';
+  const std::string lead = {1, 0, static_cast<char>(literal.size() & 0xff), static_cast<char>(literal.size() >> 8)};
+  return std::string(kMagic) + lead + literal;
+}
+
+}  // namespace onnxfit

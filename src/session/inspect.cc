@@ -1,0 +1,44 @@
+// The `inspect` command.
+#include "onnx/importer.h"
+#include "onnx/reader.h"
+#include "onnxfit/onnxfit.h"
+#include "train/separate.h"
+#include "train/weights.h"
+
+namespace onnxfit {
+namespace {
+
+std::vector<Inspection::Port> describePorts(const std::vector<onnx::ValueRecord>& values) {
+  std::vector<Inspection::Port> ports;
+  ports.reserve(values.size());
+  for (const onnx::ValueRecord& value : values) {
+    ports.push_back(
+        {value.name, std::string(value.dtype ? nameOf(*value.dtype) : "unsupported"), value.describeShape()});
+  }
+  return ports;
+}
+
+}  // namespace
+
+Inspection inspect(const InspectOptions& options) {
+  onnx::Model model = onnx::readModel(options.model);
+  separateMergedParameters(model);
+  StoredTensors tensors = findWeights(model, model.graph.outputNames());
+  selectWeights(tensors, options);
+
+  Inspection result{.inputs = describePorts(model.graph.requiredInputs()),
+                    .outputs = describePorts(model.graph.outputs),
+                    .unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
+  for (const auto& [domain, version] : model.opsets) result.opsets[domain.empty() ? "ai.onnx" : domain] = version;
+  for (const StoredTensor& tensor : tensors) {
+    const bool trains = tensor.role == StoredTensor::Role::Trained;
+    if (trains && tensor.isState()) result.trainable_parameters += tensor.value.size();
+    result.tensors.push_back({tensor.name, tensor.aliases, std::string(nameOf(tensor.value.dtype())),
+                              tensor.value.shape(), trains, tensor.reason, tensor.tiedTo});
+  }
+  return result;
+}
+
+std::string version() { return ONNXFIT_VERSION; }
+
+}  // namespace onnxfit

@@ -1,0 +1,70 @@
+#include "session/pipeline.h"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "ir/rewrite.h"
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "passes/decompose.h"
+#include "passes/fuse.h"
+#include "passes/recognise.h"
+#include "passes/simplify.h"
+#include "passes/sink_reshapes.h"
+
+namespace onnxfit {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  std::function<Graph(const Graph&)> run;
+  bool isOptional = true;
+};
+
+constexpr bool kRequired = false;
+
+void dump(const Graph& graph, std::string_view pass) {
+  static std::atomic<int> count = 0;
+  const char* folder = std::getenv("ONNXFIT_DUMP");
+  if (folder == nullptr) return;
+  AtomicFile file(fmt::format("{}/{:03}-{}.ir", folder, count++, pass));
+  file.write(asBytes(toText(graph)));
+  file.commit();
+}
+
+Graph runPasses(Graph graph, const Backend& backend, std::initializer_list<Pass> passes) {
+  for (const Pass& pass : passes) {
+    if (pass.isOptional && !backend.wantsOptimisation()) continue;
+    graph = pass.run(graph);
+    verify(graph);
+    dump(graph, pass.name);
+  }
+  return graph;
+}
+
+}  // namespace
+
+Graph optimiseForward(Graph graph, const Backend& backend) {
+  return runPasses(std::move(graph), backend,
+                   {
+                       {"import", withoutDeadNodes, kRequired},
+                       {"simplify", simplify},
+                       {"recognise", recognise},
+                   });
+}
+
+Graph optimiseStep(Graph graph, const Backend& backend) {
+  const auto hasKernel = std::bind_front(&Backend::hasKernel, &backend);
+  const auto canFuse = std::bind_front(&Backend::canFuse, &backend);
+  return runPasses(std::move(graph), backend,
+                   {
+                       {"decompose", [&](const Graph& step) { return decomposeUnless(step, hasKernel); }, kRequired},
+                       {"simplify", simplify},
+                       {"sink-reshapes", sinkReshapes},
+                       {"fuse", [&](const Graph& step) { return fuse(step, canFuse); }},
+                   });
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,14 @@
+// The order of the passes. The verifier runs after each. Set ONNXFIT_DUMP to a folder to get the IR after each, too.
+#pragma once
+
+#include "runtime/backend.h"
+
+namespace onnxfit {
+
+/// Tidies an imported graph, and finds the composites in it. Autodiff comes after this.
+Graph optimiseForward(Graph graph, const Backend& backend);
+
+/// Turns a whole step into the kernels that the back end has.
+Graph optimiseStep(Graph graph, const Backend& backend);
+
+}  // namespace onnxfit

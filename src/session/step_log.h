@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdio>
+#include <memory>
+
+#include "onnxfit/onnxfit.h"
+
+namespace onnxfit {
+
+/// A JSON object for each step, one to a line, flushed as it is written. An empty path logs nothing.
+class StepLog {
+ public:
+  explicit StepLog(std::string path);
+
+  void write(const StepReport& report);
+
+ private:
+  std::string path_;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "data/arrays.h"
+#include "data/dataset.h"
+#include "onnxfit/onnxfit.h"
+#include "session/session.h"
+#include "train/loss.h"
+
+namespace onnxfit {
+
+/// What the outputs of a loss add up to over some batches.
+struct Totals {
+  double lossSum = 0;
+  double count = 0;
+  std::optional<double> correct;
+  std::optional<double> gradientNorm;
+
+  double loss() const { return count > 0 ? lossSum / count : 0; }
+};
+
+/// A model with a loss on one of its tensors, and the way that data reaches both.
+class Task {
+ public:
+  /// Chooses the tensor that the loss reads, and checks that it can be computed.
+  Task(const onnx::Model& model, const EvalOptions& options, const Observer& observer);
+
+  const std::string& lossTensor() const { return tensor_; }
+  const LossSpec& loss() const { return loss_; }
+  /// The number of examples that the model insists on, if any.
+  std::optional<int64_t> fixedBatch() const { return fixedBatch_; }
+
+  /// The inputs and labels from a file, checked in full against the model.
+  Dataset load(const ArrayFile& file, const StoredTensors& tensors) const;
+
+  /// A recipe for the loss's outputs. Accuracy is left out in training mode.
+  Recipe recipe(std::string name, const onnx::ImportSettings& settings) const;
+
+  /// Runs a recipe on some examples, and adds its outputs to `totals`. `extra` has the Inputs that are not data.
+  void addBatch(Session& session, const Recipe& recipe, Dataset& data, std::span<const int64_t> examples,
+                const NamedTensors& extra, Totals& totals, bool timed = false) const;
+
+  Evaluation evaluate(Session& session, Dataset& data) const;
+
+ private:
+  NamedTensors batchOf(Dataset& data, std::span<const int64_t> examples) const;
+
+  const onnx::Model& model_;
+  LossSpec loss_;
+  std::string tensor_;
+  std::string labels_;
+  int64_t batchSize_;
+  std::vector<onnx::ValueRecord> inputs_;
+  std::optional<int64_t> fixedBatch_;
+};
+
+/// The tensor that `--model-output` names, or else the first output.
+std::string chooseOutput(const onnx::Model& model, const std::string& requested);
+
+/// The name of the labels' array in a file.
+std::string chooseLabels(const LossSpec& loss, const std::string& requested, const ArrayFile& file);
+
+/// The first few examples of some arrays: enough to learn the shapes of a model's tensors.
+Ints probeExamples(const Dataset& data, std::optional<int64_t> fixedBatch);
+
+void notify(const Observer& observer, const std::string& message);
+
+}  // namespace onnxfit

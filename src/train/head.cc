@@ -1,0 +1,198 @@
+#include "train/head.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "onnx/editor.h"
+
+namespace onnxfit {
+namespace {
+
+using onnx::GraphRecord;
+using onnx::intAttribute;
+using onnx::NodeRecord;
+
+constexpr const char* kMaskInput = "attention_mask";
+
+bool isStored(const GraphRecord& graph, const std::string& name) {
+  if (graph.storedTensor(name) != nullptr) return true;
+  const NodeRecord* node = graph.producerOf(name);
+  return node != nullptr && (node->type == "Identity" || node->type == "Transpose" || node->type == "Cast") &&
+         !node->inputs.empty() && isStored(graph, node->inputs[0]);
+}
+
+/// The linear layer that `name` is the result of, but for a bias, reshaping and a final softmax or sigmoid.
+const NodeRecord* findLastLayer(const GraphRecord& graph, const std::string& name) {
+  const NodeRecord* node = graph.producerOf(name);
+  if (node == nullptr || node->inputs.empty()) return nullptr;
+  for (const char* passing :
+       {"Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"}) {
+    if (node->type == passing) return findLastLayer(graph, node->inputs[0]);
+  }
+  if (node->inputs.size() < 2) return nullptr;
+  if (node->type == "Add" && isStored(graph, node->inputs[0])) return findLastLayer(graph, node->inputs[1]);
+  if (!isStored(graph, node->inputs[1])) return nullptr;
+  if (node->type == "Add") return findLastLayer(graph, node->inputs[0]);
+  if (node->type == "MatMul" || (node->type == "Gemm" && node->integer("transA", 0) == 0)) return node;
+  const onnx::TensorRecord* filter = graph.storedTensor(node->inputs[1]);
+  const bool isPointwise = node->type == "Conv" && filter != nullptr && filter->value.rank() > 2 &&
+                           elementCount(filter->value.shape(), 2, filter->value.rank()) == 1;
+  return isPointwise ? node : nullptr;
+}
+
+class HeadBuilder {
+ public:
+  HeadBuilder(onnx::Model& model, const HeadSpec& spec, const HeadContext& context)
+      : model_(model), spec_(spec), context_(context), editor_(model) {}
+
+  onnx::Names build(const std::string& source, bool replaceLastLayer) {
+    const NodeRecord* last = replaceLastLayer ? findLastLayer(model_.graph, source) : nullptr;
+    features_ = last != nullptr ? last->inputs[0] : source;
+    type_ = context_.typeOf(features_);
+    if (!isFloat(type_.dtype) || type_.rank() < 2) {
+      reject("a head needs float features for each example, but \"{}\" is {}. Choose them with --model-output.",
+             features_, toString(type_));
+    }
+    hasChannelsFirst_ = type_.rank() > 3 || (last != nullptr && last->type == "Conv");
+    findMask();
+    if (last != nullptr) {
+      context_.notice(fmt::format("The new head replaces the model's last layer, {}.", last->describe()));
+      editor_.removeFrom(std::string(last->outputs.at(0)), {features_});
+    }
+    if (model_.graph.definedNames().contains(kHeadOutput)) {
+      const std::string aside = editor_.renameAside(kHeadOutput, "original_logits");
+      if (features_ == kHeadOutput) features_ = aside;
+    }
+    // The importer widens 16-bit floats, so the file's own dtype is read from its weights.
+    const bool isNarrow = type_.dtype == DType::F32 && storedFloatType() != DType::F64;
+    if (isNarrow && storedFloatType() != DType::F32) {
+      type_.dtype = storedFloatType();
+      features_ = editor_.addNode("/head/Cast", "Cast", {features_}, {intAttribute("to", onnx::codeOf(type_.dtype))});
+    }
+    if (type_.rank() > 2 && !labelsEveryPosition()) hasChannelsFirst_ ? poolPixels() : poolTokens();
+    return addLinearLayer();
+  }
+
+ private:
+  DType storedFloatType() const {
+    const Tensor* largest = nullptr;
+    for (const onnx::TensorRecord& tensor : model_.graph.initializers) {
+      if (isFloat(tensor.value.dtype()) && (!largest || tensor.value.size() > largest->size())) largest = &tensor.value;
+    }
+    return largest != nullptr ? largest->dtype() : DType::F32;
+  }
+
+  void findMask() {
+    const std::vector<onnx::ValueRecord> inputs = model_.graph.requiredInputs();
+    hasMask_ = std::ranges::count(inputs, kMaskInput, &onnx::ValueRecord::name) > 0 &&
+               context_.typeOf(kMaskInput).shape == sublist(type_.shape, 0, 2);
+  }
+
+  bool labelsEveryPosition() const {
+    Shape positions = type_.shape;
+    positions.erase(hasChannelsFirst_ ? positions.begin() + 1 : positions.end() - 1);
+    const Shape& labels = context_.labelShape;
+    if (elementCount(positions) == type_.shape[0]) return false;
+    // Labels [N, size] belong to whole examples, even if there happen to be that many tokens.
+    const bool couldBePooled = labels == Shape{type_.shape[0], spec_.size} && spec_.kind == HeadSpec::Kind::Regressor;
+    return !couldBePooled && (labels == positions || std::ssize(labels) == type_.rank());
+  }
+
+  std::string sumOverTokens(const std::string& name, const std::string& x, bool keepAxis) {
+    return editor_.addNodeWithAxes(name, "ReduceSum", x, {1}, 13, {intAttribute("keepdims", keepAxis ? 1 : 0)});
+  }
+
+  void poolTokens() {
+    if (spec_.pool == HeadSpec::Pool::First) {
+      const std::string zero = editor_.addInitializer("/head/first", Tensor::scalar(DType::I64, 0));
+      features_ = editor_.addNode("/head/Gather", "Gather", {features_, zero}, {intAttribute("axis", 1)});
+    } else if (!hasMask_) {
+      features_ =
+          editor_.addNodeWithAxes("/head/Mean", "ReduceMean", features_, {1}, 18, {intAttribute("keepdims", 0)});
+    } else {
+      std::string mask =
+          editor_.addNode("/head/Mask", "Cast", {kMaskInput}, {intAttribute("to", onnx::codeOf(type_.dtype))});
+      mask = editor_.addNodeWithAxes("/head/Unsqueeze", "Unsqueeze", mask, {2}, 13);
+      // Too small to change a count of one or more, and keeps an empty text from dividing by zero.
+      const std::string tiny =
+          editor_.addInitializer("/head/tiny", Tensor::scalar(type_.dtype, type_.dtype == DType::F16 ? 1e-4 : 1e-20));
+      const std::string count =
+          editor_.addNode("/head/Count", "Add", {sumOverTokens("/head/Tokens", mask, true), tiny});
+      const std::string shares = editor_.addNode("/head/Shares", "Div", {mask, count});
+      features_ = sumOverTokens("/head/Mean", editor_.addNode("/head/Mul", "Mul", {features_, shares}), false);
+    }
+    type_.shape = {type_.shape[0], type_.shape[2]};
+  }
+
+  void poolPixels() {
+    if (spec_.pool == HeadSpec::Pool::First) reject("--pool first needs features of shape [batch, tokens, features]");
+    features_ = editor_.addNode("/head/Pool", "GlobalAveragePool", {features_});
+    features_ = editor_.addNode("/head/Flatten", "Flatten", {features_});
+    type_.shape.resize(2);
+    hasChannelsFirst_ = false;
+  }
+
+  /// Uniform within 1/sqrt(width), as PyTorch's Linear starts.
+  std::string addWeight(const std::string& name, const Shape& shape, int64_t width) {
+    const RandomStream random = RandomStream(context_.seed).fork(kRandomHead).fork(shape.size());
+    Tensor value({type_.dtype, shape});
+    for (int64_t i = 0; i < value.size(); ++i) value.setReal(i, (2 * random.uniform(i) - 1) / std::sqrt(width));
+    return editor_.addInitializer(name, value);
+  }
+
+  onnx::Names addLinearLayer() {
+    const int64_t axis = hasChannelsFirst_ ? 1 : type_.rank() - 1;
+    const int64_t width = type_.shape[axis];
+    const Shape shape = joined({spec_.size, width}, Shape(hasChannelsFirst_ ? type_.rank() - 2 : 0, 1));
+    const std::string weight = addWeight("head.weight", shape, width);
+    const std::string bias = addWeight("head.bias", {spec_.size}, width);
+    if (hasChannelsFirst_) {
+      editor_.addNode(kHeadOutput, "Conv", {features_, weight, bias});
+    } else if (type_.rank() == 2) {
+      editor_.addNode(kHeadOutput, "Gemm", {features_, weight, bias}, {intAttribute("transB", 1)});
+    } else {
+      const std::string transposed = editor_.addNode("/head/Transpose", "Transpose", {weight});
+      editor_.addNode(kHeadOutput, "Add", {editor_.addNode("/head/MatMul", "MatMul", {features_, transposed}), bias});
+    }
+
+    std::vector<onnx::Dimension> dimensions(type_.rank());
+    const std::vector<onnx::ValueRecord> inputs = model_.graph.requiredInputs();
+    if (!inputs.empty() && inputs[0].shape && !inputs[0].shape->empty()) dimensions[0] = inputs[0].shape->front();
+    dimensions[axis] = {.size = spec_.size};
+    model_.graph.outputs.insert(model_.graph.outputs.begin(), {kHeadOutput, type_.dtype, dimensions});
+    return {weight, bias};
+  }
+
+  onnx::Model& model_;
+  const HeadSpec& spec_;
+  const HeadContext& context_;
+  onnx::Editor editor_;
+  std::string features_;
+  TensorType type_;
+  bool hasChannelsFirst_ = false;
+  bool hasMask_ = false;
+};
+
+}  // namespace
+
+HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
+  if (pool != "mean" && pool != "first") reject("--pool must be mean or first, not \"{}\"", pool);
+  const std::string kind = head.substr(0, head.find(':'));
+  const char* end = head.data() + head.size();
+  int32_t size = 0;
+  const bool isNumber = kind != head && std::from_chars(head.data() + kind.size() + 1, end, size).ptr == end;
+  if ((kind != "classifier" && kind != "regressor") || !isNumber || size < 1) {
+    reject("--head must be classifier:N or regressor:N with N at least 1, not \"{}\"", head);
+  }
+  return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, pool == "mean" ? Pool::Mean : Pool::First};
+}
+
+onnx::Names addHead(onnx::Model& model, const HeadSpec& spec, const std::string& source, bool replaceLastLayer,
+                    const HeadContext& context) {
+  return HeadBuilder(model, spec, context).build(source, replaceLastLayer);
+}
+
+}  // namespace onnxfit

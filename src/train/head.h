@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+
+#include "onnx/model.h"
+
+namespace onnxfit {
+
+struct HeadSpec {
+  enum class Kind { Classifier, Regressor };
+  enum class Pool { Mean, First };
+
+  /// From the values of `--head` and `--pool`.
+  static HeadSpec parse(const std::string& head, const std::string& pool);
+
+  Kind kind;
+  int64_t size;
+  Pool pool;
+};
+
+/// The name of a new head's output.
+inline constexpr const char* kHeadOutput = "logits";
+
+struct HeadContext {
+  /// The type of any tensor of the model as it stands, for some batch.
+  std::function<TensorType(const std::string&)> typeOf;
+  std::function<void(const std::string&)> notice;
+  Shape labelShape;  ///< For the same batch.
+  uint64_t seed;
+};
+
+/// Adds a linear layer on `source` as ONNX nodes, so that what trains is exactly what is written. Its output comes
+/// first among the model's. With `replaceLastLayer`, a linear layer that computes `source` makes way for it. Features
+/// are pooled over tokens or pixels, unless the labels have a value for each. Returns the names of the new weights.
+onnx::Names addHead(onnx::Model& model, const HeadSpec& spec, const std::string& source, bool replaceLastLayer,
+                    const HeadContext& context);
+
+}  // namespace onnxfit

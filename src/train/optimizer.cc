@@ -1,0 +1,125 @@
+#include "train/optimizer.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "ir/builder.h"
+
+namespace onnxfit {
+namespace {
+
+/// The numbers that the host works out for each step, in double precision.
+enum StepNumber : int64_t { kRate, kMeanCorrection, kDeviationCorrection, kStepNumbers };
+
+std::string stepInputName(DType dtype) { return fmt::format("onnxfit::step.{}", shortNameOf(dtype)); }
+
+Value stepNumber(Value weight, StepNumber which) {
+  const Value numbers = input(weight.graph(), stepInputName(weight.dtype()), {weight.dtype(), {kStepNumbers}});
+  return reshape(sliceAxis(numbers, 0, which, 1), {});
+}
+
+/// Declares a State that starts at zero, and returns its new value, `keep * old + addend`.
+Value decayingSum(const Optimizer::Parameter& parameter, std::string_view kind, double keep, Value addend) {
+  Graph& graph = addend.graph();
+  const std::string name = fmt::format("onnxfit::{}/{}", kind, parameter.name);
+  graph.updates.push_back({name, keep * state(graph, name, addend.type()) + addend});
+  return graph.updates.back().value;
+}
+
+Value norm(Value x) { return sqrt(total(square(x))); }
+
+void requireRange(bool holds, std::string_view flag, std::string_view range) {
+  if (!holds) reject("{} must be {}", flag, range);
+}
+
+void checkOptions(const OptimizerOptions& options) {
+  const auto isSize = [](double value) { return value >= 0 && std::isfinite(value); };
+  requireRange(isSize(options.lr), "--lr", "0 or more");
+  requireRange(isSize(options.momentum), "--momentum", "0 or more");
+  requireRange(options.beta1 >= 0 && options.beta1 < 1, "--beta1", "at least 0 and below 1");
+  requireRange(options.beta2 >= 0 && options.beta2 < 1, "--beta2", "at least 0 and below 1");
+  requireRange(isSize(options.eps.value_or(0)), "--eps", "0 or more");
+  requireRange(isSize(options.weight_decay), "--weight-decay", "0 or more");
+  requireRange(options.clip_norm.value_or(1) > 0, "--clip-norm", "above 0");
+  requireRange(options.max_weight_norm.value_or(1) > 0, "--max-weight-norm", "above 0");
+  requireRange(options.momentum == 0 || options.optimizer == "sgd", "--momentum", "used with --optimizer sgd");
+  requireRange(!options.nesterov || options.momentum > 0, "--nesterov", "used with a --momentum above 0");
+  requireRange(!options.max_weight_norm || options.optimizer == "lamb", "--max-weight-norm",
+               "used with --optimizer lamb");
+}
+
+}  // namespace
+
+Optimizer::Optimizer(const OptimizerOptions& options) : options_(options) {
+  if (options.optimizer == "sgd") newWeight_ = &Optimizer::sgd;
+  if (options.optimizer == "adamw") newWeight_ = &Optimizer::adamW;
+  if (options.optimizer == "lamb") newWeight_ = &Optimizer::lamb;
+  if (newWeight_ == nullptr) reject("--optimizer must be sgd, adamw or lamb, not \"{}\"", options.optimizer);
+  checkOptions(options);
+}
+
+Value Optimizer::sgd(const Parameter& parameter, Value rate) const {
+  Value gradient = parameter.gradient;
+  if (decayOf(parameter) != 0) gradient = gradient + decayOf(parameter) * parameter.weight;
+  if (options_.momentum != 0) {
+    const Value velocity = decayingSum(parameter, "velocity", options_.momentum, gradient);
+    gradient = options_.nesterov ? gradient + options_.momentum * velocity : velocity;
+  }
+  return parameter.weight - rate * gradient;
+}
+
+Value Optimizer::adamDirection(const Parameter& parameter) const {
+  const Value g = parameter.gradient;
+  const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
+  const Value v = decayingSum(parameter, "v", options_.beta2, (1 - options_.beta2) * g * g);
+  const double eps = options_.eps.value_or(options_.optimizer == "lamb" ? 1e-6 : 1e-8);
+  return m * stepNumber(g, kMeanCorrection) / (sqrt(v) * stepNumber(g, kDeviationCorrection) + eps);
+}
+
+Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
+  const Value w = parameter.weight;
+  return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - rate * adamDirection(parameter);
+}
+
+Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
+  const Value w = parameter.weight;
+  Value direction = adamDirection(parameter);
+  if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
+  const Value weightNorm = options_.max_weight_norm ? minimum(norm(w), *options_.max_weight_norm) : norm(w);
+  const Value trust = select(equal(weightNorm, 0.0) | equal(norm(direction), 0.0), 1.0, weightNorm / norm(direction));
+  return w - rate * trust * direction;
+}
+
+Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
+  Graph& graph = parameters.at(0).weight.graph();
+  Value gradientNorm;
+  if (options_.clip_norm) {
+    graph.setOrigin("clipping");
+    Value squares = total(square(parameters[0].gradient));
+    for (size_t i = 1; i < parameters.size(); ++i) {
+      squares = squares + cast(total(square(parameters[i].gradient)), squares.dtype());
+    }
+    gradientNorm = sqrt(squares);
+    const Value factor = minimum(*options_.clip_norm / (gradientNorm + 1e-6), 1.0);
+    for (Parameter& parameter : parameters)
+      parameter.gradient = parameter.gradient * cast(factor, parameter.gradient.dtype());
+  }
+  for (const Parameter& parameter : parameters) {
+    graph.setOrigin(fmt::format("the update of \"{}\"", parameter.name));
+    const Value updated = (this->*newWeight_)(parameter, stepNumber(parameter.weight, kRate));
+    graph.updates.push_back({parameter.name, updated});
+  }
+  return gradientNorm;
+}
+
+NamedTensors Optimizer::stepInputs(double rate, int64_t step) const {
+  const auto correction = [&](double beta) { return options_.no_bias_correction ? 1 : 1 / (1 - std::pow(beta, step)); };
+  const std::vector<double> numbers = {rate, correction(options_.beta1), std::sqrt(correction(options_.beta2))};
+  NamedTensors inputs;
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    inputs[stepInputName(dtype)] = Tensor::ofReals({dtype, {kStepNumbers}}, numbers);
+  }
+  return inputs;
+}
+
+}  // namespace onnxfit

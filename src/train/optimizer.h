@@ -1,0 +1,40 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "onnxfit/options.h"
+
+namespace onnxfit {
+
+/// An optimizer is a graph of primitives, which the later passes fuse like any other. What changes from step to step
+/// is an Input, so a new learning rate compiles nothing.
+class Optimizer {
+ public:
+  /// Checks the options.
+  explicit Optimizer(const OptimizerOptions& options);
+
+  struct Parameter {
+    std::string name;
+    Value weight;
+    Value gradient;
+    bool decays;
+  };
+
+  /// Adds clipping and the updates of the weights and their moments to the graph. Returns the norm of the gradients
+  /// if there is clipping.
+  Value appendUpdates(std::vector<Parameter> parameters) const;
+
+  /// The values of the Inputs that the updates may have, for a step that counts from 1.
+  NamedTensors stepInputs(double rate, int64_t step) const;
+
+ private:
+  Value sgd(const Parameter& parameter, Value rate) const;
+  Value adamDirection(const Parameter& parameter) const;
+  Value adamW(const Parameter& parameter, Value rate) const;
+  Value lamb(const Parameter& parameter, Value rate) const;
+  double decayOf(const Parameter& parameter) const { return parameter.decays ? options_.weight_decay : 0; }
+
+  OptimizerOptions options_;
+  Value (Optimizer::*newWeight_)(const Parameter&, Value rate) const = nullptr;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "onnxfit/options.h"
+
+namespace onnxfit {
+
+/// The learning rate of each step. It rises evenly to the full rate during the warm-up, and then follows the schedule
+/// towards zero, which it would reach one step after the last.
+class RateSchedule {
+ public:
+  RateSchedule(const OptimizerOptions& options, int64_t totalSteps);
+
+  /// Steps count from 1.
+  double rate(int64_t step) const;
+
+ private:
+  double (*curve_)(double progress);
+  double peak_;
+  int64_t warmup_;
+  int64_t totalSteps_;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,231 @@
+#include "train/tensor_uses.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace onnxfit {
+namespace {
+
+using onnx::InputRole;
+using onnx::NodeRecord;
+using Use = TensorUses::Use;
+
+InputRole roleOf(const Use& use) {
+  const onnx::Operator* definition = onnx::findOperator(use.node->qualifiedType());
+  return definition != nullptr ? definition->role(use.position) : InputRole::Data;
+}
+
+bool isOneOf(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+bool isArithmetic(const NodeRecord& node) { return isOneOf(node.type, {"Add", "Sub", "Mul", "Div"}); }
+
+Verdict constant(std::string reason) { return {TensorKind::Constant, std::move(reason)}; }
+
+/// Zeros and ones, or entries so negative that they switch a softmax off.
+bool looksLikeMask(const Tensor& value) {
+  std::set<double> seen;
+  for (int64_t i = 0; i < value.size() && seen.size() <= 2; ++i) {
+    if (std::isinf(value.real(i)) || value.real(i) <= -1e4) return true;
+    seen.insert(value.real(i));
+  }
+  return seen == std::set{0.0, 1.0};
+}
+
+/// Samples of a sine wave at any even spacing obey x[p + 1] + x[p - 1] = c x[p]. This checks that down every column.
+bool looksSinusoidal(const Tensor& value) {
+  constexpr double kTolerance = 2e-2;  // Allows for a table rounded to bfloat16.
+  const auto longAxis = std::ranges::find_if(value.shape(), [](int64_t size) { return size > 1; });
+  if (longAxis == value.shape().end() || *longAxis < 6 || *longAxis == value.size() || isUniform(value)) return false;
+  const int64_t rows = std::min<int64_t>(*longAxis, 64);
+  const int64_t columns = value.size() / *longAxis;
+  double peak = 0;
+  for (int64_t column = 0; column < columns; ++column) {
+    const auto at = [&](int64_t row) { return value.real(row * columns + column); };
+    // The first row is left out, since it may be a padding row.
+    double along = 0;
+    double norm = 1e-30;
+    for (int64_t row = 2; row + 1 < rows; ++row) {
+      along += (at(row + 1) + at(row - 1)) * at(row);
+      norm += at(row) * at(row);
+    }
+    for (int64_t row = 2; row + 1 < rows; ++row) {
+      if (std::abs(at(row + 1) + at(row - 1) - along / norm * at(row)) > kTolerance) return false;
+      peak = std::max(peak, std::abs(at(row)));
+    }
+  }
+  return peak > 0.5;
+}
+
+}  // namespace
+
+bool isAnonymous(const std::string& name) {
+  for (const char* marker : {"onnx::", "_output_", "const_fold", "Constant"}) {
+    if (name.find(marker) != std::string::npos) return true;
+  }
+  // A number alone, or the name of an operation and perhaps a number.
+  const std::string stem = name.substr(0, name.find_last_not_of("0123456789_") + 1);
+  return name.starts_with('/') ||
+         isOneOf(stem, {"", "val", "_v", "t", "permute", "transpose", "view", "clone", "expand", "slice", "unsqueeze",
+                        "zeros", "ones", "full", "new_zeros", "new_ones", "_to_copy", "convert_element_type"});
+}
+
+bool isUniform(const Tensor& value) {
+  const Bytes bytes = value.bytes();
+  return bytes.empty() || std::equal(bytes.begin() + byteSize(value.dtype()), bytes.end(), bytes.begin());
+}
+
+std::string sourceName(const Use& use, const Tensor& value) {
+  std::string path = use.node->modulePath;
+  if (const size_t end = use.node->name.rfind('/'); path.empty() && end != std::string::npos) {
+    path = use.node->name.substr(0, end);
+    path.erase(0, path.find_first_not_of('/'));
+    std::ranges::replace(path, '/', '.');
+  }
+  if (path.empty()) return "";
+  if (roleOf(use) == InputRole::Statistic) return path + (use.position == 3 ? ".running_mean" : ".running_var");
+  return path + (value.rank() == 1 && (use.position >= 2 || use.node->type == "Add") ? ".bias" : ".weight");
+}
+
+TensorUses::TensorUses(const onnx::Model& model, const onnx::Names& outputs)
+    : outputs_(outputs.begin(), outputs.end()) {
+  for (const onnx::ValueRecord& input : model.graph.requiredInputs()) {
+    inputs_.insert(input.name);
+    fromInput_.insert(input.name);
+    if (input.dtype && isFloat(*input.dtype)) fromFloatInput_.insert(input.name);
+  }
+  addNodes(model.graph, outputs);
+}
+
+void TensorUses::addNodes(const onnx::GraphRecord& graph, const onnx::Names& outputs) {
+  const std::vector<bool> needed = graph.nodesNeededFor(outputs);
+  for (size_t i = 0; i < needed.size(); ++i) {
+    if (!needed[i]) continue;
+    const NodeRecord& node = graph.nodes[i];
+    for (size_t position = 0; position < node.inputs.size(); ++position) {
+      const std::string& name = node.inputs[position];
+      if (name.empty()) continue;
+      uses_[name].push_back({&node, position});
+      if (isOneOf(node.type, {"Shape", "Size"})) continue;
+      if (fromInput_.contains(name)) fromInput_.insert(node.outputs.begin(), node.outputs.end());
+      if (dependsOnFloatInput(name)) fromFloatInput_.insert(node.outputs.begin(), node.outputs.end());
+    }
+    for (const std::string& name : node.outputs) producers_[name] = &node;
+    for (const onnx::AttributeRecord& attribute : node.attributes) {
+      if (attribute.graph) addNodes(*attribute.graph, attribute.graph->outputNames());
+    }
+  }
+}
+
+const std::vector<Use>& TensorUses::directUses(const std::string& name) const {
+  static const std::vector<Use> kNone;
+  const auto found = uses_.find(name);
+  return found == uses_.end() ? kNone : found->second;
+}
+
+const NodeRecord* TensorUses::producerOf(const std::string& name) const {
+  const auto found = producers_.find(name);
+  return found == producers_.end() ? nullptr : found->second;
+}
+
+std::vector<Use> TensorUses::finalUses(const std::vector<Use>& direct) const {
+  std::vector<Use> queue = direct;
+  std::vector<Use> final;
+  std::set<const NodeRecord*> passed;
+  for (size_t next = 0; next < queue.size(); ++next) {
+    const Use use = queue[next];
+    // Joined to data, as a class token is, a tensor is an operand in its own right.
+    const bool isOperand = std::ranges::any_of(use.node->outputs, [&](const std::string& output) {
+      return outputs_.contains(output) || (use.node->type == "Concat" && fromInput_.contains(output));
+    });
+    if (roleOf(use) != InputRole::Passed || isOperand) {
+      final.push_back(use);
+    } else if (passed.insert(use.node).second) {
+      for (const std::string& output : use.node->outputs) std::ranges::copy(directUses(output), back_inserter(queue));
+    }
+  }
+  return final;
+}
+
+bool TensorUses::reaches(const NodeRecord& node, const std::function<bool(const Use&)>& isGoal, int depth) const {
+  std::set<const NodeRecord*> level = {&node};
+  for (; depth > 0; --depth) {
+    std::set<const NodeRecord*> next;
+    for (const NodeRecord* current : level) {
+      for (const std::string& output : current->outputs) {
+        for (const Use& use : finalUses(directUses(output))) {
+          if (isGoal(use)) return true;
+          next.insert(use.node);
+        }
+      }
+    }
+    level = std::move(next);
+  }
+  return false;
+}
+
+bool TensorUses::isBias(const Use& use) const {
+  if (use.node->type != "Add" || use.node->inputs.size() != 2) return false;
+  const NodeRecord* layer = producerOf(use.node->inputs[1 - use.position]);
+  return layer != nullptr && isOneOf(layer->type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"});
+}
+
+bool TensorUses::isRawInput(const std::string& name, int depth) const {
+  if (inputs_.contains(name)) return true;
+  const NodeRecord* node = producerOf(name);
+  if (node == nullptr || depth == 0 || node->inputs.empty()) return false;
+  if (!isArithmetic(*node) && roleOf({node, 0}) != InputRole::Passed &&
+      !isOneOf(node->type, {"Resize", "Pad", "Clip"})) {
+    return false;
+  }
+  return std::ranges::any_of(node->inputs, [&](const std::string& input) { return isRawInput(input, depth - 1); });
+}
+
+/// One number for each channel or feature, applied to an input on its way to the first layer.
+bool TensorUses::normalisesInput(const Tensor& value, const Use& use) const {
+  if (!isArithmetic(*use.node) || use.node->inputs.size() != 2 || !contains(value.shape(), value.size())) return false;
+  const auto isLayer = [&](const Use& next) {
+    for (size_t i = 0; i < next.node->inputs.size(); ++i) {
+      if (roleOf({next.node, i}) == InputRole::Weight && !fromInput_.contains(next.node->inputs[i])) return true;
+    }
+    return false;
+  };
+  return isRawInput(use.node->inputs[1 - use.position], 6) && reaches(*use.node, isLayer, 5);
+}
+
+Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const Use& use) const {
+  const InputRole role = roleOf(use);
+  const NodeRecord& node = *use.node;
+  if (role == InputRole::Statistic) return {TensorKind::Statistic, "batch-norm statistic"};
+  if (role == InputRole::Setting) return constant("setting of " + node.type);
+  if (value.size() == 0) return constant("empty");
+  if (value.rank() == 0) return constant("scalar");
+
+  const auto takesAngles = [](const Use& next) { return next.node->type == "Sin" || next.node->type == "Cos"; };
+  if (!dependsOnFloatInput(node.outputs.at(0)) && !node.type.starts_with("Gather") && reaches(node, takesAngles, 2)) {
+    return constant("rotary frequencies");
+  }
+  if (looksSinusoidal(value)) return constant("rotary or sinusoidal table");
+  if (isBias(use) && !looksLikeMask(value)) return {TensorKind::Parameter, "bias of a layer"};
+  if (role == InputRole::Weight) return {TensorKind::Parameter, "weight of " + node.type};
+  if (value.size() == 1) return constant("scalar");
+  if (looksLikeMask(value)) return constant("mask");
+  if (normalisesInput(value, use)) return constant("input normalisation");
+  if (isAnonymous(name) && isUniform(value) && !(isArithmetic(node) && value.rank() == 1)) return constant("filler");
+  return {TensorKind::Parameter, "operand of " + node.type};
+}
+
+Verdict TensorUses::judge(const std::string& name, const Tensor& value, const std::vector<Use>& direct) const {
+  Verdict verdict = constant("unused");
+  bool isFirst = true;
+  for (const Use& use : finalUses(direct)) {
+    Verdict next = judgeUse(name, value, use);
+    if (next.kind == TensorKind::Statistic) return next;
+    if (isFirst || next.kind < verdict.kind) verdict = std::move(next);
+    isFirst = false;
+  }
+  return verdict;
+}
+
+}  // namespace onnxfit

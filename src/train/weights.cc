@@ -1,0 +1,140 @@
+#include "train/weights.h"
+
+#include <algorithm>
+
+#include "base/glob.h"
+#include "train/tensor_uses.h"
+
+namespace onnxfit {
+namespace {
+
+using Role = StoredTensor::Role;
+
+StoredTensor describe(const TensorUses& uses, const std::string& name, const Tensor& value) {
+  auto [kind, reason] = uses.judge(name, value, uses.directUses(name));
+  const Role role = kind == TensorKind::Parameter   ? Role::Trained
+                    : kind == TensorKind::Statistic ? Role::Statistic
+                                                    : Role::Constant;
+  StoredTensor tensor{.name = name, .value = value, .role = role, .reason = std::move(reason)};
+  if (role == Role::Constant || !isAnonymous(name)) return tensor;
+  for (const TensorUses::Use& use : uses.finalUses(uses.directUses(name))) {
+    for (const std::string& alias : {sourceName(use, value), use.node->name}) {
+      if (!alias.empty() && std::ranges::count(tensor.aliases, alias) == 0) tensor.aliases.push_back(alias);
+    }
+  }
+  return tensor;
+}
+
+bool isTransposeOf(const Tensor& a, const Tensor& b) {
+  if (a.rank() != 2 || a.dtype() != b.dtype() || b.shape() != Shape{a.shape()[1], a.shape()[0]}) return false;
+  // In blocks, so that neither tensor is read a cache line per element.
+  constexpr int64_t kBlock = 64;
+  const int64_t rows = a.shape()[0];
+  const int64_t columns = a.shape()[1];
+  for (int64_t first = 0; first < rows; first += kBlock) {
+    const int64_t count = std::min(kBlock, rows - first);
+    if (a.strided({count, columns}, {columns, 1}, first * columns) != b.strided({count, columns}, {1, rows}, first)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// Ties `copy` to `original` if the exporter must have made one from the other. Two tensors that both have names from
+/// the source are separate parameters, however equal.
+bool tryTie(StoredTensor& original, StoredTensor& copy) {
+  const bool isSame = isAnonymous(copy.name) && copy.value == original.value;
+  if (!isSame && (copy.value == original.value || !isTransposeOf(original.value, copy.value))) return false;
+  copy.tiedTo = original.name;
+  copy.isTransposedCopy = !isSame;
+  copy.reason = fmt::format("{}copy of \"{}\", trained as one with it", isSame ? "" : "transposed ", original.name);
+  original.aliases.push_back(copy.name);
+  std::ranges::copy(copy.aliases, back_inserter(original.aliases));
+  return true;
+}
+
+void findTies(StoredTensors& tensors) {
+  // Transposing keeps a matrix's size and its first and last elements.
+  std::map<std::tuple<int64_t, double, double>, std::vector<StoredTensor*>> lookAlikes;
+  for (StoredTensor& tensor : tensors) {
+    const Tensor& value = tensor.value;
+    if (tensor.role != Role::Trained || isUniform(value)) continue;
+    lookAlikes[{value.size(), value.real(0), value.real(value.size() - 1)}].push_back(&tensor);
+  }
+  for (auto& [key, group] : lookAlikes) {
+    // A lookup table stays the original, because lookups want its rows contiguous.
+    std::ranges::stable_sort(group, {}, [](const StoredTensor* tensor) {
+      return std::pair(isAnonymous(tensor->name), !tensor->reason.ends_with("Gather"));
+    });
+    for (size_t copy = 1; copy < group.size(); ++copy) {
+      for (size_t original = 0; original < copy; ++original) {
+        if (group[original]->tiedTo.empty() && tryTie(*group[original], *group[copy])) break;
+      }
+    }
+  }
+}
+
+void setRole(StoredTensor& tensor, Role role, const std::string& reason) {
+  if (tensor.role != role && tensor.tiedTo.empty()) tensor.reason = reason;
+  tensor.role = role;
+}
+
+bool isWeight(const StoredTensor& tensor) { return tensor.role == Role::Trained || tensor.role == Role::Frozen; }
+
+}  // namespace
+
+bool StoredTensor::matches(const std::string& glob) const {
+  return matchesGlob(glob, name) ||
+         std::ranges::any_of(aliases, [&](const std::string& alias) { return matchesGlob(glob, alias); });
+}
+
+StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) {
+  const TensorUses uses(model, outputs);
+  StoredTensors tensors;
+  const auto add = [&](const std::string& name, const onnx::TensorRecord& record) {
+    if (record.unsupported.empty() && isFloat(record.value.dtype()))
+      tensors.push_back(describe(uses, name, record.value));
+  };
+  for (const onnx::TensorRecord& initializer : model.graph.initializers) add(initializer.name, initializer);
+  for (const onnx::NodeRecord& node : model.graph.nodes) {
+    const onnx::AttributeRecord* value = node.qualifiedType() == "Constant" ? node.attribute("value") : nullptr;
+    if (value != nullptr && value->tensor && node.outputs.size() == 1) add(node.outputs[0], *value->tensor);
+  }
+  findTies(tensors);
+  return tensors;
+}
+
+void requireMatch(const StoredTensors& tensors, const std::string& flag, const std::string& glob) {
+  if (std::ranges::none_of(tensors, [&](const StoredTensor& tensor) { return tensor.matches(glob); })) {
+    reject("{} \"{}\" matches no tensor of the model. `onnxfit inspect` lists their names.", flag, glob);
+  }
+}
+
+void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& head) {
+  for (StoredTensor& tensor : tensors) {
+    if (!options.train.empty() && isWeight(tensor)) setRole(tensor, Role::Frozen, "not matched by --train");
+  }
+  for (const std::string& glob : options.train) {
+    requireMatch(tensors, "--train", glob);
+    // A glob that is aimed at weights does not sweep up the masks and epsilons beside them.
+    const bool findsWeights = std::ranges::any_of(
+        tensors, [&](const StoredTensor& tensor) { return isWeight(tensor) && tensor.matches(glob); });
+    for (StoredTensor& tensor : tensors) {
+      if (tensor.matches(glob) && (isWeight(tensor) || !findsWeights || tensor.name == glob)) {
+        setRole(tensor, Role::Trained, "matched by --train");
+      }
+    }
+  }
+  for (const std::string& glob : options.freeze) {
+    requireMatch(tensors, "--freeze", glob);
+    for (StoredTensor& tensor : tensors) {
+      if (tensor.role != Role::Constant && tensor.matches(glob)) setRole(tensor, Role::Frozen, "matched by --freeze");
+    }
+  }
+  for (StoredTensor& tensor : tensors) {
+    if (std::ranges::count(head, tensor.name) > 0) setRole(tensor, Role::Trained, "new head");
+    if (!tensor.tiedTo.empty()) tensor.role = std::ranges::find(tensors, tensor.tiedTo, &StoredTensor::name)->role;
+  }
+}
+
+}  // namespace onnxfit
