@@ -1,0 +1,6 @@
+foreach(program fma_peak matmul)
+  add_executable(bench_${program} EXCLUDE_FROM_ALL ${program}.cc)
+  target_include_directories(bench_${program} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(bench_${program} PRIVATE onnxfit::onnxfit fmt::fmt)
+endforeach()
+target_include_directories(bench_matmul SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
