@@ -38,8 +38,8 @@ class LanguageModel(torch.nn.Module):
         super().__init__()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
 
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids).logits
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids, attention_mask=attention_mask).logits
 
 
 def pretrained_minilm() -> transformers.PreTrainedModel:
@@ -116,7 +116,10 @@ WORKLOADS = {
     ),
     "distilgpt2": Workload(
         model=lambda: LanguageModel("distilbert/distilgpt2").eval(),
-        batch=lambda: {"input_ids": torch.randint(50257, (4, 128))},
+        batch=lambda: {
+            "input_ids": torch.randint(50257, (4, 128)),
+            "attention_mask": torch.ones(4, 128, dtype=torch.long),
+        },
         loss=next_token_loss,
         options=["--loss=next-token"],
     ),

@@ -37,14 +37,20 @@ void copyStridedAs(std::byte* to, const std::byte* from, const Shape& shape, con
   const Shape outer = sublist(shape, 0, std::max<int64_t>(std::ssize(shape) - 1, 0));
   const int64_t length = shape.empty() ? 1 : shape.back();
   const int64_t step = shape.empty() ? 1 : strides.back();
-  Ints index(outer.size());
-  int64_t dense = 0;
-  do {
-    int64_t place = offset + dot(index, strides);
-    for (int64_t i = 0; i < length; ++i, ++dense, place += step) {
-      store(to, kToStrided ? place : dense, load<T>(from, kToStrided ? dense : place));
-    }
-  } while (advance(index, outer));
+  // Across strides, narrow bands keep the cache lines of one row for the next.
+  const int64_t band = step > 1 ? 128 : length;
+  for (int64_t first = 0; first < length; first += band) {
+    Ints index(outer.size());
+    int64_t row = 0;
+    do {
+      const int64_t start = offset + dot(index, strides);
+      for (int64_t i = first, end = std::min(first + band, length); i < end; ++i) {
+        const int64_t place = start + i * step;
+        store(to, kToStrided ? place : row + i, load<T>(from, kToStrided ? row + i : place));
+      }
+      row += length;
+    } while (advance(index, outer));
+  }
 }
 
 template <bool kToStrided>
@@ -177,8 +183,9 @@ void Tensor::setStrided(const Tensor& source, const Ints& strides, int64_t offse
 }
 
 bool Tensor::allFinite() const {
-  for (int64_t i = 0; i < size_ && isFloat(dtype()); ++i) {
-    if (!std::isfinite(real(i))) return false;
+  const bool isFloat32 = dtype() == DType::F32;  // Spares the common case a call for each element.
+  for (int64_t i = 0, count = isFloat(dtype()) ? size_ : 0; i < count; ++i) {
+    if (!std::isfinite(isFloat32 ? load<float>(data(), i) : real(i))) return false;
   }
   return true;
 }

@@ -12,7 +12,7 @@ namespace onnxfit::cpu {
 namespace {
 
 // The slots of AttentionGrad. Attention's are the first seven.
-enum Slot : size_t { kQ, kK, kV, kBias, kY, kRowMax, kRowSum, kDy, kDq, kDk, kDv };
+enum Slot : size_t { kQ, kK, kV, kBias, kY, kRowMax, kRowSum, kDy, kDq, kDk, kDv, kSlots };
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 /// Query rows whose scores exist at once. It is the depth of the products that give dk and dv.
@@ -47,10 +47,17 @@ class AttentionKernel final : public Kernel {
   int64_t scratchBytes() const override { return threads_ * offsets_.back() * int64_t{sizeof(float)}; }
 
   void run(const KernelArguments& arguments) override {
-    parallelTasks(batch_ * heads_, [&](int64_t task, int thread) {
-      const Head head{*this, arguments, task / heads_, task % heads_,
-                      reinterpret_cast<float*>(arguments.scratch) + thread * offsets_.back()};
-      isBackward_ ? backward(head) : forward(head);
+    const Partition partition(batch_ * heads_, queries_ * keys_, threads_);
+    parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
+      float* scratch = reinterpret_cast<float*>(arguments.scratch) + thread * offsets_.back();
+      for (int64_t item = partition.begin(task); item < partition.end(task); ++item) {
+        Head head{*this, scratch};
+        for (size_t slot = 0; slot < strides_.size(); ++slot) {
+          head.starts[slot] =
+              arguments.floats(slot) + item / heads_ * strides_[slot][0] + item % heads_ * strides_[slot][1];
+        }
+        isBackward_ ? backward(head) : forward(head);
+      }
     });
   }
 
@@ -60,15 +67,10 @@ class AttentionKernel final : public Kernel {
 
   struct Head {
     const AttentionKernel& kernel;
-    const KernelArguments& arguments;
-    int64_t example;
-    int64_t head;
     float* scratch;
+    std::array<float*, kSlots> starts{};
 
-    float* row(Slot slot, int64_t row) const {
-      const Ints& strides = kernel.strides_[slot];
-      return arguments.floats(slot) + example * strides[0] + head * strides[1] + row * strides[2];
-    }
+    float* row(Slot slot, int64_t row) const { return starts[slot] + row * kernel.strides_[slot][2]; }
     Matrix matrix(Slot slot) const { return {row(slot, 0), kernel.strides_[slot][2], kernel.strides_[slot][3]}; }
     float* part(Part part) const { return scratch + kernel.offsets_[part]; }
   };
@@ -79,7 +81,7 @@ class AttentionKernel final : public Kernel {
     for (int64_t first = 0; first < rows; first += tiles_.stripRows) {
       float* strip = c + first * cStride;
       tiles_.multiply({a.from(first, 0), packedB, std::min(tiles_.stripRows, rows - first), columns, depth, strip,
-                       cStride, accumulate ? strip : nullptr, cStride});
+                       cStride, accumulate ? strip : nullptr});
     }
   }
 
@@ -93,6 +95,16 @@ class AttentionKernel final : public Kernel {
     return copy;
   }
 
+  /// A head's rows are short and far apart, which the processor cannot foresee. So while it works on one of them, we
+  /// fetch the same row of the next head.
+  void prefetchNextHead(const Head& head, int64_t row, std::initializer_list<Slot> slots) const {
+    constexpr int64_t kLineFloats = 16;
+    for (const Slot slot : slots) {
+      const float* next = head.row(slot, row) + strides_[slot][1];
+      for (int64_t at = 0; at < keyDepth_; at += kLineFloats) __builtin_prefetch(next + at, 0, 2);
+    }
+  }
+
   void forward(const Head& head) const {
     tiles_.packPanels(head.part(kKeysAcross), head.matrix(kK).transposed(), keyDepth_, keys_);
     tiles_.packPanels(head.part(kValues), head.matrix(kV), keys_, valueDepth_);
@@ -101,6 +113,7 @@ class AttentionKernel final : public Kernel {
       const int64_t rows = std::min(tiles_.stripRows, queries_ - first);
       multiply(scores, scoreStride_, head.matrix(kQ).from(first, 0), head.part(kKeysAcross), rows, keys_, keyDepth_);
       for (int64_t i = 0; i < rows; ++i) {
+        prefetchNextHead(head, first + i, {kQ, kK, kV, kY});
         float* row = scores + i * scoreStride_;
         const SoftmaxStatistics statistics = rows_.softmax(row, row, scale_, biasRow(head, first + i), keys_);
         if (isGuarded_ && statistics.largest == kMasked) std::fill_n(row, keys_, 0.0F);
@@ -118,6 +131,7 @@ class AttentionKernel final : public Kernel {
     multiply(dScores, scoreStride_, head.matrix(kDy).from(first, 0), head.part(kValues), rows, keys_, valueDepth_);
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t query = first + i;
+      prefetchNextHead(head, query, {kQ, kK, kV, kY, kDy, kDq, kDk, kDv});
       SoftmaxStatistics statistics{*head.row(kRowMax, query), *head.row(kRowSum, query)};
       // With these, a row of -inf scores has weights of 0.
       if (isGuarded_ && statistics.largest == kMasked) statistics = {0, 1};
@@ -169,7 +183,9 @@ bool accepts(const Node& node) {
   return (node.op == Op::Attention || node.op == Op::AttentionGrad) && isAllFloat32(node);
 }
 
-Form form(const Node& /*node*/, size_t slot) { return slot == kY || slot >= kDy ? Form::ContiguousRows : Form::Any; }
+Form form(const Node& /*node*/, size_t slot) {
+  return slot == kQ || slot == kY || slot >= kDy ? Form::ContiguousRows : Form::Any;
+}
 
 }  // namespace
 

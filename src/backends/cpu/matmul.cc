@@ -6,7 +6,6 @@
 // whole optimizer update's, hides behind arithmetic.
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/tiles.h"
@@ -16,52 +15,31 @@
 namespace onnxfit::cpu {
 namespace {
 
-int64_t envOr(const char* name, int64_t fallback) { return getenv(name) ? atol(getenv(name)) : fallback; }
 /// The packed part of b is about 600 KB at most, which leaves room in a 1 MB L2 cache for what streams through.
-const int64_t kBlockDepth = envOr("KC", 384);
-const int64_t kBlockColumns = envOr("NC", 384);
+constexpr int64_t kBlockDepth = 384;
+constexpr int64_t kBlockColumns = 384;
 /// Bounds the partial sums that a thread keeps between slices of the depth.
-const int64_t kBlockRows = envOr("MC", 2048);
-const int64_t kPrefetch = envOr("PF", 15);
+constexpr int64_t kBlockRows = 2048;
+/// Rows of a transposed `a` that are packed together: whole cache lines, and whole strips.
+constexpr int64_t kGroupRows = 48;
 constexpr int64_t kFloatBytes = sizeof(float);
 
-/// Cuts `size` into even parts of at most `largest`, and returns their size as a multiple of `unit`.
-int64_t evenPart(int64_t size, int64_t largest, int64_t unit) {
-  return roundUp(ceilDiv(size, ceilDiv(size, largest)), unit);
-}
-
-/// The list of runs that one strip's multiplication prefetches.
+/// The memory that one strip's multiplication prefetches.
 class PrefetchList {
  public:
-  explicit PrefetchList(int64_t runLength) : runLength_(runLength) {}
-
   void clear() { size_ = 0; }
-  std::span<const float* const> runs() const { return {runs_.data(), size_}; }
+  std::span<const Upcoming> ranges() const { return {ranges_.data(), size_}; }
 
   /// Adds a block of a matrix, if its rows or its columns are contiguous.
   void add(Matrix block, int64_t rows, int64_t columns) {
     if (block.columnStride != 1 && block.rowStride == 1) return add(block.transposed(), columns, rows);
-    if (block.columnStride != 1 || block.rowStride == 0) return;
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* start = block.at(row, 0);
-      for (int64_t column = 0; column < columns && size_ < runs_.size(); column += runLength_) {
-        runs_[size_++] = start + column;
-      }
-    }
-  }
-
-  /// Adds one of `parts` shares of such a block.
-  void addShare(Matrix block, int64_t rows, int64_t columns, int64_t part, int64_t parts) {
-    if (block.columnStride != 1 && block.rowStride == 1)
-      return addShare(block.transposed(), columns, rows, part, parts);
-    const int64_t first = rows * part / parts;
-    add(block.from(first, 0), rows * (part + 1) / parts - first, columns);
+    if (block.columnStride != 1 || block.rowStride == 0 || columns <= 0) return;
+    for (int64_t row = 0; row < rows && size_ < ranges_.size(); ++row) ranges_[size_++] = {block.at(row, 0), columns};
   }
 
  private:
-  int64_t runLength_;
   size_t size_ = 0;
-  std::array<const float*, 1024> runs_;
+  std::array<Upcoming, 256> ranges_;
 };
 
 class MatMulKernel final : public Kernel {
@@ -74,10 +52,10 @@ class MatMulKernel final : public Kernel {
     columns_ = spec.node.operands[1].dim(-1);
     if (spec.node.op == Op::Fused) epilogue_.emplace(spec);
     chooseBlocks();
-    packsA_ = strides_[0].back() != 1 && strides_[0][a.rank() - 2] == 1 && columns_ > tiles_.panelColumns;
+    packsA_ = strides_[0].back() != 1;
 
     const bool keepsPartials = epilogue_ && depth_ > blockDepth_;
-    const Ints floats = {tiles_.packedSize(blockDepth_, blockColumns_), blockDepth_ * groupRows(),
+    const Ints floats = {tiles_.packedSize(blockDepth_, blockColumns_), blockDepth_ * kGroupRows,
                          tiles_.stripRows * blockColumns_, keepsPartials ? blockRows_ * blockColumns_ : 0,
                          epilogue_ ? epilogue_->frameBytes() / kFloatBytes : 0};
     for (size_t part = 0; part < kParts; ++part) offsets_[part + 1] = offsets_[part] + roundUp(floats[part], 16);
@@ -100,13 +78,10 @@ class MatMulKernel final : public Kernel {
   /// The parts of a thread's scratch memory.
   enum Part : size_t { kPackedB, kPackedA, kFinishedStrip, kPartials, kFrame, kParts };
 
-  /// Rows of a transposed `a` that are packed together: whole cache lines, and whole strips.
-  int64_t groupRows() const { return 48; }
-
   void chooseBlocks() {
     const int64_t batch = elementCount(batchShape_);
     isSmall_ = batch * rows_ * columns_ * depth_ < (1 << 18);
-    blockDepth_ = evenPart(depth_, kBlockDepth, 4);
+    blockDepth_ = roundUp(ceilDiv(depth_, ceilDiv(depth_, kBlockDepth)), 4);
     // Finds the grid whose busiest thread has the least to do. Each block pays for packing or streaming its operands.
     double best = 0;
     const int64_t fewestAcross = ceilDiv(columns_, kBlockColumns);
@@ -139,8 +114,8 @@ class MatMulKernel final : public Kernel {
 
   void prefetchEpilogue(PrefetchList& upcoming, const KernelArguments& arguments, int64_t row, int64_t column,
                         int64_t rows, int64_t columns) const {
-    for (size_t stream = 2; stream < strides_.size(); ++stream) {
-      if (epilogue_->elementBytes(stream) != kFloatBytes || strides_[stream][1] != 1) continue;
+    for (size_t stream : epilogue_->fetchedStreams()) {
+      if (stream < 2 || epilogue_->elementBytes(stream) != kFloatBytes || strides_[stream][1] != 1) continue;
       upcoming.add(matrixOf(arguments, stream, 0).from(row, column), rows, columns);
     }
   }
@@ -160,6 +135,24 @@ class MatMulKernel final : public Kernel {
     }
   }
 
+  /// Points the strip at its rows of `a`, packing them with their group if need be, and asks for those that follow.
+  void supplyA(Strip& strip, Matrix a, int64_t row, int64_t rows, float* packed, PrefetchList& upcoming) const {
+    const int64_t height = tiles_.stripRows;
+    if (!packsA_) {
+      strip.a = a.from(row, 0);
+      upcoming.add(a.from(row + height, 0), std::min(height, rows - row - height), strip.depth);
+      return;
+    }
+    const int64_t inGroup = row % kGroupRows;
+    if (inGroup == 0) tiles_.packStrips(packed, a.from(row, 0), std::min(kGroupRows, rows - row), strip.depth);
+    strip.a = {packed + inGroup * strip.depth, 1, height};
+    // Each strip of a group fetches its share of the next group's columns.
+    const int64_t nextGroup = row - inGroup + kGroupRows;
+    const int64_t first = strip.depth * inGroup / kGroupRows;
+    upcoming.add(a.from(nextGroup, first), std::min(kGroupRows, rows - nextGroup),
+                 strip.depth * (inGroup + height) / kGroupRows - first);
+  }
+
   void multiplyBlock(const KernelArguments& arguments, int64_t block, float* scratch) const {
     const int64_t batch = block / (rowBlocks_ * columnBlocks_);
     const int64_t firstRow = block / columnBlocks_ % rowBlocks_ * blockRows_;
@@ -173,53 +166,25 @@ class MatMulKernel final : public Kernel {
     std::optional<TileProgram::Frame> frame;
     if (epilogue_) frame.emplace(*epilogue_, reinterpret_cast<std::byte*>(scratch + offsets_[kFrame]));
     const int64_t height = tiles_.stripRows;
-    PrefetchList upcoming(tiles_.panelColumns);
+    PrefetchList upcoming;
 
     for (int64_t k = 0; k < depth_; k += blockDepth_) {
-      const int64_t depth = std::min(blockDepth_, depth_ - k);
-      const int64_t nextDepth = std::min(blockDepth_, depth_ - k - depth);
-      const bool finishes = epilogue_ && nextDepth == 0;
-      tiles_.packPanels(scratch + offsets_[kPackedB], b.from(k, 0), depth, columns);
+      Strip strip{
+          .packedB = scratch + offsets_[kPackedB], .columns = columns, .depth = std::min(blockDepth_, depth_ - k)};
+      const bool finishes = frame && k + strip.depth == depth_;
+      tiles_.packPanels(scratch + offsets_[kPackedB], b.from(k, 0), strip.depth, columns);
       for (int64_t row = 0; row < rows; row += height) {
-        Strip strip{a.from(row, k),
-                    scratch + offsets_[kPackedB],
-                    std::min(height, rows - row),
-                    columns,
-                    depth,
-                    const_cast<float*>(sums.at(row, 0)),
-                    sums.rowStride};
-        if (k > 0) {
-          strip.initial = strip.c;
-          strip.initialStride = strip.cStride;
-        }
-        if (finishes) {
-          strip.c = scratch + offsets_[kFinishedStrip];
-          strip.cStride = blockColumns_;
-        }
+        strip.rows = std::min(height, rows - row);
+        strip.initial = k > 0 ? sums.at(row, 0) : nullptr;
+        strip.c = finishes ? scratch + offsets_[kFinishedStrip] : const_cast<float*>(sums.at(row, 0));
+        strip.cStride = sums.rowStride;
 
         upcoming.clear();
-        const int64_t nextRows = std::min(height, rows - row - height);
-        if (packsA_) {
-          const int64_t inGroup = row % groupRows();
-          const int64_t nextGroup = row - inGroup + groupRows();
-          if (inGroup == 0) {
-            tiles_.packStrips(scratch + offsets_[kPackedA], strip.a, std::min(groupRows(), rows - row), depth);
-          }
-          strip.a = {scratch + offsets_[kPackedA] + inGroup * depth, 1, height};
-          if (kPrefetch & 1)
-            upcoming.addShare(a.from(nextGroup, k), std::min(groupRows(), rows - nextGroup), depth, inGroup / height,
-                              groupRows() / height);
-        } else if (kPrefetch & 1) {
-          upcoming.add(a.from(row + height, k), nextRows, depth);
-        }
-        if ((k > 0 || !finishes) && (kPrefetch & 2)) upcoming.add(sums.from(row + height, 0), nextRows, columns);
-        if (finishes && (kPrefetch & 4))
-          prefetchEpilogue(upcoming, arguments, firstRow + row, firstColumn, strip.rows, columns);
-        const int64_t lastStrips = std::min<int64_t>(ceilDiv(rows, height), 16);
-        const int64_t fromEnd = ceilDiv(rows - row, height);
-        if ((kPrefetch & 8) && fromEnd <= lastStrips)
-          upcoming.addShare(b.from(k + depth, 0), nextDepth, columns, lastStrips - fromEnd, lastStrips);
-        strip.upcoming = upcoming.runs();
+        if (finishes) prefetchEpilogue(upcoming, arguments, firstRow + row, firstColumn, strip.rows, columns);
+        supplyA(strip, a.from(0, k), row, rows, scratch + offsets_[kPackedA], upcoming);
+        if (k > 0 || !finishes)
+          upcoming.add(sums.from(row + height, 0), std::min(height, rows - row - height), columns);
+        strip.upcoming = upcoming.ranges();
 
         tiles_.multiply(strip);
         if (finishes) runEpilogue(*frame, arguments, strip, firstRow + row, firstColumn);

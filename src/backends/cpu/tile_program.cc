@@ -95,6 +95,7 @@ void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
     definedAt.push_back(node->op == Op::Input ? -1 : static_cast<int>(instructions_.size()));
     lastUse.push_back(definedAt.back());
     if (node->op == Op::Input) {
+      fetchedStreams_.push_back(streams_.size());
       streams_.push_back({.slot = slot, .width = width});
       continue;
     }
@@ -116,6 +117,7 @@ void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
     for (size_t operand = 0; operand < spec.node.operands.size(); ++operand) {
       if (spec.overwrites[result][operand] && lastUse[streams_[operand].slot] > definedAt[slot]) isDirect = false;
     }
+    if (!isSum && std::ranges::count(spec.overwrites[result], true) == 0) fetchedStreams_.push_back(streams_.size());
     streams_.push_back({slot, widths[slot], /*isResult=*/true, isSum, isDirect});
   }
   allocateRegisters(widths, lastUse);
@@ -172,7 +174,13 @@ TileProgram::Frame::Frame(const TileProgram& program, std::byte* scratch)
 
 std::byte* TileProgram::Frame::registerOf(int slot) const { return registers_ + program_.registerOffsets_[slot]; }
 
-void TileProgram::Frame::run(int64_t rows, int64_t columns) {
+void TileProgram::Frame::prefetch(size_t stream, int64_t rows, int64_t columns) const {
+  if (!isContiguous(windows_[stream], rows, columns)) return;
+  const int64_t bytes = rows * columns * program_.streams_[stream].width;
+  for (int64_t at = bytes; at < 2 * bytes; at += kAlignment) __builtin_prefetch(windows_[stream].data + at, 0, 2);
+}
+
+void TileProgram::Frame::run(int64_t rows, int64_t columns, bool fetchAhead) {
   const std::vector<Stream>& streams = program_.streams_;
   for (size_t i = 0; i < streams.size(); ++i) {
     const Stream& stream = streams[i];
@@ -189,9 +197,15 @@ void TileProgram::Frame::run(int64_t rows, int64_t columns) {
     loaded = {window.data, rows, columns};
   }
 
+  // The processor's own prefetcher falls idle while the loops work in L1, so each loop starts one stream's fetch.
+  const std::vector<size_t>& fetched = program_.fetchedStreams_;
+  auto nextFetch = fetchAhead ? fetched.begin() : fetched.end();
   for (const auto& [loop, result, operands] : program_.instructions_) {
+    if (nextFetch != fetched.end()) prefetch(*nextFetch++, rows, columns);
     loop(slots_[result], slots_[operands[0]], slots_[operands[1]], slots_[operands[2]], rows * columns);
   }
+
+  while (nextFetch != fetched.end()) prefetch(*nextFetch++, rows, columns);
 
   // Sums go first, since one may read an operand that a result is about to replace.
   for (size_t i = 0; i < streams.size(); ++i) {

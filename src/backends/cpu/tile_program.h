@@ -28,7 +28,8 @@ class TileProgram {
   static bool canRun(const Node& node);
 
   size_t streamCount() const { return streams_.size(); }
-  bool isUsed(size_t stream) const { return streams_[stream].slot >= 0; }
+  /// The streams that have memory of their own: not sums, and not results that are written over an operand.
+  const std::vector<size_t>& fetchedStreams() const { return fetchedStreams_; }
   bool isSum(size_t stream) const { return streams_[stream].isSum; }
   int64_t elementBytes(size_t stream) const { return streams_[stream].isSum ? 8 : streams_[stream].width; }
   /// The most elements that a tile may have.
@@ -41,7 +42,8 @@ class TileProgram {
 
     /// To be set for each stream before `run`.
     Window& window(size_t stream) { return windows_[stream]; }
-    void run(int64_t rows, int64_t columns);
+    /// With `fetchAhead`, the memory that follows each contiguous window is prefetched along the way.
+    void run(int64_t rows, int64_t columns, bool fetchAhead = false);
 
    private:
     /// What an operand's register holds, so that a broadcast operand is not expanded again for every tile.
@@ -52,6 +54,7 @@ class TileProgram {
     };
 
     std::byte* registerOf(int slot) const;
+    void prefetch(size_t stream, int64_t rows, int64_t columns) const;
 
     const TileProgram& program_;
     std::byte* registers_;
@@ -80,6 +83,7 @@ class TileProgram {
   void allocateRegisters(const std::vector<int64_t>& widths, const std::vector<int>& lastUse);
 
   std::vector<Stream> streams_;
+  std::vector<size_t> fetchedStreams_;
   std::vector<Instruction> instructions_;
   Ints registerOffsets_;  // By slot.
   int64_t registerBytes_ = 0;

@@ -127,7 +127,8 @@ void TiledLoop::runTask(int64_t task, std::byte* const* streams, double* sums, s
 
     // Within a plane the windows only slide, which spares the divisions above.
     for (const int64_t last = std::min(end, (plane + 1) * tilesPerPlane); tile < last; ++tile) {
-      frame.run(std::min(tileRows_, rows.size - row), std::min(tileColumns_, columns.size - column));
+      frame.run(std::min(tileRows_, rows.size - row), std::min(tileColumns_, columns.size - column),
+                /*fetchAhead=*/true);
       const bool endsRow = column + tileColumns_ >= columns.size;
       const int64_t down = endsRow ? tileRows_ : 0;
       const int64_t right = endsRow ? -column : tileColumns_;

@@ -72,11 +72,19 @@ HWY_INLINE Vector applyToVectors(Vector a, [[maybe_unused]] Vector b) {
 
 template <Op kOp, bool kTanhForm = false>
 void vectorLoop(void* result, const void* a, const void* b, const void* /*c*/, int64_t count) {
-  forEachVector(count, [&](auto part) HWY_ATTR {
+  const auto apply = [&](auto part) HWY_ATTR __attribute__((always_inline)) {
     const Vector left = part.load(static_cast<const float*>(a));
     const Vector right = part.load(static_cast<const float*>(b));
     part.store(applyToVectors<kOp, kTanhForm>(left, right), static_cast<float*>(result));
-  });
+  };
+  // Beside one cheap instruction, the loop's own counting would be a third of the work.
+  constexpr int64_t kUnrolled = kOp >= Op::Add && kOp <= Op::Min ? 4 : 1;
+  int64_t at = 0;
+  for (; at + kUnrolled * kLanes <= count; at += kUnrolled * kLanes) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kUnrolled; ++i) apply(WholeVector{at + i * kLanes});
+  }
+  for (; at < count; at += kLanes) apply(PartialVector{at, std::min(kLanes, count - at)});
 }
 
 template <Op kOp, class T>
@@ -133,11 +141,13 @@ void selectLoop(void* result, const void* a, const void* b, const void* c, int64
 
 template <class From, class To>
 HWY_INLINE To convert(From value) {
-  if constexpr (std::is_floating_point_v<From> && std::is_signed_v<To> && !std::is_floating_point_v<To>) {
-    using Limits = std::numeric_limits<To>;
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
+    // As the oracle does: saturate, and then wrap to the narrow types.
+    using Wide = std::conditional_t<std::is_same_v<To, int32_t>, int32_t, int64_t>;
+    using Limits = std::numeric_limits<Wide>;
     if (std::isnan(value)) return 0;
-    if (value >= static_cast<From>(Limits::max())) return Limits::max();
-    if (value <= static_cast<From>(Limits::min())) return Limits::min();
+    if (value >= static_cast<From>(Limits::max())) return static_cast<To>(Limits::max());
+    return static_cast<To>(value <= static_cast<From>(Limits::min()) ? Limits::min() : static_cast<Wide>(value));
   }
   return static_cast<To>(value);
 }
@@ -154,6 +164,8 @@ template <class From>
 Loop findCast(DType to) {
   switch (to) {
     case DType::Bool: return castLoop<From, bool>;
+    case DType::I8: return castLoop<From, int8_t>;
+    case DType::U8: return castLoop<From, uint8_t>;
     case DType::I32: return castLoop<From, int32_t>;
     case DType::I64: return castLoop<From, int64_t>;
     case DType::F32: return castLoop<From, float>;

@@ -18,24 +18,25 @@ namespace {
 constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 8 : 4;
 constexpr int kVectors = 3;
 constexpr int64_t kPanel = kVectors * kLanes;
-constexpr int64_t kLineFloats = 16;
-
-using Upcoming = std::span<const float* const>;
+/// This many floats to a step is about the pace at which one core can draw on memory.
+constexpr int64_t kFetchedPerStep = kLanes >= 16 ? 8 : 4;
 
 #define ONNXFIT_UNROLLED _Pragma("GCC unroll 8")
 
-template <int kWidth>
-HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* initial, int64_t initialStride,
-                               float* c, int64_t cStride, Upcoming upcoming) {
+// Where two threads share a core, every instruction that is not a multiply-add costs time. So one of a's strides is
+// known to be 1, which turns most of its addressing into constants.
+template <int kWidth, bool kContiguousRows>
+HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* initial, float* c, int64_t cStride,
+                               std::span<const Upcoming> upcoming) {
   Vector sums[kRows][kWidth];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector attributes.
   std::array<const float*, kRows> rows;
   ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
     // A short strip repeats its last row, so that one loop serves all.
-    rows[i] = strip.a.at(std::min<int64_t>(i, strip.rows - 1), 0);
+    rows[i] = kContiguousRows ? strip.a.at(std::min<int64_t>(i, strip.rows - 1), 0) : strip.a.data + i;
     ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = hn::Zero(kFloats);
   }
 
-  const int64_t aStep = strip.a.columnStride;
+  const int64_t aStep = kContiguousRows ? 1 : strip.a.columnStride;
   int64_t aOffset = 0;
   const auto addProducts = [&]() HWY_ATTR __attribute__((always_inline)) {
     Vector bRow[kWidth];  // NOLINT(modernize-avoid-c-arrays)
@@ -48,49 +49,66 @@ HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* 
     b += kPanel;
   };
 
-  constexpr int kStepsPerFetch = 4;
+  // Each loop has one step as its body and is unrolled late, which keeps GCC from moving sums between registers.
   const float* const end = b + strip.depth * kPanel;
-  for (const float* next : upcoming.first(std::min<size_t>(upcoming.size(), strip.depth / kStepsPerFetch))) {
-    ONNXFIT_UNROLLED for (int64_t at = 0; at < kPanel; at += kLineFloats) __builtin_prefetch(next + at, 0, 2);
-    ONNXFIT_UNROLLED for (int step = 0; step < kStepsPerFetch; ++step) addProducts();
+  for (const Upcoming& range : upcoming) {
+    const float* next = range.start;
+    const float* const stop = b + std::min((range.floats + kFetchedPerStep - 1) / kFetchedPerStep * kPanel, end - b);
+#pragma GCC unroll 4
+    for (; b != stop; next += kFetchedPerStep) {
+      __builtin_prefetch(next, 0, 2);
+      addProducts();
+    }
   }
 #pragma GCC unroll 4
   while (b != end) addProducts();
 
-  ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
-    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) {
-      if (initial != nullptr) {
-        sums[i][j] = hn::Add(sums[i][j], hn::LoadU(kFloats, initial + i * initialStride + j * kLanes));
-      }
-      hn::StoreU(sums[i][j], kFloats, c + i * cStride + j * kLanes);
+  ONNXFIT_UNROLLED for (auto& row : sums) {
+    if (initial != nullptr) {
+      ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) row[j] =
+          hn::Add(row[j], hn::LoadU(kFloats, initial + j * kLanes));
+      initial += cStride;
+    }
+    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) hn::StoreU(row[j], kFloats, c + j * kLanes);
+    c += cStride;
+  }
+}
+
+template <bool kContiguousRows>
+void multiplyStrip(const Strip& strip) {
+  std::span<const Upcoming> upcoming = strip.upcoming;
+  for (int64_t first = 0; first < strip.columns; first += kPanel) {
+    const int64_t columns = std::min(kPanel, strip.columns - first);
+    const auto tile = columns > 2 * kLanes ? multiplyTile<3, kContiguousRows>
+                      : columns > kLanes   ? multiplyTile<2, kContiguousRows>
+                                           : multiplyTile<1, kContiguousRows>;
+    const float* b = strip.packedB + first * strip.depth;
+    const float* initial = strip.initial != nullptr ? strip.initial + first : nullptr;
+    // Each tile takes as many ranges as it has steps for.
+    size_t taken = 0;
+    for (int64_t budget = strip.depth * kFetchedPerStep; taken < upcoming.size(); ++taken) {
+      budget -= upcoming[taken].floats;
+      if (budget < 0 && taken > 0) break;
+    }
+    const auto mine = upcoming.first(taken);
+    upcoming = upcoming.subspan(mine.size());
+    if (strip.rows == kRows && columns % kLanes == 0) {
+      tile(strip, b, initial, strip.c + first, strip.cStride, mine);
+      continue;
+    }
+    HWY_ALIGN std::array<float, kRows * kPanel> edge;
+    tile(strip, b, nullptr, edge.data(), kPanel, mine);
+    for (int64_t row = 0; row < strip.rows; ++row) {
+      forEachVector(columns, [&](auto part) HWY_ATTR {
+        const Vector before = initial != nullptr ? part.load(initial + row * strip.cStride) : splat(0);
+        part.store(hn::Add(part.load(&edge[row * kPanel]), before), strip.c + row * strip.cStride + first);
+      });
     }
   }
 }
 
 void multiply(const Strip& strip) {
-  Upcoming upcoming = strip.upcoming;
-  const int64_t panels = (strip.columns + kPanel - 1) / kPanel;
-  const size_t share = (upcoming.size() + panels - 1) / panels;
-  for (int64_t first = 0; first < strip.columns; first += kPanel) {
-    const int64_t columns = std::min(kPanel, strip.columns - first);
-    const auto tile = columns > 2 * kLanes ? multiplyTile<3> : columns > kLanes ? multiplyTile<2> : multiplyTile<1>;
-    const float* b = strip.packedB + first * strip.depth;
-    const float* initial = strip.initial != nullptr ? strip.initial + first : nullptr;
-    const Upcoming mine = upcoming.first(std::min(share, upcoming.size()));
-    upcoming = upcoming.subspan(mine.size());
-    if (strip.rows == kRows && columns % kLanes == 0) {
-      tile(strip, b, initial, strip.initialStride, strip.c + first, strip.cStride, mine);
-      continue;
-    }
-    HWY_ALIGN std::array<float, kRows * kPanel> edge;
-    tile(strip, b, nullptr, 0, edge.data(), kPanel, mine);
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      forEachVector(columns, [&](auto part) HWY_ATTR {
-        const Vector before = initial != nullptr ? part.load(initial + row * strip.initialStride) : splat(0);
-        part.store(hn::Add(part.load(&edge[row * kPanel]), before), strip.c + row * strip.cStride + first);
-      });
-    }
-  }
+  strip.a.columnStride == 1 ? multiplyStrip<true>(strip) : multiplyStrip<false>(strip);
 }
 
 #if HWY_TARGET == HWY_SCALAR
@@ -168,13 +186,15 @@ void packPanels(float* packed, Matrix b, int64_t depth, int64_t columns) {
 }
 
 void packStrips(float* packed, Matrix a, int64_t rows, int64_t depth) {
-  const int64_t whole = rows / kRows * kRows;
+  const int64_t whole = a.rowStride == 1 ? rows / kRows * kRows : 0;
   for (int64_t k = 0; k < depth; ++k) {
     const float* column = a.at(0, k);
     for (int64_t first = 0; first < whole; first += kRows) {
       std::memcpy(packed + first * depth + k * kRows, column + first, kRows * sizeof(float));
     }
-    for (int64_t row = whole; row < rows; ++row) packed[whole * depth + k * kRows + row - whole] = column[row];
+    for (int64_t row = whole; row < rows; ++row) {
+      packed[row / kRows * kRows * depth + k * kRows + row % kRows] = column[row * a.rowStride];
+    }
   }
 }
 

@@ -16,20 +16,25 @@ struct Matrix {
   Matrix transposed() const { return {data, columnStride, rowStride}; }
 };
 
+/// Memory that will be needed soon. It is fetched into the cache a little at a time between the multiplications,
+/// where the wait costs nothing.
+struct Upcoming {
+  const float* start;
+  int64_t floats;
+};
+
 /// c = initial + a b, for a strip of a few rows.
 struct Strip {
+  /// Its rows or its columns are contiguous. In the second case, whole strips are read however few the rows.
   Matrix a;
   const float* packedB;
   int64_t rows;  ///< At most `TileRoutines::stripRows`.
   int64_t columns;
   int64_t depth;
   float* c;
-  int64_t cStride;
+  int64_t cStride;                 ///< Also that of `initial`.
   const float* initial = nullptr;  ///< Null stands for zeros. It may be `c`.
-  int64_t initialStride = 0;
-  /// Runs of `panelColumns` floats that will be needed soon. They are fetched into the cache one at a time between the
-  /// multiplications, where the wait for memory costs nothing.
-  std::span<const float* const> upcoming = {};
+  std::span<const Upcoming> upcoming = {};
 };
 
 struct TileRoutines {
@@ -39,7 +44,7 @@ struct TileRoutines {
 
   /// Copies b into panels of `panelColumns`, each with its rows one after another and padded with zeros.
   void (*packPanels)(float* packed, Matrix b, int64_t depth, int64_t columns);
-  /// Copies `a`, whose columns are contiguous, into strips of `stripRows`, each column by column.
+  /// Copies `a` into strips of `stripRows`, each column by column.
   void (*packStrips)(float* packed, Matrix a, int64_t rows, int64_t depth);
   void (*multiply)(const Strip& strip);
   /// Does nothing but multiply and add, and returns the number of operations. Its speed is the core's peak.
