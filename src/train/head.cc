@@ -57,7 +57,6 @@ class HeadBuilder {
              features_, toString(type_));
     }
     hasChannelsFirst_ = type_.rank() > 3 || (last != nullptr && last->type == "Conv");
-    findMask();
     if (last != nullptr) {
       context_.notice(fmt::format("The new head replaces the model's last layer, {}.", last->describe()));
       editor_.removeFrom(std::string(last->outputs.at(0)), {features_});
@@ -85,10 +84,10 @@ class HeadBuilder {
     return largest != nullptr ? largest->dtype() : DType::F32;
   }
 
-  void findMask() {
-    const std::vector<onnx::ValueRecord> inputs = model_.graph.requiredInputs();
-    hasMask_ = std::ranges::count(inputs, kMaskInput, &onnx::ValueRecord::name) > 0 &&
-               context_.typeOf(kMaskInput).shape == sublist(type_.shape, 0, 2);
+  bool hasMask() const {
+    return std::ranges::any_of(model_.graph.requiredInputs(), [](const onnx::ValueRecord& input) {
+      return input.name == kMaskInput && (!input.shape || input.shape->size() == 2);
+    });
   }
 
   bool labelsEveryPosition() const {
@@ -109,7 +108,7 @@ class HeadBuilder {
     if (spec_.pool == HeadSpec::Pool::First) {
       const std::string zero = editor_.addInitializer("/head/first", Tensor::scalar(DType::I64, 0));
       features_ = editor_.addNode("/head/Gather", "Gather", {features_, zero}, {intAttribute("axis", 1)});
-    } else if (!hasMask_) {
+    } else if (!hasMask()) {
       features_ =
           editor_.addNodeWithAxes("/head/Mean", "ReduceMean", features_, {1}, 18, {intAttribute("keepdims", 0)});
     } else {
@@ -173,7 +172,6 @@ class HeadBuilder {
   std::string features_;
   TensorType type_;
   bool hasChannelsFirst_ = false;
-  bool hasMask_ = false;
 };
 
 }  // namespace

@@ -23,7 +23,7 @@ void separateAliases(onnx::Model& model) {
     const std::string& name = node.outputs[0];
     const Tensor& value = source->second->value;
     sources[name] = source->second;
-    if (isAnonymous(name) && !isTrivial(value)) continue;
+    if (uses.directUses(node.inputs[0]).size() < 2 || (isAnonymous(name) && !isTrivial(value))) continue;
     if (uses.judge(name, value, uses.directUses(name)).kind == TensorKind::Constant) continue;
     aliases.push_back({.name = name, .value = value, .external = source->second->external});
   }

@@ -1,0 +1,120 @@
+"""What counts as a weight, and how weights are stored."""
+
+import numpy as np
+import pytest
+from harness import declare, make_model, node, run_onnxruntime, weights_of
+from models import classified, floats, linear
+
+import onnx
+from onnx import numpy_helper
+
+
+def chain(steps, weights, shape=("n", 4)):
+    """Applies each (operator, operand) in turn. A node that is given whole is just added."""
+    nodes, value = [], "x"
+    for i, step in enumerate(steps):
+        if isinstance(step, tuple):
+            nodes.append(node(step[0], [value, step[1]], [f"v{i}"], name=f"/layer.{i}/{step[0]}"))
+            value = f"v{i}"
+        else:
+            nodes.append(step)
+    nodes.append(node("Tanh", [value], ["y"]))
+    return make_model(nodes, [declare("x", list(shape))], [declare("y", list(shape))], weights)
+
+
+def test_inspect_gives_a_reason_for_each_tensor(onnxfit, rng):
+    weights = {
+        "mean": floats(rng, 4),
+        "w": floats(rng, 4, 4),
+        "b": floats(rng, 4),
+        "eps": np.float32([1e-5]),
+        "mask": np.triu(np.full((8, 4), -1e9, np.float32), 1),
+        "cosines": np.cos(np.arange(8)[:, None] * [1, 0.3, 0.1, 0.01]).astype(np.float32),
+        "spare": floats(rng, 4),
+    }
+    steps = [("Sub", "mean"), ("MatMul", "w"), ("Add", "b"), ("Add", "eps"), ("Add", "mask"), ("Mul", "cosines")]
+    steps += [node("Constant", [], ["held"], value=numpy_helper.from_array(floats(rng, 4, 4))), ("MatMul", "held")]
+    model = chain(steps, weights, ("n", 8, 4))
+    report = onnxfit.inspect(model)
+    assert {tensor["name"]: (tensor["trainable"], tensor["reason"]) for tensor in report["tensors"]} == {
+        "mean": (False, "input normalisation"),
+        "w": (True, "weight of MatMul"),
+        "b": (True, "bias of a layer"),
+        "eps": (False, "scalar"),
+        "mask": (False, "mask"),
+        "cosines": (False, "rotary or sinusoidal table"),
+        "spare": (False, "unused"),
+        "held": (True, "weight of MatMul"),
+    }
+    assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": "[n,8,4]"}]
+    assert report["trainable_parameters"] == 36
+    assert "Would train: 36 parameters" in onnxfit("inspect", onnxfit.model_file(model))
+
+    def moved(**options):
+        gradients = onnxfit.gradients(model, {"x": floats(rng, 2, 8, 4)}, loss="output:y", **options)
+        return {name for name, gradient in gradients.items() if gradient.any()}
+
+    assert moved() == moved(train="*") == {"w", "b", "held"}
+    assert moved(train=["mean", "b"]) == {"mean", "b"}
+
+
+def test_a_transposed_copy_stays_tied(onnxfit, rng):
+    table = floats(rng, 7, 4)
+    inputs, outputs = [declare("input_ids", ["n", 5], np.int64)], [declare("y", ["n", 5, 7])]
+    lookup = node("Gather", ["table", "input_ids"], ["h"])
+    nodes = [lookup, node("MatMul", ["h", "onnx::MatMul_9"], ["y"])]
+    twice = make_model(nodes, inputs, outputs, {"table": table, "onnx::MatMul_9": table.T})
+    nodes = [lookup, node("Transpose", ["table"], ["t"]), node("MatMul", ["h", "t"], ["y"])]
+    once = make_model(nodes, inputs, outputs, {"table": table})
+    data = {"input_ids": rng.integers(7, size=(6, 5))}
+    tuned, expected = (weights_of(onnxfit.train(m, data, loss="next-token", lr=0.1, steps=3)) for m in (twice, once))
+    np.testing.assert_allclose(tuned["table"], expected["table"], atol=1e-6)
+    np.testing.assert_array_equal(tuned["onnx::MatMul_9"], tuned["table"].T)
+
+
+@pytest.mark.parametrize(
+    ("second", "is_trivial", "trains_apart"),
+    [
+        ("b.bias", False, True),
+        ("onnx::Add_7", True, True),
+        ("onnx::Add_7", False, False),
+        ("a.bias", True, True),
+        ("a.bias", False, False),
+    ],
+)
+def test_merged_parameters_train_apart_and_shared_ones_do_not(onnxfit, rng, second, is_trivial, trains_apart):
+    weights = {"w": floats(rng, 4, 4), "a.bias": np.zeros(4, np.float32) if is_trivial else floats(rng, 4)}
+    steps = [] if second == "a.bias" else [node("Identity", ["a.bias"], [second])]
+    model = chain([*steps, ("MatMul", "w"), ("Add", "a.bias"), ("MatMul", "w"), ("Add", second)], weights)
+    tuned = onnxfit.train(model, classified(rng), loss="output:y", optimizer="sgd", lr=0.1)
+    onnx.checker.check_model(tuned, full_check=True)
+    biases = {tuple(value) for value in weights_of(tuned).values() if value.ndim == 1}
+    assert len(biases) == (2 if trains_apart else 1)
+    assert tuple(weights["a.bias"]) not in biases
+
+
+def test_globs_reach_an_anonymous_weight_by_its_nodes_path(onnxfit, rng):
+    weights = {"onnx::MatMul_1": floats(rng, 4, 4), "onnx::MatMul_2": floats(rng, 4, 4)}
+    model = chain([("MatMul", name) for name in weights], weights)
+    gradients = onnxfit.gradients(model, classified(rng), loss="output:y", freeze="*layer.0*")
+    assert [gradients[name].any() for name in weights] == [False, True]
+
+
+def test_float16_trains_in_float32(onnxfit):
+    inputs, outputs = [declare("x", ["n", 2], np.float16)], [declare("y", ["n"], np.float16)]
+    model = make_model([node("MatMul", ["x", "w"], ["y"])], inputs, outputs, {"w": np.float16([1, 2])})
+    # One step alone would be rounded away.
+    tuned = onnxfit.train(model, {"x": np.ones((1, 2))}, loss="output:y", optimizer="sgd", lr=2**-14, steps=256)
+    assert weights_of(tuned)["w"].dtype == np.float16
+    assert weights_of(tuned)["w"].tolist() == [1 - 2**-6, 2 - 2**-6]
+
+
+def test_external_data_is_read_and_written(onnxfit, rng, tmp_path):
+    model, data = linear(rng), classified(rng)
+    expected = onnxfit.train(model, data, loss="cross-entropy", freeze="b")
+    onnx.save(model, tmp_path / "split.onnx", save_as_external_data=True, size_threshold=0, location="split.bin")
+    (tmp_path / "elsewhere").mkdir()
+    out = tmp_path / "elsewhere/tuned.onnx"
+    tuned = onnxfit.train(tmp_path / "split.onnx", data, loss="cross-entropy", freeze="b", out=out)
+    assert sorted(path.name for path in out.parent.iterdir()) == ["tuned.onnx", "tuned.onnx.data"]
+    np.testing.assert_array_equal(run_onnxruntime(tuned, data)["y"], run_onnxruntime(expected, data)["y"])

@@ -1,0 +1,203 @@
+// Every gradient rule against central differences, in float64 on the oracle.
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "autodiff/gradients.h"
+#include "ir/composites.h"
+#include "reference/oracle.h"
+#include "support.h"
+
+namespace onnxfit::test {
+namespace {
+
+/// Draws float64 Inputs for a case.
+struct Inputs {
+  TestGraph& t;
+
+  Value operator()(const Shape& shape = {2, 3}) const { return t.in(shape, DType::F64); }
+  Value positive() const { return square((*this)()) + 0.5; }
+  Value indices(const Ints& values) const { return constant(t.graph, values); }
+};
+
+struct Case {
+  std::string name;
+  std::function<Value(Inputs)> build;
+};
+
+Value convolve(Op op, Value a, Value b, const Shape& result) {
+  return apply(op, {a, b}, {{"strides", Ints{2, 1}}, {"dilations", Ints{1, 2}}, {"padding", Ints{1, 0}}, {"groups", 2}},
+               {{DType::F64, result}});
+}
+
+Value pool(Op op, Value x) {
+  return apply(op, {x}, {{"strides", Ints{2}}, {"dilations", Ints{1}}, {"padding", Ints{1}}, {"window", Ints{3}}},
+               {{DType::F64, {2, 2, 3}}});
+}
+
+Value attend(Inputs in, bool masksARow) {
+  Value bias = in({1, 2, 3, 4});
+  if (masksARow) bias = select(equal(iota(in.t.graph, {1, 1, 3, 1}, 2), 1.0), -INFINITY, bias);
+  const Values operands = {in({1, 2, 3, 2}), in({1, 2, 4, 2}), in({1, 2, 4, 3}), bias};
+  return apply(Op::Attention, operands, {{"scale", 0.7}, {"guarded", masksARow ? 1 : 0}});
+}
+
+std::vector<Case> cases() {
+  const Shape x = {2, 4, 4, 4};
+  const Shape w = {2, 2, 3, 2};
+  const Shape y = {2, 2, 2, 2};
+  std::vector<Case> all = {
+      {"constant_power", [](Inputs in) { return pow(in(), 3.0) + pow(in(), 0.0) + pow(in.positive(), -0.5); }},
+      {"bounds", [](Inputs in) { return minimum(maximum(in(), -0.3), 0.4); }},
+      {"select", [](Inputs in) { return select(less(in(), 0.0), in(), in()); }},
+      {"softplus", [](Inputs in) { return softplus(in() * 3.0); }},
+      {"gelu", [](Inputs in) { return gelu(in(), false) + gelu(in(), true); }},
+      {"views",
+       [](Inputs in) {
+         return broadcast(transpose(reshape(in({6}), {2, 1, 3}), {2, 0, 1}), {3, 2, 4});
+       }},
+      {"slice",
+       [](Inputs in) {
+         return apply(Op::Copy, {slice(in({4, 5}), {3, 1}, {-1, 2}, {3, 2})});
+       }},
+      {"pad",
+       [](Inputs in) {
+         return pad(in(), {1, 0}, {2, 1}, {5, 4});
+       }},
+      {"concat",
+       [](Inputs in) {
+         return concat({in({2, 1}), in({2, 0}), in()}, 1);
+       }},
+      {"gather",
+       [](Inputs in) {
+         return gather(in({2, 3, 2}), in.indices({2, 0, 2, 9}), 1);
+       }},
+      {"scatter_add",
+       [](Inputs in) {
+         return scatterAdd(in({3, 2}), in.indices({1, 1, -4}), in({3, 2}), 0);
+       }},
+      {"product_with_zero",
+       [](Inputs in) {
+         return reduce(Op::ReduceProd, in() * cast(in.indices({1, 0, 1}), DType::F64) + in({1}) * 0.0, {1});
+       }},
+      {"cum_sum", [](Inputs in) { return cumSum(in(), 1); }},
+      {"matmul",
+       [](Inputs in) {
+         return matmul(matmul(in({2, 1, 3, 2}), in({2, 2, 4})), in({4, 2}));
+       }},
+      {"conv", [=](Inputs in) { return convolve(Op::Conv, in(x), in(w), y); }},
+      {"conv_input_grad", [=](Inputs in) { return convolve(Op::ConvInputGrad, in(y), in(w), x); }},
+      {"conv_weight_grad", [=](Inputs in) { return convolve(Op::ConvWeightGrad, in(x), in(y), w); }},
+      {"max_pool",
+       [](Inputs in) {
+         return pool(Op::MaxPool, in({2, 2, 6}));
+       }},
+      {"sum_pool",
+       [](Inputs in) {
+         return pool(Op::SumPool, in({2, 2, 6}));
+       }},
+      {"softmax",
+       [](Inputs in) {
+         return softmax(in({2, 3, 2}), 1) + logSoftmax(in({2, 3, 2}), 1);
+       }},
+      {"cross_entropy",
+       [](Inputs in) {
+         return crossEntropy(in({3, 4}), in.indices({2, -100, 0}));
+       }},
+      {"layer_norm",
+       [](Inputs in) {
+         return layerNorm(in({2, 2, 5}), in({5}), in({5}), 2, 1e-3);
+       }},
+      {"batch_norm",
+       [](Inputs in) {
+         return apply(Op::BatchNorm, {in({3, 2, 2}), in({1, 2, 1}), in({1, 2, 1})}, {{"epsilon", 1e-3}});
+       }},
+      {"attention", [](Inputs in) { return attend(in, false); }},
+      {"guarded_attention", [](Inputs in) { return attend(in, true); }},
+  };
+  using enum Op;
+  const auto addEach = [&](std::initializer_list<Op> ops, const std::function<Value(Op, Inputs)>& build) {
+    for (const Op op : ops) all.push_back({std::string(nameOf(op)), std::bind_front(build, op)});
+  };
+  addEach({Neg, Abs, Exp, Tanh, Sigmoid, Erf, Sin, Cos, Floor, Round},
+          [](Op op, Inputs in) { return apply(op, {in()}); });
+  addEach({Log, Log1p, Sqrt}, [](Op op, Inputs in) { return apply(op, {in.positive()}); });
+  addEach({Add, Sub, Mul, Max, Min}, [](Op op, Inputs in) { return elementwise(op, in(), in({3})); });
+  addEach({Div, Rem}, [](Op op, Inputs in) { return elementwise(op, in() * 3.0, in.positive()); });
+  addEach({Pow}, [](Op op, Inputs in) { return elementwise(op, in.positive(), in()); });
+  addEach({ReduceSum, ReduceMax, ReduceMin, ReduceProd}, [](Op op, Inputs in) {
+    return reduce(op, in({2, 3, 2}), {0, 2});
+  });
+  return all;
+}
+
+class Gradient : public testing::TestWithParam<Case> {};
+
+TEST_P(Gradient, MatchesCentralDifferences) {
+  TestGraph t;
+  const Value y = GetParam().build({t});
+  Values inputs;
+  for (const Node* node : t.graph.nodes()) {
+    if (node->op == Op::Input) inputs.push_back(node->result());
+  }
+  Random random(1);
+  const Value loss = total(y * constant(t.graph, randomTensor(random, y.type())));
+  const Values slopes = gradients(loss, inputs);
+
+  NamedTensors leaves = randomLeaves(t.graph);
+  const auto valueOf = [&](Value value) {
+    return reference::Evaluator([&](const Node& leaf) { return leaves.at(leaf.attributes.text("name")); })(value);
+  };
+  constexpr double kStep = 1e-6;
+  for (size_t which = 0; which < inputs.size(); ++which) {
+    const std::vector<double> slope = (slopes[which] ? valueOf(slopes[which]) : Tensor(inputs[which].type())).reals();
+    Tensor& x = leaves.at(inputs[which].node().attributes.text("name"));
+    for (int64_t i = 0; i < x.size(); ++i) {
+      const double at = x.real(i);
+      const auto lossAt = [&](double moved) {
+        x.setReal(i, moved);
+        return valueOf(loss).real(0);
+      };
+      const double difference = (lossAt(at + kStep) - lossAt(at - kStep)) / (2 * kStep);
+      x.setReal(i, at);
+      ASSERT_NEAR(slope[i], difference, 1e-7 * (1 + std::abs(difference))) << "input " << which << " at " << i;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Rules, Gradient, testing::ValuesIn(cases()), [](const auto& info) { return info.param.name; });
+
+// A round trip through float32 is too coarse for differences, and its slope is plainly 1.
+TEST(CastGradient, ComesBackInTheOperandsDType) {
+  TestGraph t;
+  const Value x = t.in({2}, DType::F64);
+  t.out(gradients(total(cast(x, DType::F32) * 3.0), {x})[0]);
+  EXPECT_EQ(reference::run(t.graph, randomLeaves(t.graph)).at("y0"), Tensor::ofReals({DType::F64, {2}}, {3, 3}));
+}
+
+TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
+  using enum Op;
+  std::set<Op> seen = {Cast,
+                       // These have no float operand or no float result.
+                       State, And, Or, Xor, LessEqual, CheckIndex, ArgMax, Random,
+                       // These appear only after autodiff.
+                       GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
+                       Fused};
+  for (const Case& each : cases()) {
+    TestGraph t;
+    each.build({t});
+    for (const Node* node : t.graph.nodes()) seen.insert(node->op);
+  }
+  for (int op = 0; op < kOpCount; ++op) EXPECT_TRUE(seen.contains(static_cast<Op>(op))) << nameOf(static_cast<Op>(op));
+}
+
+TEST(Gradients, AddNoWorkForWhatIsNotAskedFor) {
+  TestGraph t;
+  const Value x = t.in({2, 3});
+  const Value w = t.in({3, 4});
+  gradients(total(matmul(x, w)), {w});
+  EXPECT_EQ(countNodes(t.graph, Op::MatMul), 2);
+}
+
+}  // namespace
+}  // namespace onnxfit::test

@@ -1,0 +1,51 @@
+"""Runs clang-tidy on every source, in parallel, and skips those that passed before and have not changed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "onnxfit/tidy"
+
+
+def fingerprint(entry: dict[str, str]) -> str:
+    """A hash of the checks, the flags, and the source with all that it includes, wherever the checkout lies."""
+    command = shlex.split(entry["command"])
+    command = [*command[: command.index("-o")], "-E", "-C", entry["file"]]
+    text = subprocess.run(command, cwd=entry["directory"], capture_output=True, check=True).stdout
+    flags = " ".join(flag for flag in command if flag != "-Werror")
+    everything = (ROOT / ".clang-tidy").read_bytes() + flags.encode() + text
+    return hashlib.sha256(everything.replace(bytes(ROOT), b"")).hexdigest()
+
+
+def passes(entry: dict[str, str]) -> bool:
+    stamp = PASSED / fingerprint(entry)
+    if stamp.exists():
+        return True
+    command = ["clang-tidy-14", "--quiet", "-p", str(ROOT / "build"), "--extra-arg=-Wno-error", entry["file"]]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        print(done.stdout or done.stderr, flush=True)
+        return False
+    stamp.touch()
+    return True
+
+
+def main() -> int:
+    PASSED.mkdir(parents=True, exist_ok=True)
+    entries = json.loads((ROOT / "build/compile_commands.json").read_text())
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(passes, entries))
+    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
