@@ -23,6 +23,9 @@ class OnnxNode {
   /// The version of the node's own domain.
   int64_t opset() const;
 
+  /// The same node on other inputs, for an operator that is defined through another one.
+  OnnxNode withInputs(Values inputs) const { return {importer_, scope_, record_, std::move(inputs)}; }
+
   bool hasInput(size_t position) const { return position < inputs_.size() && inputs_[position]; }
   Value input(size_t position) const;
   /// A scalar of the first input's dtype stands in for an absent input.
