@@ -1,5 +1,6 @@
 #include "ir/composites.h"
 #include "onnx/operators/families.h"
+#include "onnx/operators/formulas.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -11,6 +12,57 @@ Value softplusOperator(const OnnxNode& node) { return softplus(node.input(0)); }
 Value leakyRelu(const OnnxNode& node) {
   const Value x = node.input(0);
   return select(less(0.0, x), x, node.real("alpha", 0.01F) * x);
+}
+
+Value parametricRelu(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return select(less(0.0, x), x, broadcast(node.input(1), x.shape()) * x);
+}
+
+/// x where it is positive, and alpha (e^(x / width) - 1) elsewhere.
+Value exponentialUnit(Value x, double alpha, double width) {
+  const Value positive = less(0.0, x);
+  const Value exponent = select(positive, 0.0, x) / width;
+  // This form of e^t - 1 does not cancel near zero.
+  return select(positive, x, alpha * tanh(0.5 * exponent) * (exp(exponent) + 1.0));
+}
+
+Value elu(const OnnxNode& node) { return exponentialUnit(node.input(0), node.real("alpha", 1), 1); }
+
+Value celu(const OnnxNode& node) {
+  const double alpha = node.real("alpha", 1);
+  if (alpha == 0) reject("alpha must not be 0");
+  return exponentialUnit(node.input(0), alpha, alpha);
+}
+
+Value selu(const OnnxNode& node) {
+  return node.real("gamma", 1.05070102F) * exponentialUnit(node.input(0), node.real("alpha", 1.67326319F), 1);
+}
+
+Value hardSigmoid(const OnnxNode& node) {
+  return clamp(node.real("alpha", 0.2F) * node.input(0) + node.real("beta", 0.5), 0, 1);
+}
+
+Value hardSwish(const OnnxNode& node) { return node.input(0) * clamp(node.input(0) / 6.0 + 0.5, 0, 1); }
+Value mish(const OnnxNode& node) { return node.input(0) * tanh(softplus(node.input(0))); }
+Value softsign(const OnnxNode& node) { return node.input(0) / (1.0 + abs(node.input(0))); }
+Value swish(const OnnxNode& node) { return node.input(0) * sigmoid(node.real("alpha", 1) * node.input(0)); }
+
+Value thresholdedRelu(const OnnxNode& node) {
+  return select(lessEqual(node.input(0), node.real("alpha", 1)), 0.0, node.input(0));
+}
+
+Value shrink(const OnnxNode& node) {
+  // The attributes may be fractions even when the input holds integers.
+  const DType dtype = node.input(0).dtype();
+  const Value x = cast(node.input(0), isFloat(dtype) ? dtype : DType::F64);
+  const double threshold = node.real("lambd", 0.5);
+  const double bias = node.real("bias", 0);
+  return cast(select(less(x, -threshold), x + bias, select(less(threshold, x), x - bias, 0.0)), dtype);
+}
+
+Value hardmax(Value x, int64_t axis) {
+  return cast(equal(iota(x.graph(), x.shape(), axis), argMax(x, axis)), x.dtype());
 }
 
 // Until opset 13, the softmax family worked on all the axes from `axis` on, taken together.
@@ -40,13 +92,25 @@ Values dropout(const OnnxNode& node) {
 
 Operators activationOperators() {
   return {
+      {"Celu", celu},
       {"Dropout", dropout, "p-"},
+      {"Elu", elu},
       {"Gelu", geluOperator},
+      {"HardSigmoid", hardSigmoid},
+      {"HardSwish", hardSwish},
+      {"Hardmax", alongAxis<hardmax>, "-"},
       {"LeakyRelu", leakyRelu},
       {"LogSoftmax", alongAxis<logSoftmax>},
+      {"Mish", mish},
+      {"PRelu", parametricRelu, "dw"},
       {"Relu", relu},
+      {"Selu", selu},
+      {"Shrink", shrink},
       {"Softmax", alongAxis<softmax>},
       {"Softplus", softplusOperator},
+      {"Softsign", softsign},
+      {"Swish", swish},
+      {"ThresholdedRelu", thresholdedRelu},
   };
 }
 

@@ -11,13 +11,19 @@ const Operators& allOperators() {
              activationOperators,
              arithmeticOperators,
              convolutionOperators,
+             einsumOperators,
              generatorOperators,
              indexingOperators,
              linearOperators,
              logicOperators,
+             lossOperators,
              normalizationOperators,
+             quantizationOperators,
+             randomOperators,
              reductionOperators,
              shapeOperators,
+             signalOperators,
+             trigonometryOperators,
          }) {
       std::ranges::copy(family(), back_inserter(all));
     }

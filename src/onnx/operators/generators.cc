@@ -42,13 +42,21 @@ Value shapeOperator(const OnnxNode& node) {
 
 Value sizeOperator(const OnnxNode& node) { return reshape(constant(node.graph(), Ints{node.input(0).size()}), {}); }
 
+Value eyeLike(const OnnxNode& node) {
+  const Shape& shape = node.input(0).shape();
+  if (shape.size() != 2) reject("the input must be a matrix, but is {}", toString(shape));
+  const Value diagonal = iota(node.graph(), shape, 1) - iota(node.graph(), shape, 0);
+  const DType dtype = node.has("dtype") ? computeType(node.dtype("dtype")) : node.input(0).dtype();
+  return cast(equal(diagonal, static_cast<double>(node.integer("k", 0))), dtype);
+}
+
 }  // namespace
 
 Operators generatorOperators() {
   return {
       {"Constant", constantOperator, "-"}, {"ConstantOfShape", constantOfShape, "-"},
-      {"Range", rangeOperator, "-"},       {"Shape", shapeOperator, "-"},
-      {"Size", sizeOperator, "-"},
+      {"EyeLike", eyeLike, "-"},           {"Range", rangeOperator, "-"},
+      {"Shape", shapeOperator, "-"},       {"Size", sizeOperator, "-"},
   };
 }
 

@@ -23,10 +23,46 @@ Value gemm(const OnnxNode& node) {
   return node.hasInput(2) && node.real("beta", 1) != 0 ? product + scaled(node.input(2), "beta") : product;
 }
 
+/// Exchanges the first slice along `axis` with the one that `index` names, in each matrix.
+Value swapWithFirst(Value matrices, int64_t axis, Value index) {
+  const Value position = iota(matrices.graph(), matrices.shape(), axis);
+  const Value isChosen = equal(position, index);
+  const Value chosen = sum(select(isChosen, matrices, 0.0), {axis});
+  return select(equal(position, 0.0), chosen, select(isChosen, sliceAxis(matrices, axis, 0, 1), matrices));
+}
+
+// Gaussian elimination. With complete pivoting a pivot is zero only if all that is left is, which keeps the gradient
+// right at singular matrices.
+Value determinant(const OnnxNode& node) {
+  constexpr int64_t kLargest = 512;  // Every row adds its own nodes to the graph.
+  const Value x = node.input(0);
+  if (x.rank() < 2 || x.dim(-1) != x.dim(-2) || x.dim(-1) > kLargest) {
+    reject("it needs square matrices of at most {} rows, but got {}", kLargest, toString(x.shape()));
+  }
+  const Shape batch = sublist(x.shape(), 0, x.rank() - 2);
+  Value rest = reshape(x, {elementCount(batch), x.dim(-1), x.dim(-1)});
+  Value product = full(node.graph(), {x.dtype(), {rest.dim(0), 1, 1}}, 1);
+  for (int64_t size = x.dim(-1); size > 0; --size) {
+    const Value largest = unsqueeze(argMax(flatten(abs(rest), 1), 1), 2);
+    const Value row = largest / static_cast<double>(size);
+    const Value column = largest - row * static_cast<double>(size);
+    rest = swapWithFirst(swapWithFirst(rest, 1, row), 2, column);
+    const auto block = [&](int64_t top, int64_t left) {
+      return sliceAxis(sliceAxis(rest, 1, top, top == 0 ? 1 : size - 1), 2, left, left == 0 ? 1 : size - 1);
+    };
+    const Value pivot = block(0, 0);
+    const Value isEven = equal(equal(row, 0.0), equal(column, 0.0));
+    product = product * select(isEven, pivot, -pivot);
+    if (size > 1) rest = block(1, 1) - block(1, 0) / select(equal(pivot, 0.0), 1.0, pivot) * block(0, 1);
+  }
+  return reshape(product, batch);
+}
+
 }  // namespace
 
 Operators linearOperators() {
   return {
+      {"Det", determinant},
       {"Gemm", gemm, "w"},
       {"MatMul", matMul, "w"},
   };

@@ -30,11 +30,30 @@ Value convert(const OnnxNode& node) {
 
 Value convertLike(const OnnxNode& node) { return cast(node.input(0), node.input(1).dtype()); }
 
+Value bitwiseNot(const OnnxNode& node) {
+  return elementwise(Op::Xor, node.input(0), constant(node.graph(), Tensor::ofInts({node.input(0).dtype(), {}}, {-1})));
+}
+
+// A shift by the whole width or more wraps the factor to 0, and both x * 0 and x / 0 are 0.
+Value bitShift(const OnnxNode& node) {
+  const Value x = node.input(0);
+  if (!isUnsignedInteger(x.dtype())) reject("it needs unsigned integers, but got {}", nameOf(x.dtype()));
+  const std::string direction = node.text("direction", "");
+  if (direction != "LEFT" && direction != "RIGHT") reject("the direction \"{}\" is not LEFT or RIGHT", direction);
+  const Value factor = elementwise(Op::Pow, 2.0, node.input(1));
+  return direction == "LEFT" ? x * factor : x / factor;
+}
+
 }  // namespace
 
 Operators logicOperators() {
   return {
       {"And", binary<Op::And>, "-"},
+      {"BitShift", bitShift, "-"},
+      {"BitwiseAnd", binary<Op::And>, "-"},
+      {"BitwiseNot", bitwiseNot, "-"},
+      {"BitwiseOr", binary<Op::Or>, "-"},
+      {"BitwiseXor", binary<Op::Xor>, "-"},
       {"Cast", convert, "p"},
       {"CastLike", convertLike, "p-"},
       {"Equal", binary<Op::Equal>, "-"},

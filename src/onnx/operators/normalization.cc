@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "ir/composites.h"
 #include "onnx/operators/families.h"
+#include "onnx/operators/formulas.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -28,15 +31,16 @@ bool usesBatchStatistics(const OnnxNode& node) {
 }
 
 Values batchNormalization(const OnnxNode& node) {
-  if (!node.flag("spatial", true)) reject("spatial=0 is not supported");
-  const Value x = node.input(0);
+  // Without `spatial`, every element of an example is a channel of its own. A vector has one channel.
+  const Shape& shape = node.input(0).shape();
+  const Value x = node.flag("spatial", true) && shape.size() > 1 ? node.input(0) : flatten(node.input(0), 1);
   const auto perChannel = [&](size_t position) {
     return reshape(cast(node.input(position), x.dtype()), joined({1, x.dim(1)}, Shape(x.rank() - 2, 1)));
   };
   const double epsilon = node.real("epsilon", 1e-5F);
   if (!usesBatchStatistics(node)) {
     const Value y = (x - perChannel(3)) * (perChannel(1) / sqrt(perChannel(4) + epsilon)) + perChannel(2);
-    return {y, node.input(3), node.input(4)};
+    return {reshape(y, shape), node.input(3), node.input(4)};
   }
 
   const Node& norm = node.graph().add(Op::BatchNorm, {x, perChannel(1), perChannel(2)}, {{"epsilon", epsilon}});
@@ -48,17 +52,90 @@ Values batchNormalization(const OnnxNode& node) {
     node.updateStatistic(node.input(4), norm.result(2) * (count / (count - 1)), momentum);
   }
   const auto running = [&](size_t position, Value sample) {
-    return reshape(momentum * perChannel(position) + (1 - momentum) * sample, {x.dim(1)});
+    const Value stored = node.input(position);
+    return cast(reshape(momentum * perChannel(position) + (1 - momentum) * sample, stored.shape()), stored.dtype());
   };
-  return {norm.result(0), running(3, norm.result(1)), running(4, norm.result(2))};
+  // The composite's own statistics have no gradient. These are computed only if something reads them.
+  const Value centre = mean(x, batchNormAxes(x));
+  return {reshape(norm.result(0), shape), running(3, centre), running(4, mean(square(x - centre), batchNormAxes(x)))};
+}
+
+// The second result is an output of ONNX Runtime's SimplifiedLayerNormalization only.
+Values rmsNormalization(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const Value scale = broadcast(node.input(1), x.shape());
+  const Value inverseRoot = 1.0 / sqrt(mean(square(x), range(node.axis(-1), x.rank())) + node.real("epsilon", 1e-5F));
+  return {cast(x * inverseRoot, scale.dtype()) * scale, inverseRoot};
+}
+
+/// Normalises each group of channels of each example. Scale and bias have `factors` numbers each.
+Value normalizeGroups(const OnnxNode& node, int64_t groups, int64_t factors) {
+  const Value x = node.input(0);
+  if (groups < 1 || x.dim(1) % groups != 0) reject("{} channels do not make {} equal groups", x.dim(1), groups);
+  const auto split = [&](Value whole, int64_t parts) {
+    return reshape(whole, {x.dim(0), parts, elementCount(x.shape(), 1, x.rank()) / std::max<int64_t>(parts, 1)});
+  };
+  const auto factor = [&](size_t position) {
+    const Value given = node.input(position);
+    if (given.size() != factors) reject("input {} must have {} numbers, but has {}", position, factors, given.size());
+    return reshape(given, {factors, 1});
+  };
+  const auto number = [&](double value) { return full(node.graph(), {x.dtype(), {}}, value); };
+  const Value normal = layerNorm(split(x, groups), number(1), number(0), 2, node.real("epsilon", 1e-5F));
+  return reshape(split(normal, factors) * factor(1) + factor(2), x.shape());
+}
+
+Value instanceNormalization(const OnnxNode& node) {
+  return normalizeGroups(node, node.input(0).dim(1), node.input(0).dim(1));
+}
+
+// Until opset 21, a whole group shared one scale and one bias.
+Value groupNormalization(const OnnxNode& node) {
+  const int64_t groups = node.integer("num_groups");
+  return normalizeGroups(node, groups, node.opset() < 21 ? groups : node.input(0).dim(1));
+}
+
+Value lpNormalization(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t p = node.integer("p", 2);
+  if (p != 1 && p != 2) reject("p must be 1 or 2, but is {}", p);
+  const Value norm = (p == 1 ? manhattanNorm : euclideanNorm)(x, {node.axis(-1)});
+  const Value isZero = equal(norm, 0.0);
+  return select(isZero, 0.0, x / select(isZero, 1.0, norm));
+}
+
+Value meanVarianceNormalization(const OnnxNode& node) {
+  const Value x = node.input(0);
+  Ints axes = wrapAxes(node.ints("axes", {0, 2, 3}), x.rank());
+  if (axes.empty()) axes = range(0, x.rank());
+  const Value centred = x - mean(x, axes);
+  return centred / (normRoot(mean(square(centred), axes)) + 1e-9);
+}
+
+Value localResponseNormalization(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t size = node.integer("size");
+  if (size < 1) reject("the size must be positive, but is {}", size);
+  const int64_t channels = x.dim(1);
+  const int64_t before = std::min((size - 1) / 2, channels);
+  const int64_t reach = before + std::min(size / 2, channels);
+  const Value squares = pad(square(x), replaced(Ints(x.rank(), 0), 1, before), Ints(x.rank(), 1),
+                            replaced(x.shape(), 1, channels + reach));
+  Value sums = sliceAxis(squares, 1, 0, channels);
+  for (int64_t start = 1; start <= reach; ++start) sums = sums + sliceAxis(squares, 1, start, channels);
+  const double weight = node.real("alpha", 1e-4F) / static_cast<double>(size);
+  return x * pow(node.real("bias", 1) + weight * sums, -node.real("beta", 0.75));
 }
 
 }  // namespace
 
 Operators normalizationOperators() {
   return {
-      {"BatchNormalization", batchNormalization, "dwwss"},
-      {"LayerNormalization", layerNormalization, "dw"},
+      {"BatchNormalization", batchNormalization, "dwwss"},      {"GroupNormalization", groupNormalization, "dw"},
+      {"InstanceNormalization", instanceNormalization, "dw"},   {"LRN", localResponseNormalization},
+      {"LayerNormalization", layerNormalization, "dw"},         {"LpNormalization", lpNormalization},
+      {"MeanVarianceNormalization", meanVarianceNormalization}, {"RMSNormalization", rmsNormalization, "dw"},
+      {"SimplifiedLayerNormalization", rmsNormalization, "dw"},
   };
 }
 

@@ -1,4 +1,8 @@
+#include <algorithm>
+#include <limits>
+
 #include "onnx/operators/families.h"
+#include "onnx/operators/formulas.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -16,6 +20,8 @@ template <Value (*kReduce)(Value, const Ints&)>
 Value reduction(const OnnxNode& node) {
   const Value x = node.input(0);
   Ints axes = wrapAxes(node.intsOrInput("axes", 1).value_or(Ints()), x.rank());
+  std::ranges::sort(axes);
+  axes.erase(std::unique(axes.begin(), axes.end()), axes.end());
   if (axes.empty() && !node.flag("noop_with_empty_axes")) axes = range(0, x.rank());
   return dropAxesUnlessKept(node, kReduce(x, axes), axes);
 }
@@ -25,11 +31,20 @@ Value primitive(Value x, const Ints& axes) {
   return reduce(kOp, x, axes);
 }
 
-// The norm's slope at zero is taken as zero, as in PyTorch, instead of 0/0.
-Value euclideanNorm(Value x, const Ints& axes) {
-  const Value squares = sum(square(isFloat(x.dtype()) ? x : cast(x, DType::F64)), axes);
-  const Value isZero = equal(squares, 0.0);
-  return cast(select(isZero, 0.0, sqrt(select(isZero, 1.0, squares))), x.dtype());
+/// Integers are reduced as doubles, and the result is truncated.
+template <Value (*kReduce)(Value, const Ints&)>
+Value inFloats(Value x, const Ints& axes) {
+  return cast(kReduce(isFloat(x.dtype()) ? x : cast(x, DType::F64), axes), x.dtype());
+}
+
+Value sumOfSquares(Value x, const Ints& axes) { return sum(square(x), axes); }
+Value logSum(Value x, const Ints& axes) { return log(sum(x, axes)); }
+
+// Any shift near the maximum prevents overflow, and a rounded one has no gradient to compute.
+Value logSumExp(Value x, const Ints& axes) {
+  const Value largest = nearestInteger(reduce(Op::ReduceMax, x, axes));
+  const Value shift = select(less(abs(largest), std::numeric_limits<double>::infinity()), largest, 0.0);
+  return shift + logSum(exp(x - shift), axes);
 }
 
 template <bool kLargest>
@@ -44,14 +59,24 @@ Value argExtremum(const OnnxNode& node) {
   return dropAxesUnlessKept(node, index, {axis});
 }
 
-Value cumulativeSum(const OnnxNode& node) {
+/// Moves the elements `distance` places up an axis, with `fill` coming in.
+Value delayed(Value x, int64_t axis, int64_t distance, double fill) {
+  return concat({fullLike(sliceAxis(x, axis, 0, distance), fill), sliceAxis(x, axis, 0, x.dim(axis) - distance)}, axis);
+}
+
+// Each round doubles the span that an element covers. Nothing is divided, so zeros have the right gradient.
+Value cumProd(Value x, int64_t axis) {
+  for (int64_t span = 1; span < x.dim(axis); span *= 2) x = x * delayed(x, axis, span, 1);
+  return x;
+}
+
+template <Value (*kScan)(Value, int64_t), int kNeutral>
+Value cumulative(const OnnxNode& node) {
   Value x = node.input(0);
   const int64_t axis = wrapAxis(node.knownScalar(1).integer(0), x.rank());
   if (node.flag("reverse")) x = reverse(x, axis);
-  if (node.flag("exclusive") && x.dim(axis) > 0) {
-    x = concat({fullLike(sliceAxis(x, axis, 0, 1), 0), sliceAxis(x, axis, 0, x.dim(axis) - 1)}, axis);
-  }
-  return node.flag("reverse") ? reverse(cumSum(x, axis), axis) : cumSum(x, axis);
+  if (node.flag("exclusive") && x.dim(axis) > 0) x = delayed(x, axis, 1, kNeutral);
+  return node.flag("reverse") ? reverse(kScan(x, axis), axis) : kScan(x, axis);
 }
 
 }  // namespace
@@ -60,13 +85,18 @@ Operators reductionOperators() {
   return {
       {"ArgMax", argExtremum<true>, "-"},
       {"ArgMin", argExtremum<false>, "-"},
-      {"CumSum", cumulativeSum, "d-"},
-      {"ReduceL2", reduction<euclideanNorm>, "d-"},
+      {"CumProd", cumulative<cumProd, 1>, "d-"},
+      {"CumSum", cumulative<cumSum, 0>, "d-"},
+      {"ReduceL1", reduction<manhattanNorm>, "d-"},
+      {"ReduceL2", reduction<inFloats<euclideanNorm>>, "d-"},
+      {"ReduceLogSum", reduction<inFloats<logSum>>, "d-"},
+      {"ReduceLogSumExp", reduction<inFloats<logSumExp>>, "d-"},
       {"ReduceMax", reduction<primitive<Op::ReduceMax>>, "d-"},
       {"ReduceMean", reduction<mean>, "d-"},
       {"ReduceMin", reduction<primitive<Op::ReduceMin>>, "d-"},
       {"ReduceProd", reduction<primitive<Op::ReduceProd>>, "d-"},
       {"ReduceSum", reduction<sum>, "d-"},
+      {"ReduceSumSquare", reduction<sumOfSquares>, "d-"},
   };
 }
 
