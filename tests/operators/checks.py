@@ -65,6 +65,10 @@ def with_loss(model, inputs, projections):
     del graph.input[:], graph.output[:], graph.value_info[:]
     stored = inputs | {f"check_projection_{i}": p for i, p in enumerate(projections.values())}
     graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in stored.items())
+    for item in graph.node:
+        # onnxfit takes an Identity of a stored float for a parameter of its own that an exporter merged.
+        if item.op_type == "Identity" and item.input[0] in inputs and is_float(inputs[item.input[0]]):
+            item.op_type = "Sum"
     graph.input.append(declare("check_zero", ["n"], np.float64))
     for i, name in enumerate(projections):
         graph.node.append(node("Cast", [name], [f"check_wide_{i}"], to=TensorProto.DOUBLE))
