@@ -90,6 +90,40 @@ Value productGradient(Value x, const Ints& axes, Value dy) {
   return select(equal(otherZeros, 0.0), dy * reduce(Op::ReduceProd, nonZero, axes) / nonZero, 0.0);
 }
 
+/// An element that a later update replaces has no effect.
+Value overwriteGradient(const Node& node, size_t position, Value dy) {
+  const int64_t axis = node.attributes.integer("axis");
+  const Value indices = node.operands[1];
+  if (position == 0) return scatter(dy, indices, fullLike(node.operands[2], 0), axis, "last");
+  const Value turn = reshape(iota(dy.graph(), {indices.size()}, 0), indices.shape());
+  const Value lastTurn = scatter(full(dy.graph(), {DType::I64, {dy.dim(axis)}}, 0), indices, turn, 0, "last");
+  const Value stays = equal(gather(lastTurn, indices, 0), turn);
+  return select(reshape(stays, joined(indices.shape(), Shape(dy.rank() - axis - 1, 1))), gather(dy, indices, axis),
+                0.0);
+}
+
+/// The rules of the reductions above, over each element of the base and the updates that land on it.
+Value scatterGradient(const Node& node, size_t position, Value dy) {
+  const std::string& combine = node.attributes.text("combine");
+  if (combine == "last") return overwriteGradient(node, position, dy);
+  const int64_t axis = node.attributes.integer("axis");
+  const Value base = node.operands[0];
+  const Value indices = node.operands[1];
+  const Value updates = node.operands[2];
+  const auto atOperand = [&](Value perResult) { return position == 0 ? perResult : gather(perResult, indices, axis); };
+  const auto matches = [&](Value x, Operand other) { return cast(equal(x, other), x.dtype()); };
+  if (combine != "mul") {
+    const Value baseWins = matches(base, node.result());
+    const Value updateWins = matches(updates, gather(node.result(), indices, axis));
+    return (position == 0 ? baseWins : updateWins) * atOperand(dy / scatterAdd(baseWins, indices, updateWins, axis));
+  }
+  const auto nonZero = [&](Value x) { return x + matches(x, 0.0); };
+  const Value self = node.operands[position];
+  const Value zeros = scatterAdd(matches(base, 0.0), indices, matches(updates, 0.0), axis);
+  const Value product = scatter(nonZero(base), indices, nonZero(updates), axis, "mul");
+  return select(equal(atOperand(zeros), matches(self, 0.0)), atOperand(dy * product) / nonZero(self), 0.0);
+}
+
 /// The three convolutions are the partial derivatives of one trilinear form, so each one's gradients are the others.
 Value convolutionGradient(const Node& node, size_t position, Value dResult) {
   const Value a = node.operands[0];
@@ -155,6 +189,7 @@ Value operandGradient(const Node& node, size_t position, const Values& dResults)
     case Op::Concat: return concatGradient(node, position, dy);
     case Op::Gather: return scatterAdd(fullLike(x, 0), in[1], dy, attributes.integer("axis"));
     case Op::ScatterAdd: return position == 0 ? dy : gather(dy, in[1], attributes.integer("axis"));
+    case Op::Scatter: return scatterGradient(node, position, dy);
     case Op::ReduceSum: return broadcast(dy, x.shape());
     case Op::ReduceMax:
     case Op::ReduceMin: return reduceExtremumGradient(x, node.result(), attributes.ints("axes"), dy);

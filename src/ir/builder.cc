@@ -146,6 +146,10 @@ Value scatterAdd(Value base, Value indices, Value updates, int64_t axis) {
   return apply(Op::ScatterAdd, {base, indices, updates}, {{"axis", axis}});
 }
 
+Value scatter(Value base, Value indices, Value updates, int64_t axis, const std::string& combine) {
+  return apply(Op::Scatter, {base, indices, updates}, {{"axis", axis}, {"combine", combine}});
+}
+
 Value wrapIndices(Value indices, int64_t size) {
   if (!isInteger(indices.dtype())) reject("indices must be integers, but are {}", nameOf(indices.dtype()));
   const Value checked =
@@ -166,6 +170,11 @@ Value mean(Value x, const Ints& axes) {
 
 Value total(Value x) { return reshape(sum(x, range(0, x.rank())), {}); }
 Value argMax(Value x, int64_t axis) { return apply(Op::ArgMax, {x}, {{"axis", axis}}); }
+
+Value argSort(Value x, int64_t axis, bool descending) {
+  return apply(Op::ArgSort, {x}, {{"axis", axis}, {"descending", int64_t{descending ? 1 : 0}}});
+}
+
 Value cumSum(Value x, int64_t axis) { return apply(Op::CumSum, {x}, {{"axis", axis}}); }
 
 Value matmul(Value a, Value b) {

@@ -86,6 +86,7 @@ Value concat(const Values& parts, int64_t axis);
 
 Value gather(Value data, Value indices, int64_t axis);
 Value scatterAdd(Value base, Value indices, Value updates, int64_t axis);
+Value scatter(Value base, Value indices, Value updates, int64_t axis, const std::string& combine);
 /// Indices in [-size, size) as int64 indices in [0, size). Any other is an error when the graph runs.
 Value wrapIndices(Value indices, int64_t size);
 
@@ -95,6 +96,7 @@ Value mean(Value x, const Ints& axes);
 /// The sum of all elements, as a scalar.
 Value total(Value x);
 Value argMax(Value x, int64_t axis);
+Value argSort(Value x, int64_t axis, bool descending);
 Value cumSum(Value x, int64_t axis);
 
 /// numpy.matmul for operands of rank 2 and above.

@@ -58,6 +58,8 @@ enum class Op : uint8_t {
   Concat,      ///< {axis}
   Gather,      ///< data, int64 indices {axis}: numpy.take, giving zeros for an index outside [0, size).
   ScatterAdd,  ///< base, indices, updates {axis}: base plus the adjoint of Gather.
+  /// base, indices, updates {axis, combine}: like ScatterAdd, but by "mul", "max" or "min", or keeping the "last".
+  Scatter,
   CheckIndex,  ///< {low, high, noun, optional except}: its int64 operand, or an error unless low <= it < high.
 
   // Along axes. Reduced axes stay, with size 1.
@@ -65,8 +67,9 @@ enum class Op : uint8_t {
   ReduceMax,
   ReduceMin,
   ReduceProd,
-  ArgMax,  ///< {axis}: the first of equal maxima.
-  CumSum,  ///< {axis}
+  ArgMax,   ///< {axis}: the first of equal maxima.
+  ArgSort,  ///< {axis, descending}: the positions in sorted order. Stable, and NaN is the largest.
+  CumSum,   ///< {axis}
 
   MatMul,  ///< [batch..., M, K] x [batch..., K, N]
 

@@ -140,6 +140,12 @@ Types scatterAdd(const Candidate& c) {
   return {c[0].type()};
 }
 
+Types scatter(const Candidate& c) {
+  const std::string& combine = c.attributes.text("combine");
+  c.require(combine == "last" || combine == "mul" || combine == "max" || combine == "min", "a known way to combine");
+  return scatterAdd(c);
+}
+
 Types checkIndex(const Candidate& c) {
   c.require(c[0].dtype() == DType::I64, "int64 indices");
   return {c[0].type()};
@@ -157,6 +163,11 @@ Types reduce(const Candidate& c) {
 Types argMax(const Candidate& c) {
   c.require(c[0].dim(c.axis()) > 0, "something to choose from");
   return {{DType::I64, replaced(c[0].shape(), c.axis(), 1)}};
+}
+
+Types argSort(const Candidate& c) {
+  c.axis();
+  return {{DType::I64, c[0].shape()}};
 }
 
 Types cumSum(const Candidate& c) {
@@ -336,12 +347,14 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::Concat, "concat", kAny, concat},
     {Op::Gather, "gather", 2, gather},
     {Op::ScatterAdd, "scatter_add", 3, scatterAdd},
+    {Op::Scatter, "scatter", 3, scatter},
     {Op::CheckIndex, "check_index", 1, checkIndex},
     {Op::ReduceSum, "reduce_sum", 1, reduce},
     {Op::ReduceMax, "reduce_max", 1, reduce},
     {Op::ReduceMin, "reduce_min", 1, reduce},
     {Op::ReduceProd, "reduce_prod", 1, reduce},
     {Op::ArgMax, "arg_max", 1, argMax},
+    {Op::ArgSort, "arg_sort", 1, argSort},
     {Op::CumSum, "cum_sum", 1, cumSum},
     {Op::MatMul, "matmul", 2, matMul},
     {Op::Conv, "conv", 2, convolution, kDeclared},

@@ -68,11 +68,24 @@ Tensor gather(const Node& node, const Tensor& table, const Tensor& indices) {
   return result;
 }
 
-Tensor scatterAdd(const Node& node, const Tensor& base, const Tensor& indices, const Tensor& updates) {
-  Accumulators sums(base.type(), Op::Add);
-  for (int64_t i = 0; i < base.size(); ++i) sums.add(i, base, i);
-  forEachGathered(node, base, indices, [&](int64_t to, int64_t from) { sums.add(to, updates, from); });
-  return sums.result();
+Tensor scatterBy(Op combine, const Node& node, const Tensors& operands) {
+  const Tensor& base = operands[0];
+  Accumulators results(base.type(), combine);
+  for (int64_t i = 0; i < base.size(); ++i) results.add(i, base, i);
+  forEachGathered(node, base, operands[1], [&](int64_t to, int64_t from) { results.add(to, operands[2], from); });
+  return results.result();
+}
+
+Tensor scatter(const Node& node, const Tensors& operands) {
+  // The other ways to combine are named after their primitives.
+  if (const auto combine = opNamed(node.attributes.text("combine"))) return scatterBy(*combine, node, operands);
+  const Tensor& base = operands[0];
+  Tensor result = base.strided(base.shape(), rowMajorStrides(base.shape()));
+  const int64_t width = byteSize(base.dtype());
+  forEachGathered(node, base, operands[1], [&](int64_t to, int64_t from) {
+    std::memcpy(result.data() + to * width, operands[2].data() + from * width, width);
+  });
+  return result;
 }
 
 }  // namespace
@@ -89,7 +102,8 @@ Tensor evaluateMovement(const Node& node, const Tensors& operands) {
     case Op::Pad: return pad(node, x);
     case Op::Concat: return concat(node, operands);
     case Op::Gather: return gather(node, x, operands[1]);
-    case Op::ScatterAdd: return scatterAdd(node, x, operands[1], operands[2]);
+    case Op::ScatterAdd: return scatterBy(Op::Add, node, operands);
+    case Op::Scatter: return scatter(node, operands);
     default: fail("the oracle cannot evaluate {}", nameOf(node.op));
   }
 }

@@ -46,6 +46,7 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
     case Op::ReduceMin:
     case Op::ReduceProd:
     case Op::ArgMax:
+    case Op::ArgSort:
     case Op::CumSum: return {evaluateAlongAxes(node, operands[0])};
     case Op::MatMul: return {evaluateMatMul(node, operands[0], operands[1])};
     case Op::Conv:

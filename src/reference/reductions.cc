@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -59,6 +60,19 @@ Tensor argMax(const Node& node, const Tensor& x) {
   return result;
 }
 
+Tensor argSort(const Node& node, const Tensor& x) {
+  Tensor result(node.types[0]);
+  const bool descending = node.attributes.integer("descending") != 0;
+  forEachLine(node, x, [&](int64_t /*line*/, int64_t first, int64_t step, int64_t length) {
+    Ints order = range(0, length);
+    std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
+      return isGreater(x, first + (descending ? a : b) * step, first + (descending ? b : a) * step);
+    });
+    for (int64_t i = 0; i < length; ++i) result.setInteger(first + i * step, order[i]);
+  });
+  return result;
+}
+
 Tensor cumSum(const Node& node, const Tensor& x) {
   Tensor sums = x.converted(widened(x.dtype())).strided(x.shape(), rowMajorStrides(x.shape()));
   forEachLine(node, x, [&](int64_t /*line*/, int64_t first, int64_t step, int64_t length) {
@@ -107,6 +121,7 @@ Tensor evaluateAlongAxes(const Node& node, const Tensor& x) {
     case Op::ReduceMin: return reduce(node, x, Op::Min);
     case Op::ReduceProd: return reduce(node, x, Op::Mul);
     case Op::ArgMax: return argMax(node, x);
+    case Op::ArgSort: return argSort(node, x);
     default: return cumSum(node, x);
   }
 }

@@ -1,6 +1,7 @@
-// Reductions and scans along one run of neighbouring axes. Float sums, which fuse, are in elementwise.cc.
+// Reductions, scans and sorts along one run of neighbouring axes. Float sums, which fuse, are in elementwise.cc.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/threads.h"
@@ -61,7 +62,33 @@ void processBlock(const T* x, std::byte* result, int64_t block, const Lines& lin
 }
 
 template <class T>
+std::unique_ptr<Kernel> makeArgSort(const Node& node, int threads) {
+  const Lines lines(node);
+  const bool descending = node.attributes.integer("descending") != 0;
+  const Partition partition(lines.outer * lines.inner, 16 * lines.length, threads);
+  const auto run = [=](const KernelArguments& arguments) {
+    parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
+      int64_t* order = reinterpret_cast<int64_t*>(arguments.scratch) + thread * lines.length;
+      for (int64_t line = partition.begin(task); line < partition.end(task); ++line) {
+        const int64_t first = line / lines.inner * lines.length * lines.inner + line % lines.inner;
+        const T* x = arguments.get<T>(0) + first;
+        std::iota(order, order + lines.length, 0);
+        // Positions break ties, because std::stable_sort would allocate.
+        std::sort(order, order + lines.length, [&](int64_t a, int64_t b) {
+          const T left = x[(descending ? a : b) * lines.inner];
+          const T right = x[(descending ? b : a) * lines.inner];
+          return beats(left, right) || (!beats(right, left) && a < b);
+        });
+        for (int64_t n = 0; n < lines.length; ++n) arguments.get<int64_t>(1)[first + n * lines.inner] = order[n];
+      }
+    });
+  };
+  return kernelFrom(run, threads * lines.length * byteSize(DType::I64));
+}
+
+template <class T>
 std::unique_ptr<Kernel> makeFor(const Node& node, int threads) {
+  if (node.op == Op::ArgSort) return makeArgSort<T>(node, threads);
   auto* process = processBlock<Op::ReduceSum, T>;
   if (node.op == Op::ReduceMax) process = processBlock<Op::ReduceMax, T>;
   if (node.op == Op::ReduceMin) process = processBlock<Op::ReduceMin, T>;

@@ -1,5 +1,6 @@
-// Gather, ScatterAdd and the check of their indices.
+// Gather, the scatters and the check of their indices.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "backends/cpu/kernels.h"
@@ -55,35 +56,65 @@ std::unique_ptr<Kernel> makeGather(const KernelSpec& spec, int threads) {
   return rowBytes == 4 ? makeGatherOf<4>(lookup, rowBytes, threads) : makeGatherOf<0>(lookup, rowBytes, threads);
 }
 
-// Each task owns a range of the table's rows and reads all the indices, so repeats add up in a fixed order.
-std::unique_ptr<Kernel> makeScatterAdd(const KernelSpec& spec, int threads) {
+// Each task owns a range of the table's rows and reads all the indices, so repeats combine in a fixed order.
+template <class CombineRow>
+std::unique_ptr<Kernel> makeScatterBy(const KernelSpec& spec, int threads, CombineRow combineRow) {
   const Lookup lookup(spec.node);
   const bool inPlace = spec.overwrites[0][0];
+  const int64_t rowBytes = lookup.inner * byteSize(spec.node.types[0].dtype);
   const int64_t ranges = lookup.outer >= threads || lookup.inner < 16 ? 1 : std::min<int64_t>(threads, lookup.rows);
   const Partition partition(lookup.outer * ranges, (lookup.count + (inPlace ? 0 : lookup.rows)) * lookup.inner / ranges,
                             threads);
-  return kernelFrom([=, addTo = rowRoutines().addTo](const KernelArguments& arguments) {
+  return kernelFrom([=](const KernelArguments& arguments) {
     const int64_t* indices = arguments.get<int64_t>(1);
-    const int64_t inner = lookup.inner;
     partition.forEach([&](int64_t item) {
       const int64_t first = item % ranges * lookup.rows / ranges;
       const int64_t end = (item % ranges + 1) * lookup.rows / ranges;
-      const int64_t tableOffset = item / ranges * lookup.rows * inner;
-      float* table = arguments.floats(3) + tableOffset;
-      const float* updates = arguments.floats(2) + item / ranges * lookup.count * inner;
+      const int64_t tableOffset = item / ranges * lookup.rows * rowBytes;
+      std::byte* table = arguments.tensors[3] + tableOffset;
+      const std::byte* updates = arguments.tensors[2] + item / ranges * lookup.count * rowBytes;
       if (!inPlace) {
-        std::copy_n(arguments.floats(0) + tableOffset + first * inner, (end - first) * inner, table + first * inner);
+        std::memcpy(table + first * rowBytes, arguments.tensors[0] + tableOffset + first * rowBytes,
+                    (end - first) * rowBytes);
       }
       for (int64_t n = 0; n < lookup.count; ++n) {
         if (indices[n] < first || indices[n] >= end) continue;
-        if (inner == 1) {
-          table[indices[n]] += updates[n];
-        } else {
-          addTo(table + indices[n] * inner, updates + n * inner, inner);
-        }
+        combineRow(table + indices[n] * rowBytes, updates + n * rowBytes, rowBytes);
       }
     });
   });
+}
+
+template <class Combine>
+std::unique_ptr<Kernel> makeFloatScatter(const KernelSpec& spec, int threads, Combine combine) {
+  return makeScatterBy(spec, threads, [=](std::byte* row, const std::byte* update, int64_t bytes) {
+    auto* to = reinterpret_cast<float*>(row);
+    std::transform(to, to + bytes / sizeof(float), reinterpret_cast<const float*>(update), to, combine);
+  });
+}
+
+std::unique_ptr<Kernel> makeScatterAdd(const KernelSpec& spec, int threads) {
+  return makeScatterBy(spec, threads,
+                       [addTo = rowRoutines().addTo](std::byte* row, const std::byte* update, int64_t bytes) {
+                         auto* to = reinterpret_cast<float*>(row);
+                         const auto* from = reinterpret_cast<const float*>(update);
+                         if (bytes == sizeof(float)) {
+                           *to += *from;
+                         } else {
+                           addTo(to, from, bytes / int64_t{sizeof(float)});
+                         }
+                       });
+}
+
+std::unique_ptr<Kernel> makeScatter(const KernelSpec& spec, int threads) {
+  const std::string& combine = spec.node.attributes.text("combine");
+  if (combine == "mul") return makeFloatScatter(spec, threads, [](float a, float b) { return a * b; });
+  if (combine == "max")
+    return makeFloatScatter(spec, threads, [](float a, float b) { return b > a || std::isnan(b) ? b : a; });
+  if (combine == "min")
+    return makeFloatScatter(spec, threads, [](float a, float b) { return b < a || std::isnan(b) ? b : a; });
+  return makeScatterBy(
+      spec, threads, [](std::byte* row, const std::byte* update, int64_t bytes) { std::memmove(row, update, bytes); });
 }
 
 std::unique_ptr<Kernel> makeIndexCheck(const KernelSpec& spec) {
@@ -98,12 +129,14 @@ std::unique_ptr<Kernel> makeIndexCheck(const KernelSpec& spec) {
 }
 
 bool accepts(const Node& node) {
+  if (node.op == Op::Scatter) return node.types[0].dtype == DType::F32 || node.attributes.text("combine") == "last";
   return node.op == Op::Gather || node.op == Op::CheckIndex ||
          (node.op == Op::ScatterAdd && node.types[0].dtype == DType::F32);
 }
 
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
   if (spec.node.op == Op::CheckIndex) return makeIndexCheck(spec);
+  if (spec.node.op == Op::Scatter) return makeScatter(spec, threads);
   return spec.node.op == Op::Gather ? makeGather(spec, threads) : makeScatterAdd(spec, threads);
 }
 
