@@ -1,125 +1,118 @@
-// Convolution and pooling.
+// Convolution, its transpose, and its relatives that work on unfolded windows.
 #include <algorithm>
 
 #include "onnx/operators/families.h"
+#include "onnx/operators/geometry.h"
+#include "onnx/operators/interpolation.h"
 
 namespace onnxfit::onnx {
 namespace {
 
-/// A sliding window with `auto_pad` and `ceil_mode` worked out.
-struct Geometry {
-  Geometry(const OnnxNode& node, Value x, const Shape& window);
-
-  Attributes attributes() const { return {{"strides", strides}, {"dilations", dilations}, {"padding", padBegin}}; }
-
-  Ints strides;
-  Ints dilations;
-  Ints padBegin;
-  Ints padEnd;
-  Shape output;  ///< The spatial axes only.
-};
-
-Geometry::Geometry(const OnnxNode& node, Value x, const Shape& window) {
-  const int64_t rank = std::ssize(window);
-  if (rank == 0 || x.rank() != rank + 2) reject("a window {} does not fit {}", toString(window), toString(x.shape()));
-  const auto list = [&](const char* name, int64_t size, int64_t least) {
-    Ints values = node.ints(name, Ints(size, least));
-    if (std::ssize(values) != size || std::ranges::min(values) < least || std::ranges::max(values) > INT32_MAX) {
-      reject("{} must be {} numbers of at least {}", name, size, least);
-    }
-    return values;
-  };
-  list("kernel_shape", rank, 1);
-  strides = list("strides", rank, 1);
-  dilations = list("dilations", rank, 1);
-  const std::string autoPad = node.text("auto_pad", "NOTSET");
-  const Ints pads = autoPad == "VALID" ? Ints(2 * rank, 0) : list("pads", 2 * rank, 0);
-  padBegin = sublist(pads, 0, rank);
-  padEnd = sublist(pads, rank, 2 * rank);
-
-  for (int64_t i = 0; i < rank; ++i) {
-    const int64_t size = x.dim(i + 2);
-    const int64_t extent = (window[i] - 1) * dilations[i] + 1;
-    if (autoPad.starts_with("SAME")) {
-      const int64_t needed = std::max<int64_t>((ceilDiv(size, strides[i]) - 1) * strides[i] + extent - size, 0);
-      padBegin[i] = autoPad == "SAME_UPPER" ? needed / 2 : needed - needed / 2;
-      padEnd[i] = needed - padBegin[i];
-    }
-    const int64_t travel = size + padBegin[i] + padEnd[i] - extent + (node.flag("ceil_mode") ? strides[i] - 1 : 0);
-    if (travel < 0) reject("the input {} is smaller than the window {}", toString(x.shape()), toString(window));
-    int64_t count = travel / strides[i] + 1;
-    // Rounding up must not add a window that starts in the padding.
-    if (node.flag("ceil_mode") && (count - 1) * strides[i] >= size + padBegin[i]) --count;
-    output.push_back(count);
-  }
+Value convolve(Op op, const OnnxNode& node, const Geometry& geometry, const Shape& result) {
+  Attributes attributes = geometry.attributes();
+  attributes.set("groups", node.integer("group", 1));
+  return apply(op, {node.input(0), node.input(1)}, attributes, {{node.input(0).dtype(), result}});
 }
-
-Value perChannel(Value bias, int64_t rank) { return reshape(bias, joined({bias.size()}, Shape(rank - 2, 1))); }
 
 Value conv(const OnnxNode& node) {
   const Value x = node.input(0);
   const Value w = node.input(1);
-  const Geometry geometry(node, x, sublist(w.shape(), 2, w.rank()));
-  Attributes attributes = geometry.attributes();
-  attributes.set("groups", node.integer("group", 1));
-  const Value y = apply(Op::Conv, {x, w}, attributes, {{x.dtype(), joined({x.dim(0), w.dim(0)}, geometry.output)}});
-  return node.hasInput(2) ? y + perChannel(node.input(2), y.rank()) : y;
+  const Geometry geometry(node, x.shape(), spatialShape(w));
+  return withBias(node, 2, convolve(Op::Conv, node, geometry, joined({x.dim(0), w.dim(0)}, geometry.output)));
 }
 
-const Node& pool(Op op, Value x, const Geometry& geometry, const Shape& window) {
-  Attributes attributes = geometry.attributes();
-  attributes.set("window", window);
-  return x.graph().add(op, {x}, attributes, {{x.dtype(), joined({x.dim(0), x.dim(1)}, geometry.output)}});
-}
-
-Values maxPool(const OnnxNode& node) {
+Value convTranspose(const OnnxNode& node) {
   const Value x = node.input(0);
-  const Shape& window = node.attribute("kernel_shape").ints;
-  const Node& pooled = pool(Op::MaxPool, x, Geometry(node, x, window), window);
-  if (!node.hasOutput(1)) return {pooled.result()};
+  const Value w = node.input(1);
+  Geometry geometry(node, spatialShape(w));
+  if (x.rank() != w.rank()) reject("the weights {} do not fit the input {}", toString(w.shape()), toString(x.shape()));
+  const int64_t rank = x.rank() - 2;
+  const Ints extra = boundedInts(node, "output_padding", rank, 0);
+  Shape wanted = node.ints("output_shape", {});
+  if (std::ssize(wanted) == x.rank()) wanted = sublist(wanted, 2, x.rank());
+  if (!wanted.empty() && std::ssize(wanted) != rank) reject("output_shape must be {} numbers", rank);
 
-  // ONNX's indices count through the whole tensor, with the spatial axes in either order.
-  const Shape plane = sublist(x.shape(), 2, x.rank());
-  Value position = cast(pooled.result(1), DType::I64);
-  if (node.flag("storage_order")) {
-    const Shape reversed(plane.rbegin(), plane.rend());
-    Ints order = range(0, std::ssize(plane));
-    std::ranges::reverse(order);
-    const Value columnMajor = transpose(reshape(iota(node.graph(), {elementCount(plane)}, 0), reversed), order);
-    position = gather(reshape(columnMajor, {elementCount(plane)}), position, 0);
+  Shape shape = {x.dim(0), elementCount({w.dim(1), node.integer("group", 1)})};
+  // The largest input that the forward convolution turns into x. Anything beyond it is zero.
+  Shape reached = shape;
+  for (int64_t i = 0; i < rank; ++i) {
+    const int64_t stride = geometry.strides[i];
+    const int64_t span = (x.dim(i + 2) - 1) * stride + geometry.extent(i);
+    int64_t size = span + extra[i] - geometry.padBegin[i] - geometry.padEnd[i];
+    if (!wanted.empty() || geometry.autoPad.starts_with("SAME")) {
+      size = wanted.empty() ? x.dim(i + 2) * stride : std::max<int64_t>(wanted[i], 0);
+      geometry.splitPadding(i, span + extra[i] - size);
+    }
+    shape.push_back(size);
+    reached.push_back(std::min(size, span - geometry.padBegin[i] + stride - 1));
+    if (reached.back() < 1) reject("the padding leaves nothing of axis {}", i + 2);
   }
-  const Value planeNumber =
-      iota(node.graph(), x.shape(), 0) * static_cast<double>(x.dim(1)) + iota(node.graph(), x.shape(), 1);
-  return {pooled.result(), planeNumber * static_cast<double>(elementCount(plane)) + position};
+  const Value y = convolve(Op::ConvInputGrad, node, geometry, reached);
+  return withBias(node, 2, pad(y, Ints(y.rank(), 0), Ints(y.rank(), 1), shape));
 }
 
-Value averagePool(const OnnxNode& node) {
+/// Samples each window at its shifted taps, and multiplies the columns that result by the weights.
+Value deformConv(const OnnxNode& node) {
   const Value x = node.input(0);
-  const Shape& window = node.attribute("kernel_shape").ints;
-  const Geometry geometry(node, x, window);
-  // The divisor is the same pool over ones: ones in the padding too, if that counts.
-  Geometry counting = geometry;
-  Shape ones = joined({1, 1}, sublist(x.shape(), 2, x.rank()));
-  for (size_t i = 0; i < window.size() && node.flag("count_include_pad"); ++i) {
-    ones[i + 2] += geometry.padBegin[i] + geometry.padEnd[i];
-    counting.padBegin[i] = 0;
+  const Value w = node.input(1);
+  const Geometry geometry(node, x.shape(), spatialShape(w));
+  const int64_t groups = node.integer("group", 1);
+  const int64_t offsetGroups = node.integer("offset_group", 1);
+  if (groups < 1 || offsetGroups < 1 || x.dim(1) % offsetGroups != 0 || w.dim(0) % groups != 0 ||
+      elementCount({w.dim(1), groups}) != x.dim(1)) {
+    reject("the weights {} and the groups do not fit the input {}", toString(w.shape()), toString(x.shape()));
   }
-  const Value counts = pool(Op::SumPool, full(node.graph(), {x.dtype(), ones}, 1), counting, window).result();
-  return pool(Op::SumPool, x, geometry, window).result() / counts;
+  const int64_t rank = x.rank() - 2;
+  const int64_t images = elementCount({x.dim(0), offsetGroups});
+  const int64_t places = elementCount(geometry.window);
+  const int64_t outputs = elementCount(geometry.output);
+  const auto perTap = [&](size_t position, int64_t count) {
+    const Shape expected = joined({x.dim(0), elementCount({offsetGroups, places, count})}, geometry.output);
+    if (node.input(position).shape() != expected)
+      reject("input {} must have the shape {}", position, toString(expected));
+    return reshape(node.input(position), {images, places, count, outputs});
+  };
+
+  std::vector<Taps> taps;
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const Value offset = squeeze(sliceAxis(perTap(2, rank), 2, axis, 1), 2);
+    taps.push_back(linearTaps(cast(geometry.tapCoordinates(node.graph(), axis), x.dtype()) + offset));
+  }
+  const Value grouped = reshape(x, joined({images, x.dim(1) / offsetGroups}, spatialShape(x)));
+  Value columns = interpolate(grouped, iota(node.graph(), {images, 1, 1}, 0), taps);
+  if (node.hasInput(4)) columns = columns * transposeMatrix(perTap(4, 1));
+  const int64_t depth = w.dim(1) * places;
+  const Value y = matmul(reshape(w, {groups, w.dim(0) / groups, depth}),
+                         reshape(moveAxis(columns, 3, 1), {x.dim(0), groups, depth, outputs}));
+  return withBias(node, 3, reshape(y, joined({x.dim(0), w.dim(0)}, geometry.output)));
 }
 
-Value globalAveragePool(const OnnxNode& node) { return mean(node.input(0), range(2, node.input(0).rank())); }
-
-Value globalMaxPool(const OnnxNode& node) {
-  return reduce(Op::ReduceMax, node.input(0), range(2, node.input(0).rank()));
+Value col2Im(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const Shape image = node.knownInts(1);
+  const int64_t pixels = elementCount(image);
+  const Geometry geometry(node, joined({1, 1}, image), node.knownInts(2));
+  const int64_t places = elementCount(geometry.window);
+  if (x.rank() != 3 || x.dim(1) % places != 0 || x.dim(2) != elementCount(geometry.output)) {
+    reject("it needs columns [N, C * {}, {}], but got {}", places, elementCount(geometry.output), toString(x.shape()));
+  }
+  Values coordinates;
+  for (int64_t axis = 0; axis < std::ssize(image); ++axis)
+    coordinates.push_back(geometry.tapCoordinates(node.graph(), axis));
+  const Value positions = pixelNumbers(full(node.graph(), {DType::I64, {}}, 0), coordinates, image);
+  const Shape planes = {x.dim(0), x.dim(1) / places};
+  const Value zeros = full(node.graph(), {x.dtype(), joined(planes, {pixels})}, 0);
+  return reshape(scatterAdd(zeros, positions, reshape(x, joined(planes, positions.shape())), 2), joined(planes, image));
 }
 
 }  // namespace
 
 Operators convolutionOperators() {
   return {
-      {"AveragePool", averagePool},     {"Conv", conv, "dw"}, {"GlobalAveragePool", globalAveragePool},
-      {"GlobalMaxPool", globalMaxPool}, {"MaxPool", maxPool},
+      {"Col2Im", col2Im, "d-"},
+      {"Conv", conv, "dw"},
+      {"ConvTranspose", convTranspose, "dw"},
+      {"DeformConv", deformConv, "dwdwd"},
   };
 }
 

@@ -16,7 +16,13 @@ const Operators& allOperators() {
              linearOperators,
              logicOperators,
              normalizationOperators,
+             paddingOperators,
+             poolingOperators,
              reductionOperators,
+             regionOperators,
+             resizeOperators,
+             samplingOperators,
+             selectionOperators,
              shapeOperators,
          }) {
       std::ranges::copy(family(), back_inserter(all));

@@ -12,7 +12,13 @@ Operators indexingOperators();
 Operators linearOperators();
 Operators logicOperators();
 Operators normalizationOperators();
+Operators paddingOperators();
+Operators poolingOperators();
 Operators reductionOperators();
+Operators regionOperators();
+Operators resizeOperators();
+Operators samplingOperators();
+Operators selectionOperators();
 Operators shapeOperators();
 
 }  // namespace onnxfit::onnx

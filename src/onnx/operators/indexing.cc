@@ -1,10 +1,10 @@
-// Operators that pick elements by index. All of them become a Gather along one axis.
+// Operators that read or write elements by index. They become a gather or a scatter along one axis.
 #include "onnx/operators/families.h"
 
 namespace onnxfit::onnx {
 namespace {
 
-/// The flat position in `data` of each element that `indices` picks along `axis`.
+/// The flat position in `data` of each element that `indices`, which are not negative, pick along `axis`.
 Value elementPositions(Value data, Value indices, int64_t axis) {
   if (indices.rank() != data.rank()) reject("data and indices must have the same rank");
   const Ints strides = rowMajorStrides(data.shape());
@@ -14,11 +14,14 @@ Value elementPositions(Value data, Value indices, int64_t axis) {
     if (indices.dim(other) > data.dim(other)) reject("the indices are larger than the data on axis {}", other);
     others = others + iota(data.graph(), indices.shape(), other) * static_cast<double>(strides[other]);
   }
-  return wrapIndices(indices, data.dim(axis)) * static_cast<double>(strides[axis]) + others;
+  return indices * static_cast<double>(strides[axis]) + others;
 }
 
 /// The row of `flatten(data, batchRank + tuple length)` that each tuple along the last axis of `indices` names.
 Value tupleRows(Value data, Value indices, int64_t batchRank) {
+  if (batchRank < 0 || batchRank >= indices.rank() || batchRank + indices.dim(-1) > data.rank()) {
+    reject("the indices {} do not fit the data {}", toString(indices.shape()), toString(data.shape()));
+  }
   const Shape shape = sublist(indices.shape(), 0, indices.rank() - 1);
   const Shape batch = sublist(data.shape(), 0, batchRank);
   if (sublist(shape, 0, batchRank) != batch) reject("data and indices must agree on the batch axes");
@@ -29,6 +32,16 @@ Value tupleRows(Value data, Value indices, int64_t batchRank) {
            wrapIndices(reshape(sliceAxis(indices, indices.rank() - 1, i, 1), shape), size);
   }
   return broadcast(rows, shape);
+}
+
+Value takeAlong(Value data, Value indices, int64_t axis) {
+  return gather(reshape(data, {data.size()}), elementPositions(data, indices, axis), 0);
+}
+
+/// int64 numbers that must lie in [0, highest] when the graph runs.
+Value checkedUpTo(Value numbers, int64_t highest) {
+  return apply(Op::CheckIndex, {cast(numbers, DType::I64)},
+               {{"low", int64_t{0}}, {"high", highest + 1}, {"noun", "index"}});
 }
 
 Value gatherOperator(const OnnxNode& node) {
@@ -47,7 +60,7 @@ Value gatherOperator(const OnnxNode& node) {
 
 Value gatherElements(const OnnxNode& node) {
   const Value data = node.input(0);
-  return gather(reshape(data, {data.size()}), elementPositions(data, node.input(1), node.axis(0)), 0);
+  return takeAlong(data, wrapIndices(node.input(1), data.dim(node.axis(0))), node.axis(0));
 }
 
 Value gatherND(const OnnxNode& node) {
@@ -58,6 +71,90 @@ Value gatherND(const OnnxNode& node) {
                  joined(rows.shape(), sublist(data.shape(), indexed, data.rank())));
 }
 
+/// Scatters along the first axis, by the node's reduction.
+Value scatterRows(const OnnxNode& node, Value base, Value rows, Value updates) {
+  const std::string reduction = node.text("reduction", "none");
+  if (reduction == "add") return scatterAdd(base, rows, updates, 0);
+  if (reduction == "none") return scatter(base, rows, updates, 0, "last");
+  if (reduction != "mul" && reduction != "max" && reduction != "min")
+    reject("reduction \"{}\" is not known", reduction);
+  return scatter(base, rows, updates, 0, reduction);
+}
+
+Value scatterElements(const OnnxNode& node) {
+  const Value data = node.input(0);
+  const Value positions = elementPositions(data, wrapIndices(node.input(1), data.dim(node.axis(0))), node.axis(0));
+  return reshape(scatterRows(node, reshape(data, {data.size()}), positions, node.input(2)), data.shape());
+}
+
+Value scatterND(const OnnxNode& node) {
+  const Value data = node.input(0);
+  const Value rows = tupleRows(data, node.input(1), 0);
+  const int64_t indexed = node.input(1).dim(-1);
+  const Shape row = sublist(data.shape(), indexed, data.rank());
+  const Value base = reshape(data, joined({elementCount(data.shape(), 0, indexed)}, row));
+  return reshape(scatterRows(node, base, rows, node.input(2)), data.shape());
+}
+
+/// Writes a run of positions into each example's cache.
+Value tensorScatter(const OnnxNode& node) {
+  const Value cache = node.input(0);
+  const Value update = node.input(1);
+  const int64_t axis = node.axis(-2);
+  const int64_t capacity = cache.dim(axis);
+  if (axis == 0 || update.rank() != cache.rank() || replaced(update.shape(), axis, capacity) != cache.shape() ||
+      update.dim(axis) > capacity) {
+    reject("the update {} does not fit axis {} of the cache {}", toString(update.shape()), axis,
+           toString(cache.shape()));
+  }
+  const std::string mode = node.text("mode", "linear");
+  if (mode != "linear" && mode != "circular") reject("mode \"{}\" is not known", mode);
+  const Shape shape = {cache.dim(0), elementCount(cache.shape(), 1, axis), update.dim(axis)};
+  Value position = iota(node.graph(), shape, 2);
+  if (node.hasInput(2)) position = position + reshape(cast(node.input(2), DType::I64), {shape[0], 1, 1});
+  if (mode == "circular")
+    position = wrapIndices(elementwise(Op::Rem, position, static_cast<double>(capacity)), capacity);
+  const Value line = reshape(iota(node.graph(), {shape[0] * shape[1]}, 0), {shape[0], shape[1], 1});
+  const Value rows = line * static_cast<double>(capacity) + checkedUpTo(position, capacity - 1);
+  return reshape(scatter(flatten(cache, axis + 1), reshape(rows, {rows.size()}), flatten(update, axis + 1), 0, "last"),
+                 cache.shape());
+}
+
+Value reverseSequence(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t timeAxis = node.integer("time_axis", 0);
+  const int64_t batchAxis = node.integer("batch_axis", 1);
+  if ((timeAxis != 0 && timeAxis != 1) || batchAxis != 1 - timeAxis)
+    reject("time_axis and batch_axis must be 0 and 1, in either order");
+  const Shape shape = {x.dim(0), x.dim(1)};
+  const Value length = reshape(checkedUpTo(node.input(1), shape[timeAxis]), replaced(shape, timeAxis, 1));
+  const Value time = iota(node.graph(), shape, timeAxis);
+  const Value source = select(less(time, length), length - 1.0 - time, time);
+  return reshape(gather(flatten(x, 2), elementPositions(source, source, timeAxis), 0), x.shape());
+}
+
+/// An index outside [-depth, depth) selects nothing.
+Value oneHot(const OnnxNode& node) {
+  const int64_t axis = wrapAxis(node.integer("axis", -1), node.input(0).rank() + 1);
+  const int64_t depth = node.knownScalar(1).integer(0);
+  if (depth < 1 || depth > INT32_MAX) reject("the depth must be a positive 32-bit number, but is {}", depth);
+  const Value index = unsqueeze(cast(node.input(0), DType::I64), axis);
+  const Value wrapped = select(less(index, 0.0), index + static_cast<double>(depth), index);
+  const Value offAndOn = reshape(node.input(2), {2});
+  return select(equal(wrapped, iota(node.graph(), replaced(index.shape(), axis, depth), axis)),
+                sliceAxis(offAndOn, 0, 1, 1), sliceAxis(offAndOn, 0, 0, 1));
+}
+
+Values topK(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t axis = node.axis(-1);
+  const int64_t k = node.has("k") ? node.integer("k") : node.knownScalar(1).integer(0);
+  if (k < 0 || k > x.dim(axis)) reject("cannot take {} elements from an axis of size {}", k, x.dim(axis));
+  const bool largest = node.flag("largest", true);
+  const Value indices = k == 1 && largest ? argMax(x, axis) : sliceAxis(argSort(x, axis, largest), axis, 0, k);
+  return {takeAlong(x, indices, axis), indices};
+}
+
 }  // namespace
 
 Operators indexingOperators() {
@@ -65,6 +162,13 @@ Operators indexingOperators() {
       {"Gather", gatherOperator, "w-"},
       {"GatherElements", gatherElements, "w-"},
       {"GatherND", gatherND, "w-"},
+      {"OneHot", oneHot, "-"},
+      {"ReverseSequence", reverseSequence, "p-"},
+      {"Scatter", scatterElements, "d-d"},
+      {"ScatterElements", scatterElements, "d-d"},
+      {"ScatterND", scatterND, "d-d"},
+      {"TensorScatter", tensorScatter, "dd-"},
+      {"TopK", topK, "d-"},
   };
 }
 
