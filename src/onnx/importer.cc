@@ -4,12 +4,16 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "onnx/functions.h"
 #include "onnx/lowering.h"
 
 namespace onnxfit::onnx {
 namespace {
 
 constexpr int64_t kOldestOpset = 7;
+// These two stop a function that calls itself, and loops or calls that multiply without end.
+constexpr int kDeepestNesting = 64;
+constexpr int64_t kMostNodes = 2'000'000;
 
 Value widened(Value value) { return cast(value, computeType(value.dtype())); }
 
@@ -20,25 +24,40 @@ bool isLegacyForm(const NodeRecord& node) {
 }
 
 void countUnsupported(const Model& model, const GraphRecord& graph, const Names& outputs,
-                      std::map<std::string, int>& counts) {
+                      std::set<const FunctionRecord*>& seen, std::map<std::string, int>& counts) {
   const std::vector<bool> needed = graph.nodesNeededFor(outputs);
   for (size_t i = 0; i < needed.size(); ++i) {
     if (!needed[i]) continue;
     const NodeRecord& node = graph.nodes[i];
-    if (findOperator(node.qualifiedType()) == nullptr) ++counts[node.qualifiedType()];
+    const FunctionRecord* function = model.functionCalledBy(node);
+    if (function == nullptr && findOperator(node.qualifiedType()) == nullptr) ++counts[node.qualifiedType()];
+    if (function != nullptr && seen.insert(function).second) {
+      countUnsupported(model, function->body, function->body.outputNames(), seen, counts);
+    }
     for (const AttributeRecord& attribute : node.attributes) {
-      if (attribute.graph) countUnsupported(model, *attribute.graph, attribute.graph->outputNames(), counts);
+      if (attribute.graph) countUnsupported(model, *attribute.graph, attribute.graph->outputNames(), seen, counts);
     }
   }
 }
 
 }  // namespace
 
+Value Item::asTensor() const {
+  if (!tensor) reject("expected a tensor, but found {}", sequence ? "a sequence" : "an empty optional");
+  return tensor;
+}
+
+const Values& Item::asSequence() const {
+  if (!sequence) reject("expected a sequence, but found {}", tensor ? "a tensor" : "nothing");
+  return *sequence;
+}
+
 DType computeType(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16 ? DType::F32 : dtype; }
 
 std::map<std::string, int> unsupportedOperators(const Model& model, const Names& outputs) {
   std::map<std::string, int> counts;
-  countUnsupported(model, model.graph, outputs, counts);
+  std::set<const FunctionRecord*> seen;
+  countUnsupported(model, model.graph, outputs, seen, counts);
   return counts;
 }
 
@@ -46,12 +65,20 @@ Importer::Importer(const Model& model, Graph& graph, ImportSettings settings)
     : model_(model),
       graph_(graph),
       settings_(std::move(settings)),
-      main_{model.graph, model.opsets, nullptr, "", {}},
+      main_{model.graph, model.opsets, nullptr, "", 0, {}},
       evaluator_(settings_.leafValue) {}
 
-void Importer::bind(const std::string& name, Value value) { main_.values[name] = widened(value); }
+void Importer::bind(const std::string& name, Value value) { main_.values[name] = Item{widened(value)}; }
 
-Values Importer::lowerIn(Scope& scope, const Names& names) {
+Values Importer::lower(const Names& names) {
+  Values values;
+  for (const Item& item : lowerIn(main_, names)) {
+    values.push_back(within(fmt::format("output \"{}\"", names[values.size()]), [&] { return item.asTensor(); }));
+  }
+  return values;
+}
+
+Items Importer::lowerIn(Scope& scope, const Names& names) {
   const std::vector<bool> needed = scope.record.nodesNeededFor(names);
   const auto isKnown = [&](const std::string& name) { return name.empty() || scope.values.contains(name); };
   for (size_t i = 0; i < needed.size(); ++i) {
@@ -60,40 +87,89 @@ Values Importer::lowerIn(Scope& scope, const Names& names) {
       within(node.describe(), [&] { lowerNode(scope, node); });
     }
   }
-  Values values;
-  for (const std::string& name : names) values.push_back(lookUp(scope, name));
-  return values;
+  Items items;
+  for (const std::string& name : names) items.push_back(name.empty() ? Item() : lookUp(scope, name));
+  return items;
 }
 
 void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
-  Values inputs;
-  for (const std::string& name : record.inputs) inputs.push_back(name.empty() ? Value() : lookUp(scope, name));
-  const OnnxNode node(*this, scope, record, std::move(inputs));
-  const Operator* definition = findOperator(record.qualifiedType());
-  if (definition == nullptr) reject("this operator is not supported");
-  if (record.domain.empty() && node.opset() < kOldestOpset && isLegacyForm(record)) {
-    reject("opset {} is too old. Upgrade the file with onnx.version_converter.", node.opset());
+  ++work_;
+  Items inputs;
+  for (const std::string& name : record.inputs) inputs.push_back(name.empty() ? Item() : lookUp(scope, name));
+  std::vector<std::optional<Item>> results;
+  if (const FunctionRecord* function = model_.functionCalledBy(record)) {
+    std::ranges::move(call(scope, record, *function, std::move(inputs)), back_inserter(results));
+  } else if (record.qualifiedType() == "Identity" && inputs.size() == 1 && !inputs[0].tensor) {
+    results = {inputs[0]};
+  } else {
+    const OnnxNode node(*this, scope, record, std::move(inputs));
+    const Operator* definition = findOperator(record.qualifiedType());
+    if (definition == nullptr) reject("this operator is not supported");
+    if (record.domain.empty() && node.opset() < kOldestOpset && isLegacyForm(record)) {
+      reject("opset {} is too old. Upgrade the file with onnx.version_converter.", node.opset());
+    }
+    graph_.setOrigin(record.describe());
+    results = definition->lower(node);
   }
-  graph_.setOrigin(record.describe());
-  const Values results = definition->lower(node);
-  for (size_t i = 0; i < record.outputs.size(); ++i) {
-    // An output that we do not compute is a fault only if something reads it.
-    scope.values[record.outputs[i]] = i < results.size() && results[i] ? widened(results[i]) : Value();
+  // An output that we do not compute is a fault only if something reads it.
+  results.resize(record.outputs.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i] && results[i]->tensor) results[i]->tensor = widened(results[i]->tensor);
+    scope.values[record.outputs[i]] = std::move(results[i]);
   }
 }
 
-Value Importer::lookUp(Scope& scope, const std::string& name) {
+Items Importer::lowerBody(Scope& scope, const Items& arguments, const Names& results) {
+  if (scope.depth > kDeepestNesting) reject("functions and subgraphs nest more than {} deep", kDeepestNesting);
+  if (++work_ > kMostNodes || std::ssize(graph_.nodes()) > kMostNodes) {
+    reject("with its loops unrolled and its functions inlined, the model has more than {} nodes", kMostNodes);
+  }
+  const std::vector<ValueRecord>& inputs = scope.record.inputs;
+  if (arguments.size() > inputs.size() || arguments.size() < scope.record.requiredInputs().size()) {
+    reject("its body takes {} inputs, but is given {}", inputs.size(), arguments.size());
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) scope.values[inputs[i].name] = arguments[i];
+  return lowerIn(scope, results);
+}
+
+Items Importer::call(const Scope& caller, const NodeRecord& record, const FunctionRecord& function, Items arguments) {
+  const GraphRecord body = bodyOfCall(function, record);
+  if (record.outputs.size() > body.outputs.size()) reject("the function has only {} outputs", body.outputs.size());
+  Names results;
+  for (size_t i = 0; i < record.outputs.size(); ++i) {
+    results.push_back(record.outputs[i].empty() ? "" : body.outputs[i].name);
+  }
+  if (arguments.size() < body.inputs.size()) arguments.resize(body.inputs.size());
+  Opsets opsets = function.opsets;
+  opsets.insert(model_.opsets.begin(), model_.opsets.end());
+  Scope scope{body, opsets, nullptr, caller.path + uniqueName(record) + "/", caller.depth + 1, {}};
+  return lowerBody(scope, arguments, results);
+}
+
+Item Importer::lookUp(Scope& scope, const std::string& name) {
   if (const auto found = scope.values.find(name); found != scope.values.end()) {
-    if (!found->second) reject("\"{}\" is an output that its operator does not support here", name);
-    return found->second;
+    const std::optional<Item>& item = found->second;
+    if (!item) reject("\"{}\" is an output that its operator does not support here", name);
+    return *item;
   }
   const auto stored = std::ranges::find(scope.record.initializers, name, &TensorRecord::name);
   if (stored != scope.record.initializers.end()) {
     if (!stored->unsupported.empty()) reject("{}", stored->unsupported);
-    return scope.values[name] = constant(graph_, stored->value.converted(computeType(stored->value.dtype())));
+    Item item = {constant(graph_, stored->value.converted(computeType(stored->value.dtype())))};
+    scope.values[name] = item;
+    return item;
   }
   if (scope.parent == nullptr) reject("nothing before it defines \"{}\". Check the file with onnx.checker.", name);
   return lookUp(*scope.parent, name);
+}
+
+bool Importer::isConstant(Value value) {
+  while (std::ssize(isConstant_) <= value.node().id) {
+    const Node& node = *graph_.nodes()[isConstant_.size()];
+    const auto isFixed = [&](Value operand) -> bool { return isConstant_[operand.node().id]; };
+    isConstant_.push_back(node.op != Op::Input && node.op != Op::State && std::ranges::all_of(node.operands, isFixed));
+  }
+  return isConstant_[value.node().id];
 }
 
 }  // namespace onnxfit::onnx

@@ -28,6 +28,19 @@ struct ImportSettings {
   std::function<Tensor(const Node&)> leafValue;
 };
 
+/// What a name stands for: a tensor, a sequence of a length known at compile time, or nothing. Nothing is an input
+/// left out or an empty optional. An optional that holds something is just that thing.
+struct Item {
+  Value tensor;
+  std::optional<Values> sequence;
+
+  bool isNothing() const { return !tensor && !sequence; }
+  Value asTensor() const;
+  const Values& asSequence() const;
+};
+
+using Items = std::vector<Item>;
+
 /// Lowers a model's operators to primitives, for one set of input shapes. Shape arithmetic is evaluated as it goes.
 class Importer {
  public:
@@ -37,7 +50,9 @@ class Importer {
     const Opsets& opsets;
     Scope* parent;
     std::string path;  ///< Differs between the calls of a function, and between the turns of a loop.
-    std::unordered_map<std::string, Value> values;
+    int depth = 0;
+    /// No item for an output that its operator did not compute.
+    std::unordered_map<std::string, std::optional<Item>> values;
   };
 
   Importer(const Model& model, Graph& graph, ImportSettings settings);
@@ -45,16 +60,19 @@ class Importer {
   /// Gives a graph input its value, or replaces a stored tensor.
   void bind(const std::string& name, Value value);
   /// Lowers what the named tensors need, and nothing else.
-  Values lower(const Names& names) { return lowerIn(main_, names); }
+  Values lower(const Names& names);
   /// New values of the States that hold batch-norm statistics.
   const std::map<std::string, Value>& statistics() const { return statistics_; }
 
  private:
   friend class OnnxNode;
 
-  Values lowerIn(Scope& scope, const Names& names);
+  Items lowerIn(Scope& scope, const Names& names);
   void lowerNode(Scope& scope, const NodeRecord& record);
-  Value lookUp(Scope& scope, const std::string& name);
+  Items lowerBody(Scope& scope, const Items& arguments, const Names& results);
+  Items call(const Scope& caller, const NodeRecord& record, const FunctionRecord& function, Items arguments);
+  Item lookUp(Scope& scope, const std::string& name);
+  bool isConstant(Value value);
 
   const Model& model_;
   Graph& graph_;
@@ -62,6 +80,8 @@ class Importer {
   Scope main_;
   reference::Evaluator evaluator_;
   std::map<std::string, Value> statistics_;
+  std::vector<bool> isConstant_;  ///< By node id.
+  int64_t work_ = 0;              ///< The nodes and bodies lowered so far.
 };
 
 /// The dtype that values of `dtype` are computed in: 16-bit floats widen to float32.

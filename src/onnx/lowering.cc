@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/random.h"
+#include "onnx/functions.h"
 
 namespace onnxfit::onnx {
 
@@ -16,6 +17,19 @@ Ints wrapAxes(Ints axes, int64_t rank) {
   return axes;
 }
 
+std::vector<std::optional<Item>> Lowering::operator()(const OnnxNode& node) const {
+  std::vector<std::optional<Item>> results;
+  if (general_ != nullptr) {
+    std::ranges::move(general_(node), back_inserter(results));
+    return results;
+  }
+  for (Value value : single_ != nullptr ? Values{single_(node)} : several_(node)) {
+    results.emplace_back();
+    if (value) results.back().emplace().tensor = value;
+  }
+  return results;
+}
+
 int64_t OnnxNode::opset() const {
   const auto found = scope_.opsets.find(record_.domain);
   if (found == scope_.opsets.end()) reject("the file imports no opset for domain \"{}\"", record_.domain);
@@ -24,7 +38,7 @@ int64_t OnnxNode::opset() const {
 
 Value OnnxNode::input(size_t position) const {
   if (!hasInput(position)) reject("input {} is missing", position);
-  return inputs_[position];
+  return inputs_[position].asTensor();
 }
 
 Value OnnxNode::inputOr(size_t position, double fallback) const {
@@ -40,6 +54,39 @@ Values OnnxNode::inputs() const {
 Tensor OnnxNode::knownScalar(size_t position) const {
   if (input(position).size() != 1) reject("input {} must be a single number", position);
   return known(input(position));
+}
+
+const GraphRecord& OnnxNode::subgraph(std::string_view name) const {
+  if (!attribute(name).graph) reject("attribute \"{}\" must be a graph", name);
+  return *attribute(name).graph;
+}
+
+Items OnnxNode::lowerSubgraph(std::string_view name, const Items& arguments, int64_t turn) const {
+  const GraphRecord& body = subgraph(name);
+  const std::string path = fmt::format("{}{}/{}/{}/", scope_.path, uniqueName(record_), name, turn);
+  Importer::Scope scope{body, scope_.opsets, &scope_, path, scope_.depth + 1, {}};
+  Items results = importer_.lowerBody(scope, arguments, body.outputNames());
+  graph().setOrigin(record_.describe());
+  return results;
+}
+
+std::optional<Items> OnnxNode::trySubgraph(std::string_view name, const Items& arguments, int64_t turn) const {
+  const std::map<std::string, Value> statistics = importer_.statistics_;
+  std::optional<Items> results;
+  try {
+    results = lowerSubgraph(name, arguments, turn);
+  } catch (const UserError&) {
+    graph().setOrigin(record_.describe());
+  }
+  if (importer_.statistics_ == statistics) return results;
+  importer_.statistics_ = statistics;
+  return std::nullopt;
+}
+
+Items OnnxNode::usedItems() const {
+  Items items;
+  for (const std::string& name : record_.usedNames()) items.push_back(importer_.lookUp(scope_, name));
+  return items;
 }
 
 const AttributeRecord& OnnxNode::attribute(std::string_view name) const {

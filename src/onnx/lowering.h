@@ -14,7 +14,7 @@ namespace onnxfit::onnx {
 /// the node's name in front of every error.
 class OnnxNode {
  public:
-  OnnxNode(Importer& importer, Importer::Scope& scope, const NodeRecord& record, Values inputs)
+  OnnxNode(Importer& importer, Importer::Scope& scope, const NodeRecord& record, Items inputs)
       : importer_(importer), scope_(scope), record_(record), inputs_(std::move(inputs)) {}
 
   Graph& graph() const { return importer_.graph_; }
@@ -23,12 +23,15 @@ class OnnxNode {
   /// The version of the node's own domain.
   int64_t opset() const;
 
-  bool hasInput(size_t position) const { return position < inputs_.size() && inputs_[position]; }
+  bool hasInput(size_t position) const { return position < inputs_.size() && !inputs_[position].isNothing(); }
   Value input(size_t position) const;
   /// A scalar of the first input's dtype stands in for an absent input.
   Value inputOr(size_t position, double fallback) const;
   /// All of them, which must be at least one and all present.
   Values inputs() const;
+  /// An input that need not be a tensor, or be there at all.
+  Item item(size_t position) const { return position < inputs_.size() ? inputs_[position] : Item(); }
+  size_t inputCount() const { return inputs_.size(); }
   size_t outputCount() const { return record_.outputs.size(); }
   bool hasOutput(size_t position) const { return position < outputCount() && !record_.outputs[position].empty(); }
 
@@ -37,6 +40,18 @@ class OnnxNode {
   Ints knownInts(size_t position) const { return known(input(position)).integers(); }
   /// An input of exactly one element.
   Tensor knownScalar(size_t position) const;
+
+  /// Whether a value depends on no Input and no State, so that `known` adds nothing to the signature.
+  bool isConstant(Value value) const { return importer_.isConstant(value); }
+
+  /// An attribute that holds a graph.
+  const GraphRecord& subgraph(std::string_view name) const;
+  /// The results of that graph. Each `turn` draws other random numbers.
+  Items lowerSubgraph(std::string_view name, const Items& arguments = {}, int64_t turn = 0) const;
+  /// The same for a graph that may not be meant to run: nothing if it does not lower, or if it updates a statistic.
+  std::optional<Items> trySubgraph(std::string_view name, const Items& arguments = {}, int64_t turn = 0) const;
+  /// Its inputs, and what its subgraphs take from outside.
+  Items usedItems() const;
 
   bool has(std::string_view name) const { return record_.attribute(name) != nullptr; }
   const AttributeRecord& attribute(std::string_view name) const;
@@ -63,7 +78,7 @@ class OnnxNode {
   Importer& importer_;
   Importer::Scope& scope_;
   const NodeRecord& record_;
-  Values inputs_;
+  Items inputs_;
 };
 
 /// A function from a node to its one result, or to all of them.
@@ -71,12 +86,15 @@ class Lowering {
  public:
   constexpr Lowering(Value (*single)(const OnnxNode&)) : single_(single) {}      // NOLINT(google-explicit-constructor)
   constexpr Lowering(Values (*several)(const OnnxNode&)) : several_(several) {}  // NOLINT(google-explicit-constructor)
+  constexpr Lowering(Items (*general)(const OnnxNode&)) : general_(general) {}   // NOLINT(google-explicit-constructor)
 
-  Values operator()(const OnnxNode& node) const { return single_ ? Values{single_(node)} : several_(node); }
+  /// No item for a result that is not computed.
+  std::vector<std::optional<Item>> operator()(const OnnxNode& node) const;
 
  private:
   Value (*single_)(const OnnxNode&) = nullptr;
   Values (*several_)(const OnnxNode&) = nullptr;
+  Items (*general_)(const OnnxNode&) = nullptr;
 };
 
 /// What a float tensor stored in the file is taken to be when it feeds an input. One letter for each input; the last
