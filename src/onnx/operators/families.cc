@@ -10,14 +10,21 @@ const Operators& allOperators() {
     for (const auto family : {
              activationOperators,
              arithmeticOperators,
+             attentionOperators,
+             controlFlowOperators,
              convolutionOperators,
              generatorOperators,
              indexingOperators,
              linearOperators,
              logicOperators,
+             microsoftAttentionOperators,
+             microsoftFusedOperators,
              normalizationOperators,
+             recurrentOperators,
              reductionOperators,
+             sequenceOperators,
              shapeOperators,
+             statefulOperators,
          }) {
       std::ranges::copy(family(), back_inserter(all));
     }
