@@ -120,7 +120,9 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
 }
 
 Items Importer::lowerBody(Scope& scope, const Items& arguments, const Names& results) {
-  if (scope.depth > kDeepestNesting) reject("functions and subgraphs nest more than {} deep", kDeepestNesting);
+  // Once passed, a limit stays passed, so that no If goes on to try its other branch.
+  deepest_ = std::max(deepest_, scope.depth);
+  if (deepest_ > kDeepestNesting) reject("functions and subgraphs nest more than {} deep", kDeepestNesting);
   if (++work_ > kMostNodes || std::ssize(graph_.nodes()) > kMostNodes) {
     reject("with its loops unrolled and its functions inlined, the model has more than {} nodes", kMostNodes);
   }

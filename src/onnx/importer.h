@@ -82,6 +82,7 @@ class Importer {
   std::map<std::string, Value> statistics_;
   std::vector<bool> isConstant_;  ///< By node id.
   int64_t work_ = 0;              ///< The nodes and bodies lowered so far.
+  int deepest_ = 0;
 };
 
 /// The dtype that values of `dtype` are computed in: 16-bit floats widen to float32.
