@@ -6,6 +6,8 @@ namespace onnxfit::onnx {
 
 Operators activationOperators();
 Operators arithmeticOperators();
+Operators attentionOperators();
+Operators controlFlowOperators();
 Operators convolutionOperators();
 Operators einsumOperators();
 Operators generatorOperators();
@@ -13,18 +15,23 @@ Operators indexingOperators();
 Operators linearOperators();
 Operators logicOperators();
 Operators lossOperators();
+Operators microsoftAttentionOperators();
+Operators microsoftFusedOperators();
 Operators normalizationOperators();
 Operators paddingOperators();
 Operators poolingOperators();
 Operators quantizationOperators();
 Operators randomOperators();
+Operators recurrentOperators();
 Operators reductionOperators();
 Operators regionOperators();
 Operators resizeOperators();
 Operators samplingOperators();
 Operators selectionOperators();
+Operators sequenceOperators();
 Operators shapeOperators();
 Operators signalOperators();
+Operators statefulOperators();
 Operators trigonometryOperators();
 
 }  // namespace onnxfit::onnx

@@ -97,7 +97,7 @@ Value exactMatMul(const OnnxNode& node, Value a, Value aZero, Value b, Value bZe
   if (a.dim(-1) != b.dim(inner)) reject("cannot multiply shapes {} and {}", toString(a.shape()), toString(b.shape()));
   return sumOfPieces(a.dim(-1), kExactTerms, [&](int64_t start, int64_t count) {
     const Values pieces = {sliceAxis(a, a.rank() - 1, start, count), sliceAxis(b, inner, start, count)};
-    return findOperator("MatMul")->lower(node.withInputs(pieces))[0];
+    return node.lowerAs("MatMul", pieces);
   });
 }
 
@@ -114,7 +114,7 @@ Value exactConv(const OnnxNode& node, Value x, Value xZero, Value w, Value wZero
   w = cast(w - spread(wZero, w, 0), working);
   return sumOfPieces(w.dim(1), std::max<int64_t>(kExactTerms / taps, 1), [&](int64_t start, int64_t count) {
     const Value channels = reshape(sliceAxis(grouped, 2, start, count), replaced(x.shape(), 1, groups * count));
-    return findOperator("Conv")->lower(node.withInputs({channels, sliceAxis(w, 1, start, count)}))[0];
+    return node.lowerAs("Conv", {channels, sliceAxis(w, 1, start, count)});
   });
 }
 
