@@ -65,11 +65,18 @@ class MatMulKernel final : public Kernel {
 
   void run(const KernelArguments& arguments) override {
     const int64_t blocks = elementCount(batchShape_) * rowBlocks_ * columnBlocks_;
-    const int64_t tasks = isSmall_ ? 1 : std::min<int64_t>(blocks, int64_t{threads_} * 64);
-    parallelTasks(tasks, [&](int64_t task, int thread) {
+    // Cores that share their hardware run at different speeds. So the last block of each thread is cut in two, and
+    // the small pieces go to whichever threads finish first.
+    const int64_t cutBlocks = isSmall_ || threads_ == 1 ? 0 : std::min<int64_t>(blocks, threads_);
+    const int64_t wholeBlocks = blocks - cutBlocks;
+    const int64_t wholeTasks = std::min<int64_t>(wholeBlocks, isSmall_ ? 1 : int64_t{threads_} * 64);
+    parallelTasks(wholeTasks + 2 * cutBlocks, [&](int64_t task, int thread) {
       float* scratch = reinterpret_cast<float*>(arguments.scratch) + thread * offsets_.back();
-      for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block) {
-        multiplyBlock(arguments, block, scratch);
+      if (const int64_t piece = task - wholeTasks; piece >= 0) {
+        return multiplyBlock(arguments, cut(blockAt(wholeBlocks + piece % cutBlocks))[piece / cutBlocks], scratch);
+      }
+      for (int64_t block = wholeBlocks * task / wholeTasks; block < wholeBlocks * (task + 1) / wholeTasks; ++block) {
+        multiplyBlock(arguments, blockAt(block), scratch);
       }
     });
   }
@@ -77,6 +84,37 @@ class MatMulKernel final : public Kernel {
  private:
   /// The parts of a thread's scratch memory.
   enum Part : size_t { kPackedB, kPackedA, kFinishedStrip, kPartials, kFrame, kParts };
+
+  struct Block {
+    int64_t batch;
+    int64_t firstRow;
+    int64_t firstColumn;
+    int64_t rows;
+    int64_t columns;
+  };
+
+  Block blockAt(int64_t index) const {
+    const int64_t row = index / columnBlocks_ % rowBlocks_ * blockRows_;
+    const int64_t column = index % columnBlocks_ * blockColumns_;
+    return {index / (rowBlocks_ * columnBlocks_), row, column, std::min(blockRows_, rows_ - row),
+            std::min(blockColumns_, columns_ - column)};
+  }
+
+  /// Three quarters and the rest, which may be empty. The operand that both pieces need is the one cheaper to repeat.
+  std::array<Block, 2> cut(const Block& block) const {
+    Block large = block;
+    Block small = block;
+    if (block.rows > 2 * block.columns) {
+      large.rows = std::min(roundUp(block.rows * 3 / 4, kGroupRows), block.rows);
+      small.firstRow += large.rows;
+      small.rows -= large.rows;
+    } else {
+      large.columns = std::min(roundUp(block.columns * 3 / 4, tiles_.panelColumns), block.columns);
+      small.firstColumn += large.columns;
+      small.columns -= large.columns;
+    }
+    return {large, small};
+  }
 
   void chooseBlocks() {
     const int64_t batch = elementCount(batchShape_);
@@ -153,12 +191,9 @@ class MatMulKernel final : public Kernel {
                  strip.depth * (inGroup + height) / kGroupRows - first);
   }
 
-  void multiplyBlock(const KernelArguments& arguments, int64_t block, float* scratch) const {
-    const int64_t batch = block / (rowBlocks_ * columnBlocks_);
-    const int64_t firstRow = block / columnBlocks_ % rowBlocks_ * blockRows_;
-    const int64_t firstColumn = block % columnBlocks_ * blockColumns_;
-    const int64_t rows = std::min(blockRows_, rows_ - firstRow);
-    const int64_t columns = std::min(blockColumns_, columns_ - firstColumn);
+  void multiplyBlock(const KernelArguments& arguments, const Block& block, float* scratch) const {
+    const auto [batch, firstRow, firstColumn, rows, columns] = block;
+    if (rows == 0 || columns == 0) return;
     const Matrix a = matrixOf(arguments, 0, batch).from(firstRow, 0);
     const Matrix b = matrixOf(arguments, 1, batch).from(0, firstColumn);
     const Matrix sums = epilogue_ ? Matrix{scratch + offsets_[kPartials], blockColumns_, 1}

@@ -28,7 +28,7 @@ constexpr int64_t kFetchedPerStep = kLanes >= 16 ? 8 : 4;
 template <int kWidth, bool kContiguousRows>
 HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* initial, float* c, int64_t cStride,
                                std::span<const Upcoming> upcoming) {
-  Vector sums[kRows][kWidth];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector attributes.
+  Vector sums[kRows][kWidth];  // std::array would drop the vector attributes.
   std::array<const float*, kRows> rows;
   ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
     // A short strip repeats its last row, so that one loop serves all.
@@ -39,7 +39,7 @@ HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* 
   const int64_t aStep = kContiguousRows ? 1 : strip.a.columnStride;
   int64_t aOffset = 0;
   const auto addProducts = [&]() HWY_ATTR __attribute__((always_inline)) {
-    Vector bRow[kWidth];  // NOLINT(modernize-avoid-c-arrays)
+    Vector bRow[kWidth];
     ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) bRow[j] = hn::LoadU(kFloats, b + j * kLanes);
     ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
       const Vector element = splat(rows[i][aOffset]);
@@ -202,7 +202,7 @@ int64_t spin(int64_t rounds) {
   constexpr int kChains = kRows * kVectors;
   const volatile float unknown = 0.5F;
   const Vector factor = splat(unknown);
-  Vector chains[kChains];  // NOLINT(modernize-avoid-c-arrays)
+  Vector chains[kChains];
 #pragma GCC unroll 24
   for (Vector& chain : chains) chain = splat(unknown);
   for (int64_t round = 0; round < rounds; ++round) {
