@@ -6,9 +6,8 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 
 BINARY = os.environ.get("ONNXFIT", str(Path(__file__).resolve().parents[1] / "build/bin/onnxfit"))

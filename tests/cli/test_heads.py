@@ -1,9 +1,8 @@
 import numpy as np
+import onnx
 import pytest
 from harness import declare, make_model, node, run_onnxruntime, weights_of
 from models import classified, encoder, floats, linear, texts
-
-import onnx
 
 
 def apply_head(tuned, features):

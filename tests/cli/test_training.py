@@ -5,11 +5,10 @@ import pty
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from harness import BINARY, declare, make_model, node, run_onnxruntime, weights_of
 from models import classified, floats, linear, log_softmax
-
-import onnx
 
 
 def scaler(w):

@@ -1,11 +1,10 @@
 """What counts as a weight, and how weights are stored."""
 
 import numpy as np
+import onnx
 import pytest
 from harness import declare, make_model, node, run_onnxruntime, weights_of
 from models import classified, floats, linear
-
-import onnx
 from onnx import numpy_helper
 
 

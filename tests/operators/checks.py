@@ -1,9 +1,8 @@
 """Checks of a model's outputs against expected ones, and of its gradients against finite differences."""
 
 import numpy as np
-from harness import Refused, declare, node, run_onnxruntime
-
 import onnx
+from harness import Refused, declare, node, run_onnxruntime
 from onnx import TensorProto, numpy_helper
 
 NARROW_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -3,7 +3,6 @@
 import numpy as np
 from checks import assert_like_onnxruntime
 from harness import declare, make_model, node, run_onnxruntime
-
 from onnx import numpy_helper
 
 

@@ -1,11 +1,10 @@
 """Functions, If, Loop, Scan and sequences, on models in ONNX's text form."""
 
 import numpy as np
+import onnx
 import pytest
 from checks import assert_like_onnxruntime
 from harness import Refused
-
-import onnx
 
 X = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]], np.float32)
 FUNCTION = '<domain: "local", opset_import: ["": 18, "local": 1]>'

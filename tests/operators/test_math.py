@@ -1,11 +1,10 @@
 """What the node suite leaves out of the mathematical operators: old opsets, options, extremes and bad input."""
 
 import numpy as np
+import onnx
 import pytest
 from checks import assert_gradients, assert_like_onnxruntime, assert_outputs
 from harness import Refused, declare, make_model, node
-
-import onnx
 
 RNG = np.random.default_rng(0)
 

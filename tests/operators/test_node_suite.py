@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
+import onnx
 import onnx.backend.test
 import pytest
 from checks import assert_gradients, assert_outputs, storable
 from harness import Refused
-
-import onnx
 from onnx import TensorProto, numpy_helper
 
 SUITE = Path(onnx.backend.test.__file__).parent / "data/node"

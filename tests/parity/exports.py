@@ -5,12 +5,11 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import torch
 import torchvision
 import transformers
 from harness import weights_of
-
-import onnx
 
 # ONNX keeps these attributes as float32. Values that it holds exactly let float64 runs agree to the last digits.
 EPSILON = 2.0**-17
