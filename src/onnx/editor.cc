@@ -11,12 +11,9 @@ void renameIn(GraphRecord& graph, const std::string& from, const std::string& to
   for (NodeRecord& node : graph.nodes) {
     std::ranges::replace(node.inputs, from, to);
     std::ranges::replace(node.outputs, from, to);
-    for (AttributeRecord& attribute : node.attributes) {
-      if (!attribute.graph || attribute.graph->definedNames().contains(from)) continue;
-      auto body = std::make_shared<GraphRecord>(*attribute.graph);
-      renameIn(*body, from, to);
-      attribute.graph = body;
-    }
+    node.editSubgraphs([&](GraphRecord& body) {
+      if (!body.definedNames().contains(from)) renameIn(body, from, to);
+    });
   }
   for (auto* values : {&graph.outputs, &graph.intermediates}) {
     for (ValueRecord& value : *values) {
@@ -43,6 +40,31 @@ std::set<std::string> namesUsedBy(const GraphRecord& graph, const Names& roots) 
   }
   used.erase("");
   return used;
+}
+
+/// A batch norm stays as it is if a node reads the statistics that it returns, or if they are among `results`.
+void switchNodesToInference(GraphRecord& graph, const Names& results) {
+  std::set<std::string> used(results.begin(), results.end());
+  for (const NodeRecord& node : graph.nodes) {
+    for (const std::string& name : node.usedNames()) used.insert(name);
+  }
+  for (NodeRecord& node : graph.nodes) {
+    const std::string type = node.qualifiedType();
+    if (type == "Dropout" && node.inputs.size() == 3) {
+      node.inputs.resize(node.inputs[1].empty() ? 1 : 2);
+    } else if (type == "BatchNormalization" && !node.outputs.empty() &&
+               std::none_of(node.outputs.begin() + 1, node.outputs.end(),
+                            [&](const std::string& name) { return used.contains(name); })) {
+      std::erase_if(node.attributes, [](const AttributeRecord& item) {
+        return item.name == "training_mode" && (item.ints != Ints{0} || !item.reference.empty());
+      });
+      for (size_t i = 1; i < node.outputs.size(); ++i) {
+        std::erase_if(graph.intermediates, [&](const ValueRecord& value) { return value.name == node.outputs[i]; });
+      }
+      node.outputs.resize(1);
+    }
+    node.editSubgraphs([](GraphRecord& body) { switchNodesToInference(body, body.outputNames()); });
+  }
 }
 
 }  // namespace
@@ -132,25 +154,10 @@ void Editor::materialiseAlias(TensorRecord alias) {
 }
 
 void switchToInference(Model& model) {
-  GraphRecord& graph = model.graph;
-  std::set<std::string> used;
-  for (const NodeRecord& node : graph.nodes) {
-    for (const std::string& name : node.usedNames()) used.insert(name);
-  }
-  for (NodeRecord& node : graph.nodes) {
-    const std::string type = node.qualifiedType();
-    if (type == "Dropout" && node.inputs.size() == 3) {
-      node.inputs.resize(node.inputs[1].empty() ? 1 : 2);
-    } else if (type == "BatchNormalization" && !node.outputs.empty() &&
-               std::none_of(node.outputs.begin() + 1, node.outputs.end(),
-                            [&](const std::string& name) { return used.contains(name); })) {
-      if (node.integer("training_mode", 0) != 0) {
-        std::erase_if(node.attributes, [](const AttributeRecord& item) { return item.name == "training_mode"; });
-      }
-      node.outputs.resize(1);
-    }
-  }
-  pruneDeclarations(graph);
+  // Statistics that the model itself returns are dropped. Those that a body returns have a reader.
+  switchNodesToInference(model.graph, {});
+  pruneDeclarations(model.graph);
+  for (FunctionRecord& function : model.functions) switchNodesToInference(function.body, function.body.outputNames());
 }
 
 }  // namespace onnxfit::onnx

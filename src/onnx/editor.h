@@ -35,7 +35,8 @@ class Editor {
   std::set<std::string> taken_;
 };
 
-/// Turns batch norm and dropout nodes that were exported in training mode into their inference forms.
+/// Turns batch norm and dropout nodes that were exported in training mode into their inference forms, also in
+/// subgraphs and functions.
 void switchToInference(Model& model);
 
 }  // namespace onnxfit::onnx

@@ -60,6 +60,15 @@ Names NodeRecord::usedNames() const {
   return names;
 }
 
+void NodeRecord::editSubgraphs(const std::function<void(GraphRecord&)>& edit) {
+  for (AttributeRecord& attribute : attributes) {
+    if (!attribute.graph) continue;
+    const auto copy = std::make_shared<GraphRecord>(*attribute.graph);
+    edit(*copy);
+    attribute.graph = copy;
+  }
+}
+
 std::string ValueRecord::describeShape() const {
   if (!shape) return "[...]";
   std::string text;

@@ -2,6 +2,7 @@
 // came from, out of which the writer copies all other fields unchanged.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -63,6 +64,8 @@ struct NodeRecord {
   std::string describe() const;
   /// Its inputs, and the names that its subgraphs take from outside.
   Names usedNames() const;
+  /// Replaces each subgraph with an edited copy, since other nodes may share it.
+  void editSubgraphs(const std::function<void(GraphRecord&)>& edit);
 };
 
 struct Dimension {
@@ -112,6 +115,7 @@ struct FunctionRecord {
   Opsets opsets;
   std::vector<AttributeRecord> defaults;
   GraphRecord body;
+  Bytes source;
 };
 
 struct Model {

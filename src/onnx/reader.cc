@@ -247,7 +247,7 @@ class Reader {
   }
 
   FunctionRecord function(Bytes message) {
-    FunctionRecord record;
+    FunctionRecord record{.source = message};
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
         case FunctionField::kName: record.name = field.text(); break;

@@ -46,9 +46,13 @@ class Encoder {
 
   Message model(const Model& model) {
     Message message;
+    auto nextFunction = model.functions.begin();
     for (const Field& field : fieldsOf(model.files[0].second->bytes())) {
-      field.number == ModelField::kGraph ? message.message(field.number, graph(model.graph))
-                                         : message.fieldsFrom(field.whole);
+      switch (field.number) {
+        case ModelField::kGraph: message.message(field.number, graph(model.graph)); break;
+        case ModelField::kFunction: message.message(field.number, function(*nextFunction++)); break;
+        default: message.fieldsFrom(field.whole);
+      }
     }
     return message;
   }
@@ -124,6 +128,12 @@ class Encoder {
     for (const ValueRecord& item : record.outputs) message.message(F::kOutput, encodeValue(item));
     for (const ValueRecord& item : record.intermediates) message.message(F::kIntermediate, encodeValue(item));
     return message.fieldsFrom(record.source, {F::kNode, F::kInitializer, F::kInput, F::kOutput, F::kIntermediate});
+  }
+
+  Message function(const FunctionRecord& record) {
+    Message message;
+    for (const NodeRecord& item : record.body.nodes) message.message(FunctionField::kNode, node(item));
+    return message.fieldsFrom(record.source, {FunctionField::kNode});
   }
 
   std::string dataFileName_;

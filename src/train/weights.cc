@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/glob.h"
+#include "onnx/inlining.h"
 #include "train/tensor_uses.h"
 
 namespace onnxfit {
@@ -89,7 +90,8 @@ bool StoredTensor::matches(const std::string& glob) const {
 }
 
 StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) {
-  const TensorUses uses(model, outputs);
+  const onnx::Model inlined = onnx::withCallsInlined(model);
+  const TensorUses uses(inlined, outputs);
   StoredTensors tensors;
   const auto add = [&](const std::string& name, const onnx::TensorRecord& record) {
     if (record.unsupported.empty() && isFloat(record.value.dtype()))
