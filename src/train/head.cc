@@ -24,23 +24,22 @@ bool isStored(const GraphRecord& graph, const std::string& name) {
          !node->inputs.empty() && isStored(graph, node->inputs[0]);
 }
 
-/// The linear layer that `name` is the result of, but for a bias, reshaping and a final softmax or sigmoid.
-const NodeRecord* findLastLayer(const GraphRecord& graph, const std::string& name) {
+/// The axis of `name` that holds its channels, judging by the nearest layer before it. -1 is the last.
+std::optional<int64_t> findChannelAxis(const GraphRecord& graph, const std::string& name) {
   const NodeRecord* node = graph.producerOf(name);
-  if (node == nullptr || node->inputs.empty()) return nullptr;
-  for (const char* passing :
-       {"Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"}) {
-    if (node->type == passing) return findLastLayer(graph, node->inputs[0]);
+  if (node == nullptr || node->inputs.empty()) return std::nullopt;
+  if (node->type == "Conv" || node->type == "ConvTranspose") return 1;
+  if (node->type == "MatMul") return -1;
+  for (const char* regrouping : {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "Einsum"}) {
+    if (node->type == regrouping) return std::nullopt;
   }
-  if (node->inputs.size() < 2) return nullptr;
-  if (node->type == "Add" && isStored(graph, node->inputs[0])) return findLastLayer(graph, node->inputs[1]);
-  if (!isStored(graph, node->inputs[1])) return nullptr;
-  if (node->type == "Add") return findLastLayer(graph, node->inputs[0]);
-  if (node->type == "MatMul" || (node->type == "Gemm" && node->integer("transA", 0) == 0)) return node;
-  const onnx::TensorRecord* filter = graph.storedTensor(node->inputs[1]);
-  const bool isPointwise = node->type == "Conv" && filter != nullptr && filter->value.rank() > 2 &&
-                           elementCount(filter->value.shape(), 2, filter->value.rank()) == 1;
-  return isPointwise ? node : nullptr;
+  const bool startsWithWeight = node->inputs.size() > 1 && isStored(graph, node->inputs[0]);
+  const std::optional<int64_t> axis = findChannelAxis(graph, node->inputs[startsWithWeight ? 1 : 0]);
+  const onnx::AttributeRecord* perm = node->type == "Transpose" ? node->attribute("perm") : nullptr;
+  if (!axis || perm == nullptr) return axis;
+  const Ints& order = perm->ints;
+  const int64_t moved = std::ranges::find(order, *axis < 0 ? std::ssize(order) - 1 : *axis) - order.begin();
+  return moved == std::ssize(order) - 1 ? -1 : moved;
 }
 
 class HeadBuilder {
@@ -56,7 +55,9 @@ class HeadBuilder {
       reject("a head needs float features for each example, but \"{}\" is {}. Choose them with --model-output.",
              features_, toString(type_));
     }
-    hasChannelsFirst_ = type_.rank() > 3 || (last != nullptr && last->type == "Conv");
+    const std::optional<int64_t> channels =
+        findChannelAxis(model_.graph, last != nullptr ? last->outputs.at(0) : source);
+    hasChannelsFirst_ = type_.rank() > 2 && channels.value_or(type_.rank() > 3 ? 1 : -1) == 1;
     if (last != nullptr) {
       context_.notice(fmt::format("The new head replaces the model's last layer, {}.", last->describe()));
       editor_.removeFrom(std::string(last->outputs.at(0)), {features_});
@@ -71,7 +72,7 @@ class HeadBuilder {
       type_.dtype = storedFloatType();
       features_ = editor_.addNode("/head/Cast", "Cast", {features_}, {intAttribute("to", onnx::codeOf(type_.dtype))});
     }
-    if (type_.rank() > 2 && !labelsEveryPosition()) hasChannelsFirst_ ? poolPixels() : poolTokens();
+    if (type_.rank() > 2 && !labelsEveryPosition()) hasChannelsFirst_ || type_.rank() > 3 ? poolPixels() : poolTokens();
     return addLinearLayer();
   }
 
@@ -128,9 +129,14 @@ class HeadBuilder {
 
   void poolPixels() {
     if (spec_.pool == HeadSpec::Pool::First) reject("--pool first needs features of shape [batch, tokens, features]");
-    features_ = editor_.addNode("/head/Pool", "GlobalAveragePool", {features_});
-    features_ = editor_.addNode("/head/Flatten", "Flatten", {features_});
-    type_.shape.resize(2);
+    if (hasChannelsFirst_) {
+      features_ = editor_.addNode("/head/Pool", "GlobalAveragePool", {features_});
+      features_ = editor_.addNode("/head/Flatten", "Flatten", {features_});
+    } else {
+      features_ = editor_.addNodeWithAxes("/head/Mean", "ReduceMean", features_, range(1, type_.rank() - 1), 18,
+                                          {intAttribute("keepdims", 0)});
+    }
+    type_.shape = {type_.shape[0], hasChannelsFirst_ ? type_.shape[1] : type_.shape.back()};
     hasChannelsFirst_ = false;
   }
 
@@ -175,6 +181,24 @@ class HeadBuilder {
 };
 
 }  // namespace
+
+const NodeRecord* findLastLayer(const GraphRecord& graph, const std::string& name) {
+  const NodeRecord* node = graph.producerOf(name);
+  if (node == nullptr || node->inputs.empty()) return nullptr;
+  for (const char* passing :
+       {"Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"}) {
+    if (node->type == passing) return findLastLayer(graph, node->inputs[0]);
+  }
+  if (node->inputs.size() < 2) return nullptr;
+  if (node->type == "Add" && isStored(graph, node->inputs[0])) return findLastLayer(graph, node->inputs[1]);
+  if (!isStored(graph, node->inputs[1])) return nullptr;
+  if (node->type == "Add") return findLastLayer(graph, node->inputs[0]);
+  if (node->type == "MatMul" || (node->type == "Gemm" && node->integer("transA", 0) == 0)) return node;
+  const onnx::TensorRecord* filter = graph.storedTensor(node->inputs[1]);
+  const bool isPointwise = node->type == "Conv" && filter != nullptr && filter->value.rank() > 2 &&
+                           elementCount(filter->value.shape(), 2, filter->value.rank()) == 1;
+  return isPointwise ? node : nullptr;
+}
 
 HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
   if (pool != "mean" && pool != "first") reject("--pool must be mean or first, not \"{}\"", pool);

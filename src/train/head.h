@@ -29,6 +29,9 @@ struct HeadContext {
   uint64_t seed;
 };
 
+/// The linear layer that `name` is the result of, but for a bias, reshaping and a final softmax or sigmoid.
+const onnx::NodeRecord* findLastLayer(const onnx::GraphRecord& graph, const std::string& name);
+
 /// Adds a linear layer on `source` as ONNX nodes, so that what trains is exactly what is written. Its output comes
 /// first among the model's. With `replaceLastLayer`, a linear layer that computes `source` makes way for it. Features
 /// are pooled over tokens or pixels, unless the labels have a value for each. Returns the names of the new weights.

@@ -57,3 +57,21 @@ def test_a_head_on_images_pools_pixels_unless_each_has_a_label(onnxfit, rng, lab
     expected = apply_head(tuned, np.moveaxis(outputs["original_logits"], 1, -1))
     expected = expected.mean((1, 2)) if len(label_shape) == 1 else np.moveaxis(expected, -1, 1)
     np.testing.assert_allclose(outputs["logits"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((7,), [0, 1, 2]), ((7,), [0, 2, 1]), ((6, 7), [0, 1, 2, 3]), ((6, 7), [0, 2, 3, 1])]
+)
+def test_convolutional_features_are_pooled_over_positions_in_either_layout(onnxfit, rng, shape, order):
+    nodes = [
+        node("Conv", ["x", "filter"], ["convolved"]),
+        node("Transpose", ["convolved"], ["moved"], perm=order),
+        node("Relu", ["moved"], ["features"]),
+    ]
+    weights = {"filter": floats(rng, 5, 2, *[2] * len(shape))}
+    model = make_model(nodes, [declare("x", ["n", 2, *shape])], [declare("features", None)], weights)
+    data = {"x": floats(rng, 4, 2, *shape), "labels": rng.integers(3, size=4)}
+    tuned = onnxfit.train(model, data, head="classifier:3")
+    outputs, head = run_onnxruntime(tuned, data), weights_of(tuned)
+    pooled = np.moveaxis(outputs["features"], order.index(1), 1).reshape(4, 5, -1).mean(2)
+    np.testing.assert_allclose(outputs["logits"], pooled @ head["head.weight"].T + head["head.bias"], atol=1e-5)
