@@ -23,8 +23,9 @@ class Declarations {
     return command_.add_option(name, target, help)->type_name(placeholder)->group(heading_);
   }
 
-  void globs(const std::string& name, std::vector<std::string>& target, const std::string& help) {
-    value(name, "GLOB", target, help + " (repeatable)")->allow_extra_args(false)->take_all();
+  void repeatable(const std::string& name, const std::string& placeholder, std::vector<std::string>& target,
+                  const std::string& help) {
+    value(name, placeholder, target, help + " (repeatable)")->allow_extra_args(false)->take_all();
   }
 
   void flag(const std::string& name, bool& target, const std::string& help) {
@@ -63,8 +64,8 @@ void declareLoss(Declarations& add, EvalOptions& options) {
 
 void declareWeights(Declarations& add, WeightOptions& options) {
   add.heading("What trains");
-  add.globs("--train", options.train, "Train only these tensors");
-  add.globs("--freeze", options.freeze, "Never train these tensors");
+  add.repeatable("--train", "GLOB", options.train, "Train only these tensors");
+  add.repeatable("--freeze", "GLOB", options.freeze, "Never train these tensors");
 }
 
 void declareOptimizer(Declarations& add, OptimizerOptions& options) {
@@ -74,7 +75,7 @@ void declareOptimizer(Declarations& add, OptimizerOptions& options) {
   add.value("--schedule", "NAME", options.schedule, "constant, linear or cosine (constant)");
   add.value("--warmup", "STEPS", options.warmup, "Steps over which the rate rises (0)");
   add.value("--weight-decay", "X", options.weight_decay, "(0)");
-  add.globs("--no-decay", options.no_decay, "Except these tensors from weight decay");
+  add.repeatable("--no-decay", "GLOB", options.no_decay, "Except these tensors from weight decay");
   add.value("--clip-norm", "X", options.clip_norm, "Limit the norm of all gradients together (off)");
   add.value("--momentum", "X", options.momentum, "For sgd (0)");
   add.flag("--nesterov", options.nesterov, "For sgd: Nesterov's form of momentum");
@@ -94,6 +95,8 @@ void declareTrain(Declarations& add, TrainOptions& options) {
   add.value("--head", "KIND:N", options.head, "classifier:N or regressor:N: a new last layer, output as \"logits\"");
   add.value("--pool", "NAME", options.pool, "How the head pools tokens: mean or first (mean)");
   add.value("--batch-norm", "MODE", options.batch_norm, "Its statistics: frozen, update, or as exported (exported)");
+  add.repeatable("--padding-row", "GLOB:INDEX", options.padding_row, "Keep this row of these tables fixed");
+  add.value("--dropout", "P", options.dropout, "Add it on attention, on residual branches and before the head (0)");
   declareOptimizer(add, options);
   add.heading("Batches");
   add.value("--batch-size", "N", options.batch_size, "Examples per optimizer step (32)");
@@ -107,6 +110,12 @@ void declareTrain(Declarations& add, TrainOptions& options) {
   add.value("--log", "FILE", options.log, "Write a line of JSON for each step");
   add.flag("--profile", options.profile, "Print the time spent in each kind of kernel");
   declareMachine(add, options);
+}
+
+std::string asLines(const std::vector<std::string>& items) {
+  std::string text;
+  for (const std::string& item : items) text += item + "\n";
+  return text;
 }
 
 }  // namespace
@@ -149,6 +158,8 @@ Command parseArguments(int argc, const char* const* argv) {
   inspect.flag("--json", json, "Print JSON");
   declareWeights(inspect, inspectOptions);
 
+  const Declarations operators(app, "operators", "List the supported ONNX operators", "| grep Conv");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForVersion& request) {
@@ -163,7 +174,8 @@ Command parseArguments(int argc, const char* const* argv) {
   if (eval.wasGiven()) return {evalOptions, json};
   if (run.wasGiven()) return {runOptions};
   if (inspect.wasGiven()) return {inspectOptions, json};
-  throw UserError("a command is missing: train, eval, run or inspect. See `onnxfit --help`.");
+  if (operators.wasGiven()) return {TextRequest{asLines(supportedOperators())}};
+  throw UserError("a command is missing: train, eval, run, inspect or operators. See `onnxfit --help`.");
 }
 
 }  // namespace onnxfit::cli

@@ -68,6 +68,8 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer = {});
 void run(const RunOptions& options);
 Inspection inspect(const InspectOptions& options);
 
+/// In order, each with its domain in front unless that is the standard one: "Relu", "com.microsoft.FastGelu".
+std::vector<std::string> supportedOperators();
 std::string version();
 
 }  // namespace onnxfit

@@ -62,6 +62,8 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions {
   std::string head;
   std::string pool = "mean";
   std::string batch_norm = "exported";
+  double dropout = 0;
+  std::vector<std::string> padding_row;  ///< Each is GLOB:INDEX.
   int64_t accumulate = 1;
   std::optional<int64_t> epochs;  ///< With neither, one epoch.
   std::optional<int64_t> steps;

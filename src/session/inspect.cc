@@ -1,5 +1,5 @@
-// The `inspect` command.
-#include "onnx/importer.h"
+// The commands that only describe: `inspect` and `operators`.
+#include "onnx/lowering.h"
 #include "onnx/reader.h"
 #include "onnxfit/onnxfit.h"
 #include "train/separate.h"
@@ -37,6 +37,12 @@ Inspection inspect(const InspectOptions& options) {
                               tensor.value.shape(), trains, tensor.reason, tensor.tiedTo});
   }
   return result;
+}
+
+std::vector<std::string> supportedOperators() {
+  std::vector<std::string> names;
+  for (const onnx::Operator& definition : onnx::allOperators()) names.emplace_back(definition.name);
+  return names;
 }
 
 std::string version() { return ONNXFIT_VERSION; }

@@ -10,6 +10,7 @@
 #include "session/profile.h"
 #include "session/step_log.h"
 #include "session/trainer.h"
+#include "train/dropout.h"
 #include "train/head.h"
 #include "train/separate.h"
 
@@ -92,7 +93,9 @@ TrainResult train(const TrainOptions& givenOptions, const Observer& observer) {
   std::optional<Dataset> heldOut;
   if (!options.eval_data.empty()) heldOut = task.load(ArrayFile::read(options.eval_data), tensors);
 
-  Session session(model, std::move(tensors), options);
+  const onnx::Model trainingModel =
+      withDropout(model, task.lossTensor(), options.dropout, std::bind_front(notify, observer));
+  Session session(trainingModel, std::move(tensors), options);
   Trainer trainer(session, task, data, optimizer, options);
   StepLog log(options.log);
   notify(observer, describeRun(session.tensors(), data, trainer.totalSteps()));

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "session/feeds.h"
+#include "train/padding_rows.h"
 
 namespace onnxfit {
 namespace {
@@ -26,13 +27,16 @@ onnx::BatchNormMode batchNormMode(const std::string& name) {
   reject("--batch-norm must be exported, frozen or update, not \"{}\"", name);
 }
 
-std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const std::vector<std::string>& noDecay) {
+std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const TrainOptions& options) {
+  const std::vector<std::string>& noDecay = options.no_decay;
   for (const std::string& glob : noDecay) requireMatch(tensors, "--no-decay", glob);
+  std::map<std::string, Ints> paddingRows = findPaddingRows(tensors, options.padding_row);
   std::vector<TrainedWeight> weights;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.role != StoredTensor::Role::Trained || !tensor.isState()) continue;
     const bool decays = std::ranges::none_of(noDecay, [&](const std::string& glob) { return tensor.matches(glob); });
-    weights.push_back({tensor.name, {onnx::computeType(tensor.value.dtype()), tensor.value.shape()}, decays});
+    const TensorType type{onnx::computeType(tensor.value.dtype()), tensor.value.shape()};
+    weights.push_back({tensor.name, type, decays, paddingRows[tensor.name]});
   }
   return weights;
 }
@@ -53,7 +57,7 @@ Trainer::Trainer(Session& session, const Task& task, Dataset& data, const Optimi
     reject("--accumulate must be from 1 to the --batch-size, {}", options.batch_size);
   }
   const onnx::ImportSettings settings{.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
-  const std::vector<TrainedWeight> weights = trainedWeights(session.tensors(), options.no_decay);
+  const std::vector<TrainedWeight> weights = trainedWeights(session.tensors(), options);
   for (const StepPhase phase : {StepPhase::Whole, StepPhase::Accumulate, StepPhase::Finish}) {
     Recipe& recipe = recipes_[static_cast<size_t>(phase)];
     recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings);

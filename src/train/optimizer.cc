@@ -26,6 +26,11 @@ Value decayingSum(const Optimizer::Parameter& parameter, std::string_view kind, 
   return graph.updates.back().value;
 }
 
+/// `changing`, but `fixed` where the parameter is fixed.
+Value unlessFixed(const Optimizer::Parameter& parameter, Value changing, Operand fixed) {
+  return parameter.isFixed ? select(parameter.isFixed, fixed, changing) : changing;
+}
+
 Value norm(Value x) { return sqrt(total(square(x))); }
 
 void requireRange(bool holds, std::string_view flag, std::string_view range) {
@@ -85,6 +90,7 @@ Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
   const Value w = parameter.weight;
   Value direction = adamDirection(parameter);
   if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
+  direction = unlessFixed(parameter, direction, 0.0);
   const Value weightNorm = options_.max_weight_norm ? minimum(norm(w), *options_.max_weight_norm) : norm(w);
   const Value trust = select(equal(weightNorm, 0.0) | equal(norm(direction), 0.0), 1.0, weightNorm / norm(direction));
   return w - rate * trust * direction;
@@ -92,6 +98,7 @@ Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
 
 Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
   Graph& graph = parameters.at(0).weight.graph();
+  for (Parameter& parameter : parameters) parameter.gradient = unlessFixed(parameter, parameter.gradient, 0.0);
   Value gradientNorm;
   if (options_.clip_norm) {
     graph.setOrigin("clipping");
@@ -107,7 +114,7 @@ Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
   for (const Parameter& parameter : parameters) {
     graph.setOrigin(fmt::format("the update of \"{}\"", parameter.name));
     const Value updated = (this->*newWeight_)(parameter, stepNumber(parameter.weight, kRate));
-    graph.updates.push_back({parameter.name, updated});
+    graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, parameter.weight)});
   }
   return gradientNorm;
 }

@@ -17,6 +17,7 @@ class Optimizer {
     Value weight;
     Value gradient;
     bool decays;
+    Value isFixed;  ///< If not null, true where the weight has no gradient and no decay.
   };
 
   /// Adds clipping and the updates of the weights and their moments to the graph. Returns the norm of the gradients

@@ -21,6 +21,14 @@ Value accumulated(const std::string& name, Value addend, StepPhase phase) {
   return sum;
 }
 
+/// A column that is true in the weight's fixed rows. Null if it has none.
+Value fixedRowMask(Graph& graph, const TrainedWeight& weight) {
+  if (weight.fixedRows.empty()) return {};
+  Tensor mask({DType::Bool, {weight.type.shape[0], 1}});
+  for (const int64_t row : weight.fixedRows) mask.setInteger(row, 1);
+  return constant(graph, mask);
+}
+
 }  // namespace
 
 void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<TrainedWeight>& weights,
@@ -43,7 +51,7 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
     if (phase != StepPhase::Whole) {
       gradient = accumulated("onnxfit::gradient/" + weights[i].name, gradient, phase) * cast(share, gradient.dtype());
     }
-    parameters.push_back({weights[i].name, values[i], gradient, weights[i].decays});
+    parameters.push_back({weights[i].name, values[i], gradient, weights[i].decays, fixedRowMask(graph, weights[i])});
   }
   if (parameters.empty()) {
     reject(

@@ -17,6 +17,7 @@ struct TrainedWeight {
   std::string name;
   TensorType type;
   bool decays;
+  Ints fixedRows;  ///< Of a matrix: the rows that never change.
 };
 
 /// Appends the backward pass and the optimizer to a graph that computes a loss. Micro-batches add up the gradients of
