@@ -36,9 +36,11 @@ struct Renaming {
 /// The nodes that compute what `call` does.
 std::vector<NodeRecord> nodesOfCall(const FunctionRecord& function, const NodeRecord& call, std::string prefix) {
   GraphRecord body = bodyOfCall(function, call);
-  if (call.inputs.size() > body.inputs.size() || call.outputs.size() > body.outputs.size()) {
-    reject("{}: the function has only {} inputs and {} outputs", call.describe(), body.inputs.size(),
-           body.outputs.size());
+  if (call.inputs.size() > body.inputs.size()) {
+    reject("{}: its body takes {} inputs, but is given {}", call.describe(), body.inputs.size(), call.inputs.size());
+  }
+  if (call.outputs.size() > body.outputs.size()) {
+    reject("{}: the function has only {} outputs", call.describe(), body.outputs.size());
   }
   Renaming renaming{std::move(prefix)};
   for (size_t i = 0; i < body.inputs.size(); ++i) {

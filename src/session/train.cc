@@ -80,6 +80,7 @@ std::string describeRun(const StoredTensors& tensors, const Dataset& data, int64
 TrainResult train(const TrainOptions& givenOptions, const Observer& observer) {
   TrainOptions options = givenOptions;
   const Optimizer optimizer(options);
+  if (options.head.empty() && options.pool != TrainOptions().pool) reject("--pool must be used with --head");
   onnx::Model model = onnx::readModel(options.model);
   checkOutputs(model, options);
   ArrayFile file = ArrayFile::read(options.data);

@@ -39,9 +39,9 @@ int64_t findClassAxis(const LossSpec& spec, Value logits, Value labels) {
   const auto found = std::ranges::find_if(candidates, fits);
   if (found == candidates.end()) {
     reject(
-        "labels of shape {} do not fit the model's output {} without its class axis. Check --model-output and "
-        "--class-axis, or add --head classifier:N.",
-        toString(labels.shape()), toString(logits.shape()));
+        "in a batch of {}, labels of shape {} do not fit the model's output {} without its class axis. Check "
+        "--model-output and --class-axis, or add --head classifier:N.",
+        labels.dim(0), toString(labels.shape()), toString(logits.shape()));
   }
   if (logits.dim(*found) < 2) reject("cross-entropy needs at least two classes. For one logit, use --loss bce.");
   return *found;
@@ -72,8 +72,9 @@ Objective crossEntropyLoss(const LossSpec& spec, Value output, Value labels, Val
 
 Objective elementwiseLoss(Kind kind, Value output, Value labels, Value isReal) {
   if (withoutOnes(labels.shape()) != withoutOnes(output.shape())) {
-    reject("labels of shape {} do not fit the model's output {}. Check --model-output, or add a --head.",
-           toString(labels.shape()), toString(output.shape()));
+    reject(
+        "in a batch of {}, labels of shape {} do not fit the model's output {}. Check --model-output, or add a --head.",
+        labels.dim(0), toString(labels.shape()), toString(output.shape()));
   }
   output = reshape(output, labels.shape());
   if (kind == Kind::MeanSquared) return addUp(square(output - labels), {}, {}, isReal);
