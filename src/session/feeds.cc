@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "ir/index_check.h"
 #include "onnx/importer.h"
+#include "session/decoder_inputs.h"
 
 namespace onnxfit {
 namespace {
@@ -19,6 +20,15 @@ void checkShape(const onnx::ValueRecord& input, const Shape& shape) {
     reject("its shape is {}, but the model takes {}. Reshape it, with examples along the first axis.", toString(shape),
            input.describeShape());
   }
+}
+
+/// A scalar, which belongs to every example.
+Tensor oneFlag(const Tensor& flags) {
+  const Ints values = flags.integers();
+  if (values.empty() || std::ranges::count(values, values[0]) != flags.size()) {
+    reject("it must hold one value for all examples");
+  }
+  return Tensor::ofInts({flags.dtype(), {}}, {values[0]});
 }
 
 }  // namespace
@@ -49,6 +59,7 @@ std::vector<onnx::ValueRecord> neededInputs(const onnx::Model& model, const onnx
 
 std::optional<int64_t> fixedBatchSize(const std::vector<onnx::ValueRecord>& inputs) {
   for (const onnx::ValueRecord& input : inputs) {
+    if (!showsBatchSize(input)) continue;
     if (input.shape && !input.shape->empty() && input.shape->front().size > 0) return input.shape->front().size;
   }
   return std::nullopt;
@@ -57,10 +68,12 @@ std::optional<int64_t> fixedBatchSize(const std::vector<onnx::ValueRecord>& inpu
 NamedTensors arraysFor(const std::vector<onnx::ValueRecord>& inputs, const ArrayFile& file) {
   NamedTensors arrays;
   for (const onnx::ValueRecord& input : inputs) {
+    if (!file.contains(input.name) && isOptionalDecoderInput(input, inputs)) continue;
     const Tensor& array = file.get(input.name, "the model's input of that name");
     within(describeArray(file.path, input.name), [&] {
-      checkShape(input, array.shape());
-      arrays[input.name] = convertLosslessly(array, onnx::computeType(input.dtype.value()));
+      if (!isCacheSwitch(input)) checkShape(input, array.shape());
+      const Tensor converted = convertLosslessly(array, onnx::computeType(input.dtype.value()));
+      arrays[input.name] = isCacheSwitch(input) ? oneFlag(converted) : converted;
     });
   }
   return arrays;

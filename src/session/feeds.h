@@ -17,8 +17,8 @@ std::vector<onnx::ValueRecord> neededInputs(const onnx::Model& model, const onnx
 /// The number of examples that the model insists on, if its first axis is not dynamic.
 std::optional<int64_t> fixedBatchSize(const std::vector<onnx::ValueRecord>& inputs);
 
-/// An array for each input, in the dtype that it is computed in. Rejects one that is missing, or whose shape differs
-/// from the declared one on any axis but the first.
+/// An array for each input, in the dtype that it is computed in. Rejects one that is missing, unless a decoder can
+/// do without it, or whose shape differs from the declared one on any axis but the first.
 NamedTensors arraysFor(const std::vector<onnx::ValueRecord>& inputs, const ArrayFile& file);
 
 /// Applies the graph's index checks to the whole arrays that feed them, so that a bad example is found before training

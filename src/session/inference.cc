@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "data/npz.h"
 #include "onnx/reader.h"
+#include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "session/task.h"
 
@@ -22,6 +23,7 @@ StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs
 /// Whether the arrays hold another number of examples than a model of fixed batch size takes.
 bool needsBatches(const std::vector<onnx::ValueRecord>& inputs, const NamedTensors& arrays) {
   return std::ranges::any_of(inputs, [&](const onnx::ValueRecord& input) {
+    if (!arrays.contains(input.name) || !showsBatchSize(input)) return false;
     const Shape& shape = arrays.at(input.name).shape();
     return input.shape && !shape.empty() && input.shape->front().size.value_or(shape[0]) != shape[0];
   });

@@ -6,6 +6,7 @@
 #include "backends/reference/backend.h"
 #include "base/error.h"
 #include "ir/builder.h"
+#include "session/decoder_inputs.h"
 #include "session/pipeline.h"
 
 namespace onnxfit {
@@ -29,6 +30,21 @@ TensorType stateType(const Tensor& value) { return {onnx::computeType(value.dtyp
 
 const StoredTensor& named(const StoredTensors& tensors, const std::string& name) {
   return *std::ranges::find(tensors, name, &StoredTensor::name);
+}
+
+std::map<std::string, Value> inputValues(const onnx::Model& model, Graph& graph, const NamedTensors& batch,
+                                         NamedTensors& knownInputs) {
+  std::map<std::string, Value> values;
+  for (const auto& [name, array] : batch) values[name] = input(graph, name, array.type());
+  const InputRecords inputs = model.graph.requiredInputs();
+  for (const onnx::ValueRecord& record : inputs) {
+    if (!isCacheSwitch(record) || !batch.contains(record.name)) continue;
+    // As a constant it selects one decoder. As an Input it would run both.
+    knownInputs[record.name] = batch.at(record.name);
+    values[record.name] = constant(graph, batch.at(record.name).reshaped({1}));
+  }
+  addDecoderInputs(inputs, values);
+  return values;
 }
 
 }  // namespace
@@ -64,7 +80,7 @@ Graph importGraph(const onnx::Model& model, const StoredTensors& tensors, const 
 
   Graph graph;
   onnx::Importer importer(model, graph, settings);
-  for (const auto& [name, array] : batch) importer.bind(name, input(graph, name, array.type()));
+  for (const auto& [name, value] : inputValues(model, graph, batch, knownInputs)) importer.bind(name, value);
   for (const StoredTensor& tensor : tensors) {
     if (tensor.role == Role::Constant) continue;
     const StoredTensor& original = tensor.tiedTo.empty() ? tensor : named(tensors, tensor.tiedTo);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "train/step.h"
 
@@ -64,7 +65,11 @@ Ints probeExamples(const Dataset& data, std::optional<int64_t> fixedBatch) {
 }
 
 Task::Task(const onnx::Model& model, const EvalOptions& options, const Observer& observer)
-    : model_(model), loss_(LossSpec::parse(options.loss)), labels_(options.labels), batchSize_(options.batch_size) {
+    : model_(model),
+      observer_(observer),
+      loss_(LossSpec::parse(options.loss)),
+      labels_(options.labels),
+      batchSize_(options.batch_size) {
   if (batchSize_ < 1) reject("--batch-size must be at least 1");
   loss_.classAxis = options.class_axis;
   tensor_ = chooseOutput(model, loss_.output.empty() ? options.model_output : loss_.output);
@@ -85,6 +90,9 @@ Task::Task(const onnx::Model& model, const EvalOptions& options, const Observer&
 
 Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
   NamedTensors arrays = arraysFor(inputs_, file);
+  if (const std::string notice = describeDecoderInputs(inputs_, arrays); !notice.empty()) {
+    notify(observer_, fmt::format("{}: {}", file.path, notice));
+  }
   const std::string labelsName = chooseLabels(loss_, labels_, file);
   NamedTensors known;
   if (loss_.kind != LossSpec::Kind::Output) {

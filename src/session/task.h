@@ -45,6 +45,7 @@ class Task {
   NamedTensors batchOf(Dataset& data, std::span<const int64_t> examples) const;
 
   const onnx::Model& model_;
+  Observer observer_;
   LossSpec loss_;
   std::string tensor_;
   std::string labels_;
