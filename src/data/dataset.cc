@@ -6,27 +6,50 @@
 #include "base/random.h"
 
 namespace onnxfit {
+namespace {
 
-Dataset::Dataset(std::string path, NamedTensors arrays) : path_(std::move(path)), arrays_(std::move(arrays)) {
-  const std::string* first = nullptr;
+const RaggedGroup* groupOf(const std::string& name, const RaggedGroups& ragged) {
+  const auto found = std::ranges::find_if(ragged, [&](const RaggedGroup& group) { return group.contains(name); });
+  return found == ragged.end() ? nullptr : &*found;
+}
+
+int64_t examplesIn(const std::string& name, const NamedTensors& arrays, const RaggedGroups& ragged) {
+  const RaggedGroup* group = groupOf(name, ragged);
+  return group != nullptr ? group->examples(arrays) : arrays.at(name).shape()[0];
+}
+
+NamedTensors::const_iterator firstPerExample(const NamedTensors& arrays) {
+  return std::ranges::find_if(arrays, [](const auto& entry) { return entry.second.rank() > 0; });
+}
+
+}  // namespace
+
+int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged) {
+  const auto first = firstPerExample(arrays);
+  return first == arrays.end() ? 0 : examplesIn(first->first, arrays, ragged);
+}
+
+Dataset::Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged)
+    : path_(std::move(path)),
+      arrays_(std::move(arrays)),
+      ragged_(std::move(ragged)),
+      size_(countExamples(arrays_, ragged_)) {
+  for (const RaggedGroup& group : ragged_) within(path_, [&] { group.check(arrays_); });
   for (const auto& [name, array] : arrays_) {
-    if (array.rank() == 0) continue;
-    if (first == nullptr) {
-      first = &name;
-      size_ = array.shape()[0];
-    }
-    if (array.shape()[0] != size_) {
+    if (array.rank() > 0 && examplesIn(name, arrays_, ragged_) != size_) {
       reject(
           "{}: array \"{}\" has {} examples, but \"{}\" has {}. Every array needs its examples along the first axis.",
-          path_, name, array.shape()[0], *first, size_);
+          path_, name, examplesIn(name, arrays_, ragged_), firstPerExample(arrays_)->first, size_);
     }
   }
-  if (size_ == 0) reject("{}: there are no examples. Every array needs its examples along the first axis.", path_);
+  if (size_ <= 0) reject("{}: there are no examples. Every array needs its examples along the first axis.", path_);
 }
 
 NamedTensors Dataset::batch(std::span<const int64_t> examples) {
   NamedTensors batch;
+  for (const RaggedGroup& group : ragged_) batch.merge(group.batch(arrays_, examples));
   for (const auto& [name, array] : arrays_) {
+    if (batch.contains(name)) continue;
     if (array.rank() == 0) {
       batch[name] = array;
       continue;

@@ -2,15 +2,15 @@
 
 #include <span>
 
-#include "base/tensor.h"
+#include "data/ragged.h"
 
 namespace onnxfit {
 
-/// Arrays with examples along their first axis. A scalar belongs to every example.
+/// Arrays with examples along their first axis, or in ragged groups. A scalar belongs to every example.
 class Dataset {
  public:
   /// Rejects arrays that differ in their number of examples, or have none.
-  Dataset(std::string path, NamedTensors arrays);
+  Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged = {});
 
   const std::string& path() const { return path_; }
   const NamedTensors& arrays() const { return arrays_; }
@@ -22,9 +22,13 @@ class Dataset {
  private:
   std::string path_;
   NamedTensors arrays_;
+  RaggedGroups ragged_;
   NamedTensors buffers_;
   int64_t size_ = 0;
 };
+
+/// The number of examples in the first array that is not a scalar.
+int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged);
 
 /// The order of the examples in one epoch. It depends on the seed and the epoch alone.
 Ints shuffledOrder(int64_t examples, uint64_t seed, int64_t epoch);

@@ -21,7 +21,7 @@ class IndexCheck {
   int64_t low_;
   int64_t high_;
   std::optional<int64_t> except_;
-  bool isLabel_;
+  std::string noun_;
   std::string origin_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "onnx/bag_pooling.h"
 #include "onnx/functions.h"
 #include "onnx/lowering.h"
 
@@ -101,6 +102,11 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
     std::ranges::move(call(scope, record, *function, std::move(inputs)), back_inserter(results));
   } else if (record.qualifiedType() == "Identity" && inputs.size() == 1 && !inputs[0].tensor) {
     results = {inputs[0]};
+  } else if (const std::optional<BagLoop> bags = findBagLoop(scope.record, record)) {
+    graph_.setOrigin(record.describe());
+    const auto tensorNamed = [&](const std::string& name) { return lookUp(scope, name).asTensor(); };
+    const int64_t count = evaluator_(reshape(tensorNamed(bags->count), {})).integer(0);
+    std::ranges::move(lowerBagLoop(*bags, count, tensorNamed), back_inserter(results));
   } else {
     const OnnxNode node(*this, scope, record, std::move(inputs));
     const Operator* definition = findOperator(record.qualifiedType());

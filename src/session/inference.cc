@@ -6,6 +6,7 @@
 #include "onnx/reader.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
+#include "session/ragged_inputs.h"
 #include "session/task.h"
 
 namespace onnxfit {
@@ -35,7 +36,8 @@ class Runner {
       : session_(model, frozenWeights(model, model.graph.outputNames()), options),
         recipe_{.name = "run", .tensors = model.graph.outputNames()},
         path_(options.data),
-        arrays_(std::move(arrays)) {
+        arrays_(std::move(arrays)),
+        ragged_(raggedInputs(model, recipe_.tensors)) {
     std::ranges::sort(recipe_.tensors);
     recipe_.tensors.erase(std::unique(recipe_.tensors.begin(), recipe_.tensors.end()), recipe_.tensors.end());
   }
@@ -44,7 +46,7 @@ class Runner {
 
   /// If the size is fixed, the last batch is filled up with repeats, whose outputs are dropped.
   NamedTensors inBatches(int64_t size, bool isFixed) {
-    Dataset data(path_, arrays_);
+    Dataset data(path_, arrays_, ragged_);
     NamedTensors results;
     for (int64_t first = 0; first < data.size(); first += size) {
       Ints examples = range(first, first + std::min(size, data.size() - first));
@@ -77,6 +79,7 @@ class Runner {
   Recipe recipe_;
   std::string path_;
   NamedTensors arrays_;
+  RaggedGroups ragged_;
 };
 
 }  // namespace

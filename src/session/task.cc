@@ -7,6 +7,7 @@
 #include "ir/builder.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
+#include "session/ragged_inputs.h"
 #include "train/step.h"
 
 namespace onnxfit {
@@ -85,6 +86,7 @@ Task::Task(const onnx::Model& model, const EvalOptions& options, const Observer&
   }
   requireSupported(model, {tensor_});
   inputs_ = neededInputs(model, {tensor_});
+  ragged_ = raggedInputs(model, {tensor_});
   fixedBatch_ = fixedBatchSize(inputs_);
 }
 
@@ -99,8 +101,8 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
     const Tensor& labels = file.get(labelsName, "the loss (--labels names another)");
     NamedTensors withLabels = arrays;
     withLabels[labelsName] = labels;
-    Dataset all(file.path, withLabels);
-    Dataset inputs(file.path, arrays);
+    Dataset all(file.path, withLabels, ragged_);
+    Dataset inputs(file.path, arrays, ragged_);
     if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, labelsName));
     const Ints probe = probeExamples(inputs, fixedBatch_);
     const Recipe plain{.settings = {.mode = onnx::Mode::Inference}, .tensors = {tensor_}};
@@ -111,7 +113,7 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
       checkTargets(loss_, arrays[kLabelsInput]);
     });
   }
-  Dataset data(file.path, std::move(arrays));
+  Dataset data(file.path, std::move(arrays), ragged_);
   const Ints probe = probeExamples(data, fixedBatch_);
   Recipe full = recipe("", {.mode = onnx::Mode::Inference});
   full.addOutputs = [&, addLoss = full.addOutputs](Graph& graph, const Values& values, const NamedTensors& batch) {
@@ -128,9 +130,8 @@ Recipe Task::recipe(std::string name, const onnx::ImportSettings& settings) cons
     const auto fed = [&](const char* input) {
       return batch.contains(input) ? onnxfit::input(graph, input, batch.at(input).type()) : Value();
     };
-    const auto perExample = std::ranges::find_if(batch, [](const auto& entry) { return entry.second.rank() > 0; });
     const Objective objective =
-        buildLoss(loss_, values[0], fed(kLabelsInput), fed(kIsRealInput), perExample->second.shape()[0]);
+        buildLoss(loss_, values[0], fed(kLabelsInput), fed(kIsRealInput), countExamples(batch, ragged_));
     graph.outputs = {{kLossSumOutput, objective.sum}, {kCountOutput, objective.count}};
     if (objective.correct && mode != onnx::Mode::Training) graph.outputs.push_back({kCorrectOutput, objective.correct});
   };

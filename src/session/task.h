@@ -51,6 +51,7 @@ class Task {
   std::string labels_;
   int64_t batchSize_;
   std::vector<onnx::ValueRecord> inputs_;
+  RaggedGroups ragged_;
   std::optional<int64_t> fixedBatch_;
 };
 

@@ -1,0 +1,124 @@
+#include "onnx/bag_loop.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "onnx/pattern.h"
+
+namespace onnxfit::onnx {
+namespace {
+
+using Pooling = BagLoop::Pooling;
+using Patterns = std::vector<Pattern>;
+
+constexpr auto op = Pattern::op;
+constexpr auto number = Pattern::number;
+constexpr auto capture = Pattern::capture;
+
+Pattern plus(const Pattern& x, int64_t amount) { return op("Add", {x, number(amount)}); }
+
+Pattern pooled(Pooling pooling, const Pattern& rows, bool keepsAxes = true) {
+  const char* type = pooling == Pooling::Sum ? "ReduceSum" : pooling == Pooling::Mean ? "ReduceMean" : "ReduceMax";
+  Pattern reduction = op(type, {rows, number(0)});
+  reduction.keepsAxes = keepsAxes;
+  return reduction;
+}
+
+/// What a Loop's inputs and the outputs of its body look like.
+struct LoopForm {
+  Names bodyInputs;  ///< The captures that stand for them.
+  Patterns bodyOutputs;
+  std::vector<std::optional<Pattern>> inputs;
+};
+
+/// The older exporter looks the rows up inside the loop, and stacks the bags as a scan output.
+LoopForm scanningForm(Pooling pooling, bool isWeighted) {
+  const Pattern offsets = capture("offsets");
+  const Pattern ends =
+      op("Slice", {offsets, number(1), number(std::numeric_limits<int64_t>::max()), number(0), number(1)});
+  const auto bound = [](const Pattern& bounds) {
+    return op("Unsqueeze", {op("Gather", {bounds, capture("turn")}), number(0)});
+  };
+  const auto inBag = [&](const char* list) {
+    return op("Slice", {capture(list), bound(offsets), bound(ends), number(0)});
+  };
+  Pattern rows = op("Gather", {capture("rows"), inBag("indices")});
+  if (isWeighted) rows = op("Mul", {rows, op("Unsqueeze", {inBag("weights"), number(1)})});
+  return {{"turn", "running"}, {number(1), pooled(pooling, rows, false)}, {capture("count"), number(1)}};
+}
+
+/// The newer exporter slices rows that it has looked up already. Empty bags and the last bag have their own branches.
+Pattern appendedBag(Pooling pooling) {
+  const Pattern position = op("Reshape", {capture("turn"), number(-1)});
+  const Pattern start = op("Slice", {capture("offsets"), position, plus(position, 1)});
+  const Pattern end = op("Slice", {capture("offsets"), plus(position, 1), plus(position, 2)});
+  const auto rowsUpTo = [&](const Pattern& last) { return op("Slice", {capture("rows"), start, last}); };
+  const Pattern isLast = op("Equal", {capture("turn"), op("Sub", {capture("count"), number(1)})});
+
+  Pattern bag = pooled(pooling, rowsUpTo(end));
+  if (pooling == Pooling::Mean) {
+    const Pattern sum = pooled(Pooling::Sum, rowsUpTo(end));
+    const Pattern rest = op("Sub", {op("Shape", {capture("flat")}), start});
+    bag = op("If",
+             {isLast, op("If", {op("Greater", {rest, number(0)}), op("Div", {sum, op("Cast", {rest})}), sum}), bag});
+  } else if (pooling == Pooling::Max) {
+    bag = pooled(pooling, op("If", {isLast, rowsUpTo(capture("length")), rowsUpTo(end)}));
+  }
+  return op("If", {op("Equal", {start, end}), number(0), bag});
+}
+
+LoopForm appendingForm(Pooling pooling) {
+  const Pattern next = plus(capture("turn"), 1);
+  return {{"iteration", "running", "turn", "bags"},
+          {op("Less", {next, capture("count")}), next, op("SequenceInsert", {capture("bags"), appendedBag(pooling)})},
+          {std::nullopt, op("Less", {number(0), capture("count")}), number(0), op("SequenceEmpty", {})}};
+}
+
+std::optional<Captures> matchLoop(const LoopForm& form, const GraphRecord& graph, const NodeRecord& loop) {
+  const GraphRecord& body = *loop.attribute("body")->graph;
+  if (body.inputs.size() != form.bodyInputs.size() || body.outputs.size() != form.bodyOutputs.size() ||
+      loop.inputs.size() != form.inputs.size() || loop.outputs.size() + 1 != body.outputs.size()) {
+    return std::nullopt;
+  }
+  Captures captures;
+  for (size_t i = 0; i < body.inputs.size(); ++i) captures[form.bodyInputs[i]] = body.inputs[i].name;
+  for (size_t i = 0; i < body.outputs.size(); ++i) {
+    if (!matches(form.bodyOutputs[i], body.outputs[i].name, {&graph, &body}, captures)) return std::nullopt;
+  }
+  for (size_t i = 0; i < loop.inputs.size(); ++i) {
+    const std::optional<Pattern>& input = form.inputs[i];
+    if (loop.inputs[i].empty() == input.has_value()) return std::nullopt;
+    if (input && !matches(*input, loop.inputs[i], {&graph}, captures)) return std::nullopt;
+  }
+  return captures;
+}
+
+bool isOnlyConcatenated(const GraphRecord& graph, const std::string& sequence) {
+  const auto needsElements = [&](const NodeRecord& node) {
+    const bool concatenates =
+        node.type == "ConcatFromSequence" && node.integer("axis", 0) == 0 && node.integer("new_axis", 0) == 0;
+    return !concatenates && std::ranges::count(node.usedNames(), sequence) > 0;
+  };
+  return std::ranges::none_of(graph.nodes, needsElements) && std::ranges::count(graph.outputNames(), sequence) == 0;
+}
+
+}  // namespace
+
+std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& loop) {
+  const AttributeRecord* body = loop.attribute("body");
+  if (loop.qualifiedType() != "Loop" || body == nullptr || !body->graph) return std::nullopt;
+  for (const Pooling pooling : {Pooling::Sum, Pooling::Mean, Pooling::Max}) {
+    for (const LoopForm& form : {scanningForm(pooling, false), scanningForm(pooling, true), appendingForm(pooling)}) {
+      std::optional<Captures> match = matchLoop(form, graph, loop);
+      if (!match) continue;
+      Captures& names = *match;
+      const bool isSequence = names.contains("bags");
+      if (isSequence && !isOnlyConcatenated(graph, loop.outputs[1])) return std::nullopt;
+      return BagLoop{pooling,          names["count"],   names["offsets"], names["rows"],
+                     names["indices"], names["weights"], isSequence};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace onnxfit::onnx

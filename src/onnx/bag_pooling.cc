@@ -1,0 +1,61 @@
+#include "onnx/bag_pooling.h"
+
+#include <limits>
+
+#include "base/error.h"
+#include "ir/builder.h"
+
+namespace onnxfit::onnx {
+namespace {
+
+using Pooling = BagLoop::Pooling;
+
+Value checkedWithin(Value numbers, int64_t lowest, int64_t highest, const std::string& noun) {
+  return apply(Op::CheckIndex, {numbers}, {{"low", lowest}, {"high", highest + 1}, {"noun", noun}});
+}
+
+/// The number of rows before the first bag, and then in each bag. Offsets must rise, and end with the rows.
+Value gapsBetween(Value offsets, int64_t rows) {
+  const Value starts = sliceAxis(offsets, 0, 0, offsets.size() - 1);
+  const Value last = checkedWithin(sliceAxis(offsets, 0, starts.size(), 1), rows, rows, "last offset");
+  const Value zero = constant(offsets.graph(), Ints{0});
+  return checkedWithin(concat({starts, last}, 0) - concat({zero, starts}, 0), 0, rows, "bag size");
+}
+
+/// Rows before the first bag get -1, which a scatter passes over.
+Value bagOfEachRow(Value gaps, int64_t rows) {
+  const Value none = full(gaps.graph(), {DType::F32, {rows}}, 0);
+  const Value bagsStarting = scatterAdd(none, cumSum(gaps, 0), full(gaps.graph(), {DType::F32, gaps.shape()}, 1), 0);
+  return cumSum(cast(bagsStarting, DType::I64), 0) - 1.0;
+}
+
+Value pool(Pooling pooling, Value rows, Value offsets) {
+  const int64_t count = offsets.size() - 1;
+  const Value gaps = gapsBetween(offsets, rows.dim(0));
+  const Value bags = bagOfEachRow(gaps, rows.dim(0));
+  const Value zeros = full(rows.graph(), {rows.dtype(), replaced(rows.shape(), 0, count)}, 0);
+  const Value sizes = reshape(sliceAxis(gaps, 0, 1, count), replaced(Shape(rows.rank(), 1), 0, count));
+  if (pooling == Pooling::Max) {
+    const Value lowest = fullLike(zeros, -std::numeric_limits<double>::infinity());
+    return select(equal(sizes, 0.0), zeros, scatter(lowest, bags, rows, 0, "max"));
+  }
+  const Value sums = scatterAdd(zeros, bags, rows, 0);
+  return pooling == Pooling::Sum ? sums : sums / cast(maximum(sizes, 1.0), rows.dtype());
+}
+
+}  // namespace
+
+Items lowerBagLoop(const BagLoop& loop, int64_t count, const std::function<Value(const std::string&)>& tensorNamed) {
+  const Value offsets = cast(tensorNamed(loop.offsets), DType::I64);
+  if (offsets.rank() != 1 || count < 0 || count >= offsets.size()) {
+    reject("offsets of shape {} cannot bound {} bags", toString(offsets.shape()), count);
+  }
+  Value rows = tensorNamed(loop.rows);
+  if (!loop.indices.empty()) rows = gather(rows, wrapIndices(tensorNamed(loop.indices), rows.dim(0)), 0);
+  if (!loop.weights.empty()) rows = rows * unsqueeze(tensorNamed(loop.weights), 1);
+  const Value bags = pool(loop.pooling, rows, sliceAxis(offsets, 0, 0, count + 1));
+  if (!loop.isSequence) return {{bags}};
+  return {{full(bags.graph(), {DType::I64, {}}, static_cast<double>(count))}, {.sequence = Values{bags}}};
+}
+
+}  // namespace onnxfit::onnx
