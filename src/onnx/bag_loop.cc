@@ -29,6 +29,7 @@ struct LoopForm {
   Names bodyInputs;  ///< The captures that stand for them.
   Patterns bodyOutputs;
   std::vector<std::optional<Pattern>> inputs;
+  std::optional<size_t> sequenceOutput;
 };
 
 /// The older exporter looks the rows up inside the loop, and stacks the bags as a scan output.
@@ -67,11 +68,20 @@ Pattern appendedBag(Pooling pooling) {
   return op("If", {op("Equal", {start, end}), number(0), bag});
 }
 
-LoopForm appendingForm(Pooling pooling) {
+/// The order of the two carried values changes from one export to the next.
+LoopForm appendingForm(Pooling pooling, size_t sequenceOutput) {
   const Pattern next = plus(capture("turn"), 1);
-  return {{"iteration", "running", "turn", "bags"},
-          {op("Less", {next, capture("count")}), next, op("SequenceInsert", {capture("bags"), appendedBag(pooling)})},
-          {std::nullopt, op("Less", {number(0), capture("count")}), number(0), op("SequenceEmpty", {})}};
+  LoopForm form = {
+      {"iteration", "running", "turn", "bags"},
+      {op("Less", {next, capture("count")}), next, op("SequenceInsert", {capture("bags"), appendedBag(pooling)})},
+      {std::nullopt, op("Less", {number(0), capture("count")}), number(0), op("SequenceEmpty", {})},
+      sequenceOutput};
+  if (sequenceOutput == 0) {
+    std::swap(form.bodyInputs[2], form.bodyInputs[3]);
+    std::swap(form.bodyOutputs[1], form.bodyOutputs[2]);
+    std::swap(form.inputs[2], form.inputs[3]);
+  }
+  return form;
 }
 
 std::optional<Captures> matchLoop(const LoopForm& form, const GraphRecord& graph, const NodeRecord& loop) {
@@ -108,14 +118,14 @@ std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& l
   const AttributeRecord* body = loop.attribute("body");
   if (loop.qualifiedType() != "Loop" || body == nullptr || !body->graph) return std::nullopt;
   for (const Pooling pooling : {Pooling::Sum, Pooling::Mean, Pooling::Max}) {
-    for (const LoopForm& form : {scanningForm(pooling, false), scanningForm(pooling, true), appendingForm(pooling)}) {
+    for (const LoopForm& form : {scanningForm(pooling, false), scanningForm(pooling, true), appendingForm(pooling, 0),
+                                 appendingForm(pooling, 1)}) {
       std::optional<Captures> match = matchLoop(form, graph, loop);
       if (!match) continue;
       Captures& names = *match;
-      const bool isSequence = names.contains("bags");
-      if (isSequence && !isOnlyConcatenated(graph, loop.outputs[1])) return std::nullopt;
-      return BagLoop{pooling,          names["count"],   names["offsets"], names["rows"],
-                     names["indices"], names["weights"], isSequence};
+      if (form.sequenceOutput && !isOnlyConcatenated(graph, loop.outputs[*form.sequenceOutput])) return std::nullopt;
+      return BagLoop{pooling,          names["count"],   names["offsets"],   names["rows"],
+                     names["indices"], names["weights"], form.sequenceOutput};
     }
   }
   return std::nullopt;

@@ -16,8 +16,8 @@ struct BagLoop {
   std::string rows;
   std::string indices;  ///< If not empty, `rows` is a table in which these are looked up.
   std::string weights;  ///< If not empty, a factor for each row.
-  /// The bags are the Loop's second output, a sequence that is only ever concatenated. Otherwise they are its first.
-  bool isSequence;
+  /// Which of two outputs holds the bags, if they are a sequence. It is only ever concatenated.
+  std::optional<size_t> sequenceOutput;
 };
 
 std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& loop);

@@ -54,8 +54,10 @@ Items lowerBagLoop(const BagLoop& loop, int64_t count, const std::function<Value
   if (!loop.indices.empty()) rows = gather(rows, wrapIndices(tensorNamed(loop.indices), rows.dim(0)), 0);
   if (!loop.weights.empty()) rows = rows * unsqueeze(tensorNamed(loop.weights), 1);
   const Value bags = pool(loop.pooling, rows, sliceAxis(offsets, 0, 0, count + 1));
-  if (!loop.isSequence) return {{bags}};
-  return {{full(bags.graph(), {DType::I64, {}}, static_cast<double>(count))}, {.sequence = Values{bags}}};
+  if (!loop.sequenceOutput) return {{bags}};
+  Items results(2, {full(bags.graph(), {DType::I64, {}}, static_cast<double>(count))});
+  results[*loop.sequenceOutput] = {.sequence = Values{bags}};
+  return results;
 }
 
 }  // namespace onnxfit::onnx

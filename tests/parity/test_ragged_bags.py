@@ -8,6 +8,8 @@ import torch
 from harness import Refused, weights_of
 from torch import nn
 
+import onnx
+
 EXAMPLES, ROWS, BATCH = 40, 13, 6
 
 
@@ -99,6 +101,16 @@ def test_an_epoch_matches_pytorch_with_a_compile_for_each_batch_size(onnxfit, pa
         np.testing.assert_allclose(tuned[name], parameter.detach(), atol=1e-5)
     assert onnxfit.oracle_calls() == 0
     assert len(list(tmp_path.glob("*-import.ir"))) == 2
+
+
+def test_the_carried_values_may_come_in_either_order(onnxfit, path):
+    model, arrays = onnx.load(path), flattened(examples())
+    for loop in [node for node in model.graph.node if node.op_type == "Loop" and len(node.output) == 2]:
+        body = loop.attribute[0].g
+        for items in (loop.input, loop.output, body.input, body.output):
+            items.append(items.pop(-2))
+    loss = onnxfit.eval(model, arrays, loss="mse", batch_size=BATCH)["loss"]
+    assert loss == pytest.approx(loss_in_torch(bags(), arrays).item(), rel=1e-5)
 
 
 def test_offsets_must_rise(onnxfit, path):
