@@ -4,7 +4,9 @@
 #include "base/error.h"
 #include "data/npz.h"
 #include "onnx/reader.h"
+#include "session/decoder_inputs.h"
 #include "session/feeds.h"
+#include "session/ragged_inputs.h"
 #include "session/task.h"
 
 namespace onnxfit {
@@ -22,6 +24,7 @@ StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs
 /// Whether the arrays hold another number of examples than a model of fixed batch size takes.
 bool needsBatches(const std::vector<onnx::ValueRecord>& inputs, const NamedTensors& arrays) {
   return std::ranges::any_of(inputs, [&](const onnx::ValueRecord& input) {
+    if (!arrays.contains(input.name) || !showsBatchSize(input)) return false;
     const Shape& shape = arrays.at(input.name).shape();
     return input.shape && !shape.empty() && input.shape->front().size.value_or(shape[0]) != shape[0];
   });
@@ -33,7 +36,8 @@ class Runner {
       : session_(model, frozenWeights(model, model.graph.outputNames()), options),
         recipe_{.name = "run", .tensors = model.graph.outputNames()},
         path_(options.data),
-        arrays_(std::move(arrays)) {
+        arrays_(std::move(arrays)),
+        ragged_(raggedInputs(model, recipe_.tensors)) {
     std::ranges::sort(recipe_.tensors);
     recipe_.tensors.erase(std::unique(recipe_.tensors.begin(), recipe_.tensors.end()), recipe_.tensors.end());
   }
@@ -42,7 +46,7 @@ class Runner {
 
   /// If the size is fixed, the last batch is filled up with repeats, whose outputs are dropped.
   NamedTensors inBatches(int64_t size, bool isFixed) {
-    Dataset data(path_, arrays_);
+    Dataset data(path_, arrays_, ragged_);
     NamedTensors results;
     for (int64_t first = 0; first < data.size(); first += size) {
       Ints examples = range(first, first + std::min(size, data.size() - first));
@@ -75,6 +79,7 @@ class Runner {
   Recipe recipe_;
   std::string path_;
   NamedTensors arrays_;
+  RaggedGroups ragged_;
 };
 
 }  // namespace

@@ -45,11 +45,13 @@ class Task {
   NamedTensors batchOf(Dataset& data, std::span<const int64_t> examples) const;
 
   const onnx::Model& model_;
+  Observer observer_;
   LossSpec loss_;
   std::string tensor_;
   std::string labels_;
   int64_t batchSize_;
   std::vector<onnx::ValueRecord> inputs_;
+  RaggedGroups ragged_;
   std::optional<int64_t> fixedBatch_;
 };
 
