@@ -7,6 +7,12 @@
 namespace onnxfit::cli {
 namespace {
 
+/// Drops leading zeros, which CLI11 would take for octal.
+std::string asDecimal(std::string number) {
+  while (number.size() > 1 && number[0] == '0') number.erase(0, 1);
+  return number;
+}
+
 /// Declares the options of one command under headings.
 class Declarations {
  public:
@@ -20,7 +26,8 @@ class Declarations {
 
   template <class T>
   CLI::Option* value(const std::string& name, const std::string& placeholder, T& target, const std::string& help) {
-    return command_.add_option(name, target, help)->type_name(placeholder)->group(heading_);
+    CLI::Option* option = command_.add_option(name, target, help)->type_name(placeholder)->group(heading_);
+    return placeholder == "N" || placeholder == "STEPS" ? option->transform(asDecimal) : option;
   }
 
   void repeatable(const std::string& name, const std::string& placeholder, std::vector<std::string>& target,

@@ -20,7 +20,7 @@ struct Dispatcher {
   std::string operator()(const InspectOptions& options) const { return report(inspect(options), json); }
 
   std::string operator()(const RunOptions& options) const {
-    run(options);
+    run(options, observer);
     observer.notice("Wrote " + options.out);
     return "";
   }

@@ -112,7 +112,8 @@ class Onnxfit:
         options = {"optimizer": "sgd", "lr": rate, "steps": 1, "batch_size": 1 << 20, "no_shuffle": True, **options}
         after = weights_of(self.train(model, arrays, **options))
         floats = [name for name, value in before.items() if value.dtype.kind == "f" and name in after]
-        return {name: (before[name].astype(np.float64) - after[name]) / rate for name in floats}
+        with np.errstate(invalid="ignore"):  # Masks hold infinities.
+            return {name: (before[name].astype(np.float64) - after[name]) / rate for name in floats}
 
     def oracle_calls(self):
         """How many kernels of a step ran on the scalar oracle, after `train(..., profile=True)`."""

@@ -65,7 +65,7 @@ struct Inspection {
 
 TrainResult train(const TrainOptions& options, const Observer& observer = {});
 Evaluation evaluate(const EvalOptions& options, const Observer& observer = {});
-void run(const RunOptions& options);
+void run(const RunOptions& options, const Observer& observer = {});
 Inspection inspect(const InspectOptions& options);
 
 /// In order, each with its domain in front unless that is the standard one: "Relu", "com.microsoft.FastGelu".

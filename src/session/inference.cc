@@ -93,7 +93,7 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
   return task.evaluate(session, data);
 }
 
-void run(const RunOptions& options) {
+void run(const RunOptions& options, const Observer& observer) {
   if (options.batch_size.value_or(1) < 1) reject("--batch-size must be at least 1");
   const onnx::Model model = onnx::readModel(options.model);
   refuseOverwrite(options.out, model.paths());
@@ -102,6 +102,9 @@ void run(const RunOptions& options) {
   requireSupported(model, model.graph.outputNames());
   const std::vector<onnx::ValueRecord> inputs = neededInputs(model, model.graph.outputNames());
   const NamedTensors arrays = arraysFor(inputs, ArrayFile::read(options.data));
+  if (const std::string notice = describeDecoderInputs(inputs, arrays); !notice.empty()) {
+    notify(observer, fmt::format("{}: {}", options.data, notice));
+  }
 
   Runner runner(model, options, arrays);
   const std::optional<int64_t> fixed = fixedBatchSize(inputs);

@@ -8,6 +8,7 @@
 #include "onnx/writer.h"
 #include "session/feeds.h"
 #include "session/profile.h"
+#include "session/ragged_inputs.h"
 #include "session/step_log.h"
 #include "session/trainer.h"
 #include "train/dropout.h"
@@ -37,7 +38,7 @@ onnx::Names attachHead(onnx::Model& model, TrainOptions& options, const ArrayFil
   requireSupported(model, {source});
 
   const std::vector<onnx::ValueRecord> inputs = neededInputs(model, {source});
-  Dataset data(file.path, arraysFor(inputs, file));
+  Dataset data(file.path, arraysFor(inputs, file), raggedInputs(model, {source}));
   const Ints probe = probeExamples(data, fixedBatchSize(inputs));
   const NamedTensors batch = data.batch(probe);
   const auto typeOf = [&](const std::string& name) {

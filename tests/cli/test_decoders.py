@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from harness import Refused, declare, make_model, node, run_onnxruntime
 from models import floats, log_softmax
-
 from onnx import TensorProto, helper
 
 CACHE = "past_key_values.0.key"

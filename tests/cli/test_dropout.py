@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from harness import Refused, declare, make_model, node, run_onnxruntime, weights_of
 from models import classified, encoder, floats, linear, log_softmax, texts
-
 from onnx import helper
 
 WIDTH = 400

@@ -1,11 +1,10 @@
 """Weights, statistics and training-mode nodes that are hidden in model-local functions and in subgraphs."""
 
 import numpy as np
+import onnx
 import pytest
 from harness import run_onnxruntime, weights_of
 from models import floats
-
-import onnx
 from onnx import numpy_helper
 
 HEADER = '<ir_version: 10, opset_import: ["": 17, "local": 1]>'

@@ -115,6 +115,11 @@ def test_the_tuned_file_differs_only_in_trained_values(onnxfit, rng):
     assert tuned == model
 
 
+def test_a_leading_zero_is_not_octal(onnxfit):
+    onnxfit.train(scaler([1]), {"x": np.ones((1, 1))}, loss="output:y", steps="010")
+    assert len(onnxfit.log) == 10
+
+
 def test_no_decay_excepts_tensors(onnxfit, rng):
     model, data = linear(rng), classified(rng) | {"labels": np.full(10, -100)}
     after = weights_of(onnxfit.train(model, data, loss="cross-entropy", lr=0.5, weight_decay=0.2, no_decay="b*"))

@@ -3,11 +3,10 @@
 import shutil
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from harness import declare, make_model, node
-
-import onnx
 
 LAYERS, WIDTH, RATE = 33, 4096, 0.01
 LAYER_BYTES = 4 * WIDTH * WIDTH

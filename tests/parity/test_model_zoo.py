@@ -4,6 +4,7 @@ import warnings
 from itertools import product
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import zoo
@@ -11,8 +12,6 @@ from as_stored import expected_gradients, fold_batch_norms
 from exports import EXAMPLES, Subject
 from harness import declare, make_model, node, run_onnxruntime, weights_of
 from torch import nn
-
-import onnx
 
 MODELS = [
     *(zoo.bert, zoo.roberta, zoo.distilbert, zoo.gpt2, zoo.llama, zoo.llama_with_cache, zoo.whisper, zoo.vit),

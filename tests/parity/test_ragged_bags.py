@@ -3,12 +3,11 @@
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from harness import Refused, weights_of
 from torch import nn
-
-import onnx
 
 EXAMPLES, ROWS, BATCH = 40, 13, 6
 
