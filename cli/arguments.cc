@@ -109,7 +109,7 @@ void declareTrain(Declarations& add, TrainOptions& options) {
   add.value("--batch-size", "N", options.batch_size, "Examples per optimizer step (32)");
   add.value("--accumulate", "N", options.accumulate, "Split each batch into N micro-batches, to save memory (1)");
   add.value("--epochs", "N", options.epochs, "Passes over the data (1)");
-  add.value("--steps", "N", options.steps, "Instead of --epochs: the data repeats as needed");
+  add.value("--steps", "N", options.steps, "Overrides --epochs: the data repeats as needed");
   add.value("--seed", "N", options.seed, "For shuffling, dropout and a new head (0)");
   add.flag("--no-shuffle", options.no_shuffle, "Take the examples in the file's order");
   add.heading("Reports");

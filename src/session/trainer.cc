@@ -13,7 +13,6 @@ namespace {
 
 int64_t countSteps(const TrainOptions& options, int64_t stepsPerEpoch) {
   constexpr int64_t kMostEpochs = 1 << 30;
-  if (options.steps && options.epochs) reject("give --steps or --epochs, not both");
   if (options.steps.value_or(0) < 0) reject("--steps must not be negative");
   const int64_t epochs = options.epochs.value_or(1);
   if (epochs < 0 || epochs > kMostEpochs) reject("--epochs must be from 0 to {}", kMostEpochs);

@@ -41,6 +41,7 @@ bool looksSinusoidal(const Tensor& value) {
   const int64_t rows = std::min<int64_t>(*longAxis, 64);
   const int64_t columns = value.size() / *longAxis;
   double peak = 0;
+  bool oscillates = false;  // A straight line obeys the rule too, with c = 2.
   for (int64_t column = 0; column < columns; ++column) {
     const auto at = [&](int64_t row) { return value.real(row * columns + column); };
     // The first row is left out, since it may be a padding row.
@@ -50,12 +51,13 @@ bool looksSinusoidal(const Tensor& value) {
       along += (at(row + 1) + at(row - 1)) * at(row);
       norm += at(row) * at(row);
     }
+    oscillates |= norm > 0.1 && along / norm < 1.9;
     for (int64_t row = 2; row + 1 < rows; ++row) {
       if (std::abs(at(row + 1) + at(row - 1) - along / norm * at(row)) > kTolerance) return false;
       peak = std::max(peak, std::abs(at(row)));
     }
   }
-  return peak > 0.5;
+  return oscillates && peak > 0.5 && peak < 2;
 }
 
 }  // namespace
@@ -206,7 +208,8 @@ Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const
   if (!dependsOnFloatInput(node.outputs.at(0)) && !node.type.starts_with("Gather") && reaches(node, takesAngles, 2)) {
     return constant("rotary frequencies");
   }
-  if (looksSinusoidal(value)) return constant("rotary or sinusoidal table");
+  const bool couldBeTable = role != InputRole::Weight || node.type.starts_with("Gather");
+  if (couldBeTable && looksSinusoidal(value)) return constant("rotary or sinusoidal table");
   if (isBias(use) && !looksLikeMask(value)) return {TensorKind::Parameter, "bias of a layer"};
   if (role == InputRole::Weight) return {TensorKind::Parameter, "weight of " + node.type};
   if (value.size() == 1) return constant("scalar");

@@ -57,6 +57,12 @@ def test_inspect_gives_a_reason_for_each_tensor(onnxfit, rng):
     assert moved(train=["mean", "b"]) == {"mean", "b"}
 
 
+@pytest.mark.parametrize(("operator", "values"), [("Mul", np.linspace(-1, 1, 64)), ("MatMul", np.sin(np.arange(64)))])
+def test_regular_values_alone_do_not_make_a_table(onnxfit, operator, values):
+    model = chain([(operator, "w")], {"w": np.float32(values).reshape(8, 8)}, ("n", 8, 8))
+    assert onnxfit.inspect(model)["trainable_parameters"] == 64
+
+
 def test_a_transposed_copy_stays_tied(onnxfit, rng):
     table = floats(rng, 7, 4)
     inputs, outputs = [declare("input_ids", ["n", 5], np.int64)], [declare("y", ["n", 5, 7])]

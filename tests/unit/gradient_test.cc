@@ -115,6 +115,12 @@ std::vector<Case> cases() {
       {"attention", [](Inputs in) { return attend(in, false); }},
       {"guarded_attention", [](Inputs in) { return attend(in, true); }},
   };
+  for (const char* combine : {"last", "mul", "max", "min"}) {
+    const auto scatter = [=](Inputs in) {
+      return apply(Op::Scatter, {in({3, 2}), in.indices({1, 1, 2}), in({3, 2})}, {{"axis", 0}, {"combine", combine}});
+    };
+    all.push_back({std::string("scatter_") + combine, scatter});
+  }
   using enum Op;
   const auto addEach = [&](std::initializer_list<Op> ops, const std::function<Value(Op, Inputs)>& build) {
     for (const Op op : ops) all.push_back({std::string(nameOf(op)), std::bind_front(build, op)});
@@ -179,7 +185,7 @@ TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
   using enum Op;
   std::set<Op> seen = {Cast,
                        // These have no float operand or no float result.
-                       State, And, Or, Xor, LessEqual, CheckIndex, ArgMax, Random,
+                       State, And, Or, Xor, LessEqual, CheckIndex, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
                        Fused};

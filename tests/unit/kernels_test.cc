@@ -67,6 +67,14 @@ TEST(AttentionKernel, ForwardAndBackwardWithMaskedRows) {
   }
 }
 
+TEST(AttentionKernel, HeadsOfOneFeatureAtAnyStride) {
+  TestGraph t;
+  const auto heads = [&] { return transpose(t.in({1, 1, 9, 2}), {0, 3, 2, 1}); };
+  const Values operands = {heads(), heads(), heads(), t.in({1, 2, 9, 9})};
+  outWithGradients(t, transpose(apply(Op::Attention, operands, {{"scale", 1.0}, {"guarded", 0}}), {0, 3, 2, 1}));
+  expectCpuMatchesOracle(t.graph);
+}
+
 TEST(RowKernels, SoftmaxNormAndCrossEntropy) {
   for (const Shape& shape : {Shape{3, 5}, Shape{700, 67}, Shape{2, 3001}}) {
     for (int kind = 0; kind < 4; ++kind) {

@@ -34,6 +34,9 @@ class AttentionKernel final : public Kernel {
         valueDepth_(spec.node.operands[kV].dim(3)),
         // An odd number of cache lines, so that a column does not fall into one cache set.
         scoreStride_(roundUp(keys_, 32) + 16) {
+    // An axis of size 1 may have any stride, but the tiles tell a matrix's form by it.
+    if (keyDepth_ == 1) strides_[kQ][3] = 1;
+    if (valueDepth_ == 1 && isBackward_) strides_[kDy][3] = 1;
     const Ints sizes = {tiles_.packedSize(keyDepth_, keys_),
                         isBackward_ ? tiles_.packedSize(valueDepth_, keys_) : tiles_.packedSize(keys_, valueDepth_),
                         tiles_.packedSize(keys_, keyDepth_),
