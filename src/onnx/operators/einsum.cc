@@ -99,7 +99,7 @@ Ints parseResult(std::string_view equation, const std::vector<Term>& terms) {
 Term distinctAxes(const Term& term) {
   Ints axes = range(0, term.value.rank());
   std::erase_if(axes, [&](int64_t axis) { return term.value.dim(axis) == 1; });
-  const Term tight{reshape(term.value, permuted(term.value.shape(), axes)), permuted(term.labels, axes)};
+  Term tight{reshape(term.value, permuted(term.value.shape(), axes)), permuted(term.labels, axes)};
   for (int64_t second = 0; second < tight.value.rank(); ++second) {
     const int64_t first = tight.axisOf(tight.labels[second]);
     if (first == second) continue;
