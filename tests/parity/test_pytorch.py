@@ -7,6 +7,7 @@ one step at a time from identical weights, and over a few steps of SGD.
 import functools
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from exports import EXAMPLES, Subject, bert, gpt2, in_torch_order, resnet
@@ -122,5 +123,9 @@ def test_a_few_sgd_steps_of_the_float32_kernels_and_the_written_file(onnxfit, ex
 def test_a_fresh_models_merged_parameters_train_apart(onnxfit, tmp_path, dynamo):
     subject = Subject.build(bert, torch.float32, fresh=True)
     path = subject.export(tmp_path / "fresh.onnx", dynamo)
+    if dynamo:
+        # This exporter drops a Gemm's bias if it is all zeros, so the file has no such parameter.
+        assert all(len(node.input) == 2 for node in onnx.load(path).graph.node if node.op_type == "Gemm")
+        subject.model.model.bert.pooler.dense.bias = subject.model.model.classifier.bias = None
     assert onnxfit.inspect(path)["trainable_parameters"] == sum(p.numel() for p in subject.model.parameters())
     assert_same_run(onnxfit, subject, path, {}, "momentum", 5, 1e-5)
