@@ -55,6 +55,7 @@ class CpuBackend final : public HostBackend {
 
   void beginRun() override {
     running_.emplace(threads_);
+    spreadThreads();
     flushDenormals(true);
   }
 

@@ -1,6 +1,7 @@
 #include "backends/cpu/threads.h"
 
 #include <omp.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <fstream>
@@ -43,7 +44,23 @@ int64_t cgroupCores() {
   return quota > 0 && period > 0 ? ceilDiv(quota, period) : 0;
 }
 
+/// Linux at times leaves two threads of the pool on one core for many seconds, while another core idles. A thread that
+/// finds itself on the first thread's core moves itself off, and is then free to go anywhere again.
+void leaveCore(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0) sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
 }  // namespace
+
+void spreadThreads() noexcept {
+  const int core = sched_getcpu();
+#pragma omp parallel
+  if (omp_get_thread_num() != 0) leaveCore(core);
+}
 
 int usableCores() {
   const int64_t limit = cgroupCores();

@@ -20,6 +20,9 @@ class ThreadCountScope {
   int previous_;
 };
 
+/// Gets the pool's other threads off the calling thread's core.
+void spreadThreads() noexcept;
+
 /// Makes every thread of the pool treat denormals as zero, or undoes that. Adam's moments for rarely used weights
 /// decay into that range, where many processors are a hundred times slower.
 void flushDenormals(bool on) noexcept;
