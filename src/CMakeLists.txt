@@ -7,7 +7,8 @@ target_include_directories(onnxfit SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${DNN
 target_compile_features(onnxfit PUBLIC cxx_std_20)
 target_compile_definitions(onnxfit PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onnxfit PRIVATE
-  fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip ${DNNL_LIBRARY})
+  fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip PkgConfig::xxhash
+  ${DNNL_LIBRARY})
 
 # Only the back end runs at every step. The rest is built for a quick compile.
 set(cold ${sources})

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     *("base", "ir", "reference", "onnx", "autodiff", "train", "passes"),
-    *("layout", "plan", "runtime", "backends", "data", "session"),
+    *("layout", "parallel", "plan", "comm", "runtime", "backends", "data", "checkpoint", "session"),
 ]
 
 

@@ -15,11 +15,14 @@ struct CommonOptions {
   int threads = 0;  ///< 0: all usable cores.
   std::string device = "cpu";
   std::string precision = "fp32";
+  std::optional<int64_t> replicas;  ///< Absent: one, or as many as mpirun or srun started.
+  double bucket_mb = 25;
 };
 
 struct RunOptions : CommonOptions {
   std::string out;
   std::optional<int64_t> batch_size;  ///< Absent: the arrays are fed whole.
+  bool per_replica = false;
 };
 
 struct EvalOptions : CommonOptions {
@@ -57,7 +60,13 @@ struct OptimizerOptions {
   int64_t warmup = 0;
 };
 
-struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions {
+struct ShardOptions {
+  std::string shard = "none";
+  int64_t shard_min_elements = 8192;
+  std::optional<int64_t> shard_group;  ///< Absent: all replicas.
+};
+
+struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions {
   std::string out;
   std::string head;
   std::string pool = "mean";
@@ -72,6 +81,9 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions {
   std::string eval_data;
   std::string log;
   bool profile = false;
+  std::string checkpoint;
+  std::optional<int64_t> checkpoint_every;  ///< Absent: only at the end.
+  bool resume = false;
 };
 
 }  // namespace onnxfit

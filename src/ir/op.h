@@ -87,6 +87,15 @@ enum class Op : uint8_t {
   /// position `first example * per_example + i`, so it does not depend on how the batch was split.
   Random,
 
+  // Between replicas: {grouping, reduction}, as collective.h reads them. Each takes any number of tensors of one dtype,
+  // and has a result for each. Once it has a {turn}, every replica starts it in that order, needed or not.
+  AllReduce,
+  ReduceScatter,  ///< Declared, as vectors: this member's chunk of each reduction, then zeros if there is room.
+  AllGather,      ///< Declared: the members' chunks, joined. An operand may be longer than its chunk.
+  /// {as}: its operand, with a word for the partitioner on how the replicas hold it from here on. Each has it "whole",
+  /// or has a "shard" of it. As an "addend", what each computed on its own counts towards their sum.
+  Place,
+
   // Composites, each defined by its decomposition in composites.cc. So are Gelu and GeluGrad.
   Softmax,           ///< x: over the last axis.
   SoftmaxGrad,       ///< y, dy
@@ -108,6 +117,7 @@ inline constexpr int kOpCount = static_cast<int>(Op::Fused) + 1;
 constexpr bool isLeaf(Op op) { return op <= Op::Constant; }
 constexpr bool isElementwise(Op op) { return op >= Op::Neg && op <= Op::GeluGrad; }
 constexpr bool isView(Op op) { return op >= Op::Reshape && op <= Op::Slice; }
+constexpr bool isCollective(Op op) { return op >= Op::AllReduce && op <= Op::AllGather; }
 constexpr bool isComposite(Op op) {
   return op == Op::Gelu || op == Op::GeluGrad || (op >= Op::Softmax && op <= Op::Fused);
 }

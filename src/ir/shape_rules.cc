@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "ir/collective.h"
 
 namespace onnxfit {
 namespace {
@@ -224,6 +225,19 @@ Types random(const Candidate& c) {
   return {{DType::F32, c.declared[0].shape}};
 }
 
+Types collective(const Candidate& c) {
+  const Ints& numbers = c.attributes.ints("grouping");
+  c.require(numbers.size() == 3 && Grouping{numbers[0], numbers[1], numbers[2]}.isPossible(), "a possible grouping");
+  c.require(!c.operands.empty() && (c.op == Op::AllReduce || c.declared.size() == c.operands.size()),
+            "a result for each operand");
+  Types results;
+  for (size_t i = 0; i < c.operands.size(); ++i) {
+    results.push_back(c.op == Op::AllReduce ? c[i].type() : c.declared[i]);
+    c.require(c[i].dtype() == c[0].dtype() && results[i].dtype == c[0].dtype(), "tensors of one dtype");
+  }
+  return results;
+}
+
 Types softmax(const Candidate& c) {
   c.require(c[0].rank() >= 1, "an axis");
   return floating(c);
@@ -365,6 +379,10 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::SumPool, "sum_pool", 1, pool, kDeclared},
     {Op::SumPoolGrad, "sum_pool_grad", 1, pool, kDeclared},
     {Op::Random, "random", 1, random, kDeclared},
+    {Op::AllReduce, "all_reduce", kAny, collective},
+    {Op::ReduceScatter, "reduce_scatter", kAny, collective, kDeclared},
+    {Op::AllGather, "all_gather", kAny, collective, kDeclared},
+    {Op::Place, "place", 1, alike},
     {Op::Softmax, "softmax", 1, softmax},
     {Op::SoftmaxGrad, "softmax_grad", 2, softmax},
     {Op::CrossEntropy, "cross_entropy", 2, crossEntropy},

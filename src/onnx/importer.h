@@ -24,6 +24,7 @@ struct ImportSettings {
   Mode mode = Mode::AsExported;
   BatchNormMode batchNorm = BatchNormMode::AsExported;
   int64_t examples = 1;  ///< In the batch that the graph is made for.
+  int64_t replicas = 1;  ///< That the file's own collectives work across.
   /// The value of an Input or a State that an operator needs in order to compile, such as a Reshape's target.
   std::function<Tensor(const Node&)> leafValue;
 };

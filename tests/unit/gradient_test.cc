@@ -188,7 +188,7 @@ TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
                        State, And, Or, Xor, LessEqual, CheckIndex, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
-                       Fused};
+                       Place, Fused};
   for (const Case& each : cases()) {
     TestGraph t;
     each.build({t});

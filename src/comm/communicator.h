@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "ir/collective.h"
+
+namespace onnxfit {
+
+class Transport;
+
+/// One collective node, ready to be run again and again.
+class Transfer;
+struct TransferDeleter {
+  void operator()(Transfer* transfer) const;
+};
+using TransferPtr = std::unique_ptr<Transfer, TransferDeleter>;
+
+/// One replica's way to the others. Every replica must make the same calls in the same order, from one thread.
+class Communicator {
+ public:
+  explicit Communicator(std::unique_ptr<Transport> transport);
+  ~Communicator();
+
+  int64_t rank() const;
+  int64_t size() const;
+
+  TransferPtr prepare(const Node& collective) const;
+  /// Begins a collective, and returns without waiting. `tensors` has the addresses of the node's row-major operands,
+  /// then of its results, and `staging` has `stagingBytes(node)`. All must stay untouched until `finish`. A result of
+  /// AllReduce may lie on its own operand. None of these three allocates.
+  void start(Transfer& transfer, std::byte* const* tensors, std::byte* staging);
+  /// Moves the begun collectives on, as far as that needs no waiting.
+  void progress();
+  void finish(Transfer& transfer);
+
+  /// Waits for every replica. If one has failed instead of coming here, throws its error, and if their fingerprints
+  /// differ, throws too. Collectives may only start after this, with nothing between that can throw.
+  void checkIn(uint64_t fingerprint);
+  /// Runs `work`. If that throws on any replica, every replica throws the first one's error, here or from its next
+  /// `checkIn`. Calls may nest.
+  void together(const std::function<void()>& work);
+
+  /// Every replica's text, by rank. Checks in first, like the next one.
+  std::vector<std::string> gatherText(const std::string& own);
+  /// A tensor of this type, from each member's chunk of it.
+  Tensor gatherChunks(const Tensor& own, const TensorType& whole, const Grouping& grouping);
+
+ private:
+  std::unique_ptr<Transport> transport_;
+};
+
+}  // namespace onnxfit

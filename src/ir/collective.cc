@@ -1,0 +1,65 @@
+#include "ir/collective.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace onnxfit {
+namespace {
+
+constexpr std::array<std::string_view, 9> kReductionNames = {"add", "mean", "multiply",       "min",  "max",
+                                                             "and", "or",   "sum_of_squares", "local"};
+
+}  // namespace
+
+bool Grouping::isPossible() const {
+  return stride >= 1 && size >= 1 && replicas >= size && replicas % size == 0 && replicas / size % stride == 0;
+}
+
+Grouping Grouping::complement() const {
+  if (stride != 1 && stride * size != replicas) fail("groups of {} at stride {} have no complement", size, stride);
+  return {replicas, stride == 1 ? size : 1, replicas / size};
+}
+
+std::string_view nameOf(Reduction reduction) { return kReductionNames.at(static_cast<size_t>(reduction)); }
+
+Chunk chunkOf(int64_t elements, int64_t members, int64_t member) {
+  const int64_t most = ceilDiv(elements, members);
+  const int64_t first = std::min(member * most, elements);
+  return {first, std::min(most, elements - first)};
+}
+
+Collective Collective::of(const Node& node) {
+  const Ints& numbers = node.attributes.ints("grouping");
+  const auto* name = std::ranges::find(kReductionNames, node.attributes.text("reduction"));
+  if (numbers.size() != 3 || name == kReductionNames.end()) fail("{} has malformed attributes", nameOf(node.op));
+  return {node.op, {numbers[0], numbers[1], numbers[2]}, static_cast<Reduction>(name - kReductionNames.begin())};
+}
+
+Attributes Collective::attributes() const {
+  return {{"grouping", Ints{grouping.replicas, grouping.stride, grouping.size}},
+          {"reduction", std::string(nameOf(reduction))}};
+}
+
+const TensorType& wholeType(const Node& collective, size_t position) {
+  return collective.op == Op::AllGather ? collective.types[position] : collective.operands[position].type();
+}
+
+int64_t wholeBytes(const Node& collective) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < collective.operands.size(); ++i) bytes += wholeType(collective, i).bytes();
+  return bytes;
+}
+
+int64_t stagingBytes(const Node& collective) {
+  if (collective.op == Op::AllGather) return 0;
+  const int64_t members = Collective::of(collective).grouping.size;
+  const int64_t whole = wholeBytes(collective);
+  if (collective.op == Op::AllReduce && whole <= kLargestOneRoundBytes) return (members - 1) * whole;
+  int64_t bytes = 0;
+  for (Value operand : collective.operands) bytes += ceilDiv(operand.size(), members) * byteSize(operand.dtype());
+  return (members - 1) * bytes;
+}
+
+}  // namespace onnxfit
