@@ -55,9 +55,11 @@ void declareFiles(Declarations& add, CommonOptions& options) {
 
 void declareMachine(Declarations& add, CommonOptions& options) {
   add.heading("Machine");
-  add.value("--threads", "N", options.threads, "(all usable cores)");
+  add.value("--threads", "N", options.threads, "For this process, shared by its replicas (all usable cores)");
   add.value("--device", "NAME", options.device, "cpu, or reference for the slow scalar oracle (cpu)");
   add.value("--precision", "NAME", options.precision, "(fp32)");
+  add.value("--replicas", "N", options.replicas, "Data-parallel copies (1, or as many as mpirun or srun started)");
+  add.value("--bucket-mb", "X", options.bucket_mb, "The size of a merged collective in MiB; 0 merges none (25)");
 }
 
 void declareLoss(Declarations& add, EvalOptions& options) {
@@ -94,9 +96,15 @@ void declareOptimizer(Declarations& add, OptimizerOptions& options) {
             "For lamb: cap the weight's norm in the trust ratio (off)");
 }
 
-void declareTrain(Declarations& add, TrainOptions& options) {
+void declareSharding(Declarations& add, ShardOptions& options) {
+  add.value("--shard", "LEVEL", options.shard, "What replicas divide: none, optimizer, gradients or weights (none)");
+  add.value("--shard-min-elements", "N", options.shard_min_elements, "Smaller tensors stay whole (8192)");
+  add.value("--shard-group", "N", options.shard_group, "Replicas that share one copy (all)");
+}
+
+void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
   declareFiles(add, options);
-  add.value("--out", "FILE", options.out, "Where to write the tuned .onnx")->required();
+  add.value("--out", "FILE", options.out, "Where to write the tuned .onnx")->required(writes);
   declareLoss(add, options);
   declareWeights(add, options);
   add.value("--head", "KIND:N", options.head, "classifier:N or regressor:N: a new last layer, output as \"logits\"");
@@ -110,13 +118,19 @@ void declareTrain(Declarations& add, TrainOptions& options) {
   add.value("--accumulate", "N", options.accumulate, "Split each batch into N micro-batches, to save memory (1)");
   add.value("--epochs", "N", options.epochs, "Passes over the data (1)");
   add.value("--steps", "N", options.steps, "Overrides --epochs: the data repeats as needed");
-  add.value("--seed", "N", options.seed, "For shuffling, dropout and a new head (0)");
+  add.value("--seed", "N", options.seed, "For shuffling, dropout and a new head (0)")
+      ->check(CLI::NonNegativeNumber.description(""));
   add.flag("--no-shuffle", options.no_shuffle, "Take the examples in the file's order");
+  add.heading("Checkpoints");
+  add.value("--checkpoint", "DIR", options.checkpoint, "Save the run in this folder, at its end at least");
+  add.value("--checkpoint-every", "STEPS", options.checkpoint_every, "Save this often too");
+  add.flag("--resume", options.resume, "Continue from the folder's newest checkpoint, on any number of replicas");
   add.heading("Reports");
   add.value("--eval-data", "FILE", options.eval_data, "Held-out data, evaluated after each epoch and at the end");
   add.value("--log", "FILE", options.log, "Write a line of JSON for each step");
   add.flag("--profile", options.profile, "Print the time spent in each kind of kernel");
   declareMachine(add, options);
+  declareSharding(add, options);
 }
 
 std::string asLines(const std::vector<std::string>& items) {
@@ -140,7 +154,12 @@ Command parseArguments(int argc, const char* const* argv) {
   TrainOptions trainOptions;
   Declarations train(app, "train", "Fine-tune a model and write the result",
                      "model.onnx --data train.npz --head classifier:10 --epochs 3 --out tuned.onnx");
-  declareTrain(train, trainOptions);
+  declareTrain(train, trainOptions, /*writes=*/true);
+
+  Declarations plan(app, "plan", "Show the memory and the collectives of `train` with the same options",
+                    "model.onnx --data train.npz --loss next-token --replicas 64 --shard weights");
+  plan.flag("--json", json, "Print JSON");
+  declareTrain(plan, trainOptions, /*writes=*/false);
 
   EvalOptions evalOptions;
   Declarations eval(app, "eval", "Measure a model's loss and accuracy",
@@ -156,6 +175,8 @@ Command parseArguments(int argc, const char* const* argv) {
   declareFiles(run, runOptions);
   run.value("--out", "FILE", runOptions.out, "Where to write the outputs, as .npz")->required();
   run.value("--batch-size", "N", runOptions.batch_size, "Examples computed at once (the arrays are fed whole)");
+  run.flag("--per-replica", runOptions.per_replica,
+           "Every input and output has an entry for each replica on its first axis");
   declareMachine(run, runOptions);
 
   InspectOptions inspectOptions;
@@ -178,11 +199,12 @@ Command parseArguments(int argc, const char* const* argv) {
     throw UserError(std::string(error.what()) + ". See `onnxfit " + command + "--help`.");
   }
   if (train.wasGiven()) return {trainOptions};
+  if (plan.wasGiven()) return {PlanRequest{trainOptions}, json};
   if (eval.wasGiven()) return {evalOptions, json};
   if (run.wasGiven()) return {runOptions};
   if (inspect.wasGiven()) return {inspectOptions, json};
   if (operators.wasGiven()) return {TextRequest{asLines(supportedOperators())}};
-  throw UserError("a command is missing: train, eval, run, inspect or operators. See `onnxfit --help`.");
+  throw UserError("a command is missing: train, plan, eval, run, inspect or operators. See `onnxfit --help`.");
 }
 
 }  // namespace onnxfit::cli

@@ -11,8 +11,12 @@ struct TextRequest {
   std::string text;
 };
 
+struct PlanRequest {
+  TrainOptions options;
+};
+
 struct Command {
-  std::variant<TextRequest, TrainOptions, EvalOptions, RunOptions, InspectOptions> options;
+  std::variant<TextRequest, TrainOptions, PlanRequest, EvalOptions, RunOptions, InspectOptions> options;
   bool json = false;
 };
 

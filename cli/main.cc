@@ -17,17 +17,18 @@ struct Dispatcher {
 
   std::string operator()(const TextRequest& request) const { return request.text; }
   std::string operator()(const EvalOptions& options) const { return report(evaluate(options, observer), json); }
+  std::string operator()(const PlanRequest& request) const { return report(plan(request.options, observer), json); }
   std::string operator()(const InspectOptions& options) const { return report(inspect(options), json); }
 
   std::string operator()(const RunOptions& options) const {
     run(options, observer);
-    observer.notice("Wrote " + options.out);
+    if (rank() == 0) observer.notice("Wrote " + options.out);
     return "";
   }
 
   std::string operator()(const TrainOptions& options) const {
     const TrainResult result = train(options, observer);
-    observer.notice("Wrote " + options.out);
+    if (rank() == 0) observer.notice("Wrote " + options.out);
     const std::optional<Evaluation>& evaluation = result.last_step.evaluation;
     return result.profile + (evaluation ? report(*evaluation, /*json=*/false) : "");
   }
@@ -37,13 +38,14 @@ void execute(const Command& command) {
   Progress progress;
   const Observer observer{std::bind_front(&Progress::notice, &progress), std::bind_front(&Progress::step, &progress)};
   const std::string output = std::visit(Dispatcher{command.json, observer}, command.options);
+  if (rank() != 0) return;
   if (std::fwrite(output.data(), 1, output.size(), stdout) != output.size() || std::fflush(stdout) != 0) {
     throw Error("cannot write to standard output");
   }
 }
 
 ExitStatus complain(const char* message, ExitStatus status) {
-  static_cast<void>(std::fprintf(stderr, "error: %s\n", message));
+  if (rank() == 0) static_cast<void>(std::fprintf(stderr, "error: %s\n", message));
   return status;
 }
 
@@ -53,7 +55,7 @@ ExitStatus complain(const char* message, ExitStatus status) {
 int main(int argc, char** argv) {
   using namespace onnxfit::cli;
   try {
-    execute(parseArguments(argc, argv));
+    onnxfit::together([&] { execute(parseArguments(argc, argv)); });
     return kSuccess;
   } catch (const onnxfit::UserError& error) {
     return complain(error.what(), kUserFault);

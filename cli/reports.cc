@@ -61,7 +61,68 @@ Table portTable(const std::vector<Inspection::Port>& ports) {
   return rows;
 }
 
+std::vector<std::pair<const char*, int64_t>> byKind(const Plan::Memory& memory) {
+  return {{"weights", memory.weights},       {"gradients", memory.gradients},
+          {"optimizer", memory.optimizer},   {"activations", memory.activations},
+          {"in_transit", memory.in_transit}, {"constants", memory.constants},
+          {"total", memory.total()}};
+}
+
+Json toJson(const Plan& plan) {
+  Json memory;
+  for (const auto& [kind, bytes] : byKind(plan.memory)) memory[kind] = bytes;
+  Json collectives = Json::array();
+  for (const Plan::Collective& each : plan.collectives) {
+    collectives.push_back({{"kind", each.kind},
+                           {"reduction", each.reduction.empty() ? Json() : Json(each.reduction)},
+                           {"group_size", each.group_size},
+                           {"tensors", each.tensors},
+                           {"bytes", each.bytes},
+                           {"bytes_sent", each.bytes_sent},
+                           {"per_step", each.per_step},
+                           {"origin", each.origin}});
+  }
+  return {{"replicas", plan.replicas},
+          {"shard", plan.shard},
+          {"trainable_parameters", plan.trainable_parameters},
+          {"memory", memory},
+          {"collectives", collectives}};
+}
+
+std::string inUnits(int64_t bytes) {
+  auto amount = static_cast<double>(bytes);
+  for (const char* unit : {"B", "kB", "MB", "GB"}) {
+    if (amount < 999.5) return fmt::format("{:.3g} {}", amount, unit);
+    amount /= 1000;
+  }
+  return fmt::format("{:.1f} TB", amount);
+}
+
+std::string collectivesSection(const std::vector<Plan::Collective>& collectives) {
+  if (collectives.empty()) return "\nThere are no collectives.\n";
+  Table rows = {{"kind", "times", "ranks", "tensors", "size", "first for"}};
+  int64_t count = 0;
+  int64_t sent = 0;
+  for (const Plan::Collective& each : collectives) {
+    count += each.per_step;
+    sent += each.per_step * each.bytes_sent;
+    rows.push_back({each.kind + (each.reduction.empty() ? "" : " (" + each.reduction + ")"),
+                    std::to_string(each.per_step), std::to_string(each.group_size), std::to_string(each.tensors),
+                    inUnits(each.bytes), each.origin});
+  }
+  return section(fmt::format("Collectives: {} per step, in which each rank sends {}", count, inUnits(sent)), rows);
+}
+
 }  // namespace
+
+std::string report(const Plan& plan, bool json) {
+  if (json) return toText(toJson(plan));
+  Table memory;
+  for (const auto& [kind, bytes] : byKind(plan.memory)) memory.push_back({kind, fmt::format("{:>9}", inUnits(bytes))});
+  return fmt::format("{} trainable parameters, --replicas {}, --shard {}\n", plan.trainable_parameters, plan.replicas,
+                     plan.shard) +
+         section("Memory per rank", memory) + collectivesSection(plan.collectives);
+}
 
 std::string summary(const Evaluation& evaluation) {
   return fmt::format("loss {:.4f}", evaluation.loss) +

@@ -9,6 +9,7 @@ namespace onnxfit::cli {
 std::string summary(const Evaluation& evaluation);
 
 std::string report(const Evaluation& evaluation, bool json);
+std::string report(const Plan& plan, bool json);
 std::string report(const Inspection& inspection, bool json);
 
 }  // namespace onnxfit::cli

@@ -1,5 +1,5 @@
 // The public API: one function for each command. A fault in the options, the model or the data throws UserError.
-// Nothing here prints.
+// Nothing here prints. Under mpirun or srun, every process makes the same call, and rank 0 alone reports and writes.
 #pragma once
 
 #include <functional>
@@ -63,10 +63,48 @@ struct Inspection {
   std::map<std::string, int> unsupported;  ///< Operators, each with the number of its nodes.
 };
 
+/// What a step of training would need on rank 0, which needs the most.
+struct Plan {
+  /// In bytes.
+  struct Memory {
+    int64_t weights = 0;
+    int64_t gradients = 0;  ///< Kept from one micro-batch to the next.
+    int64_t optimizer = 0;
+    int64_t activations = 0;  ///< At the peak, with the gradients that pass through and the kernels' scratch.
+    int64_t in_transit = 0;   ///< What collectives read or write, at the same moment.
+    int64_t constants = 0;
+
+    int64_t total() const { return weights + gradients + optimizer + activations + in_transit + constants; }
+  };
+  struct Collective {
+    std::string kind;
+    std::string reduction;  ///< Empty for all_gather.
+    int64_t group_size = 0;
+    int64_t tensors = 0;
+    int64_t bytes = 0;       ///< Of the whole tensors.
+    int64_t bytes_sent = 0;  ///< By each member, on average.
+    int64_t per_step = 0;
+    std::string origin;  ///< What its first tensor is for.
+  };
+
+  int64_t replicas = 1;
+  std::string shard;
+  int64_t trainable_parameters = 0;
+  Memory memory;
+  std::vector<Collective> collectives;  ///< In the order in which they start.
+};
+
 TrainResult train(const TrainOptions& options, const Observer& observer = {});
 Evaluation evaluate(const EvalOptions& options, const Observer& observer = {});
 void run(const RunOptions& options, const Observer& observer = {});
+/// Takes `train`'s options, but neither allocates the run's memory nor writes anything.
+Plan plan(const TrainOptions& options, const Observer& observer = {});
 Inspection inspect(const InspectOptions& options);
+
+/// This process's rank under mpirun or srun, and otherwise 0.
+int64_t rank();
+/// Runs `work`. Under mpirun or srun, an exception in any process is thrown in all, instead of leaving them waiting.
+void together(const std::function<void()>& work);
 
 /// In order, each with its domain in front unless that is the standard one: "Relu", "com.microsoft.FastGelu".
 std::vector<std::string> supportedOperators();

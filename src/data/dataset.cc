@@ -45,24 +45,43 @@ Dataset::Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged)
   if (size_ <= 0) reject("{}: there are no examples. Every array needs its examples along the first axis.", path_);
 }
 
-NamedTensors Dataset::batch(std::span<const int64_t> examples) {
+void Dataset::copyRows(const Tensor& array, std::span<const int64_t> examples, std::byte* to) const {
+  const int64_t rowBytes = array.type().bytes() / size_;
+  for (int64_t example : examples) to = std::copy_n(array.data() + example * rowBytes, rowBytes, to);
+}
+
+NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const int64_t> some) {
   NamedTensors batch;
   for (const RaggedGroup& group : ragged_) batch.merge(group.batch(arrays_, examples));
   for (const auto& [name, array] : arrays_) {
-    if (batch.contains(name)) continue;
-    if (array.rank() == 0) {
-      batch[name] = array;
+    if (!hasRowPerExample(name)) {
+      batch.try_emplace(name, array);
       continue;
     }
-    const TensorType type{array.dtype(), replaced(array.shape(), 0, std::ssize(examples))};
+    const TensorType type{array.dtype(), replaced(array.shape(), 0, std::ssize(some))};
     Tensor& buffer = buffers_[name];
     if (buffer.size() < type.size()) buffer = Tensor(type);
-    const int64_t rowBytes = array.type().bytes() / size_;
-    std::byte* row = buffer.data();
-    for (int64_t example : examples) row = std::copy_n(array.data() + example * rowBytes, rowBytes, row);
+    copyRows(array, some, buffer.data());
     batch[name] = Tensor(type, buffer.data(), std::make_shared<Tensor>(buffer));
   }
   return batch;
+}
+
+bool Dataset::hasRowPerExample(const std::string& name) const {
+  return arrays_.at(name).rank() > 0 && groupOf(name, ragged_) == nullptr;
+}
+
+Tensor Dataset::rows(const std::string& name, std::span<const int64_t> examples) const {
+  const Tensor& array = arrays_.at(name);
+  Tensor rows({array.dtype(), replaced(array.shape(), 0, std::ssize(examples))});
+  copyRows(array, examples, rows.data());
+  return rows;
+}
+
+Dataset Dataset::share() const {
+  Dataset copy = *this;
+  copy.buffers_.clear();
+  return copy;
 }
 
 Ints shuffledOrder(int64_t examples, uint64_t seed, int64_t epoch) {

@@ -17,9 +17,19 @@ class Dataset {
   int64_t size() const { return size_; }
 
   /// The arrays of these examples. They are valid until the next call, which reuses their memory.
-  NamedTensors batch(std::span<const int64_t> examples);
+  NamedTensors batch(std::span<const int64_t> examples) { return batch(examples, examples); }
+  /// The same, but of the arrays that have a row for each example, only the rows of `some`.
+  NamedTensors batch(std::span<const int64_t> examples, std::span<const int64_t> some);
+  bool hasRowPerExample(const std::string& name) const;
+  /// Those rows of one such array, in memory of their own.
+  Tensor rows(const std::string& name, std::span<const int64_t> examples) const;
+
+  /// The same arrays, for another thread to take batches from.
+  Dataset share() const;
 
  private:
+  void copyRows(const Tensor& array, std::span<const int64_t> examples, std::byte* to) const;
+
   std::string path_;
   NamedTensors arrays_;
   RaggedGroups ragged_;

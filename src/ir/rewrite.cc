@@ -39,7 +39,12 @@ namespace {
 Graph copyLiveNodes(const Graph& graph, const RewriteRule& rule) {
   Graph result;
   GraphCopier copier(graph, result);
-  const std::vector<bool> live = findAncestors(graph, graph.roots());
+  Values roots = graph.roots();
+  for (const Node* node : graph.nodes()) {
+    // The other replicas may need what this one does not.
+    if (isCollective(node->op) && node->attributes.has("turn")) roots.push_back(node->result());
+  }
+  const std::vector<bool> live = findAncestors(graph, roots);
   for (const Node* old : graph.nodes()) {
     if (!live[old->id]) continue;
     const Node& node = copier.copy(*old);

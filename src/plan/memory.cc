@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "ir/collective.h"
+
 namespace onnxfit {
 namespace {
 
@@ -15,10 +17,12 @@ class Planner {
         schedule_(schedule),
         canOverwrite_(canOverwrite),
         updated_(findUpdatedStates(program)),
-        lastRead_(program.graph.valueCount(), -1) {
+        lastRead_(program.graph.valueCount(), -1),
+        endOf_(program.graph.nodes().size()) {
     plan_.bufferOf.assign(program.graph.valueCount(), -1);
     for (int step = 0; step < std::ssize(schedule); ++step) {
       for (Value operand : schedule[step]->operands) lastRead_[storageOf(operand)] = step;
+      endOf_[schedule[step]->id] = step;
     }
     for (Value root : program.graph.roots()) lastRead_[storageOf(root)] = static_cast<int>(schedule.size());
   }
@@ -28,7 +32,10 @@ class Planner {
       if (isLeaf(node->op)) placeLeaf(*node);
     }
     for (int step = 0; step < std::ssize(schedule_); ++step) {
-      for (Value result : schedule_[step]->results()) occupy(chooseBuffer(result, step), result, step);
+      const Node& node = *schedule_[step];
+      if (plan_.stagingOf.contains(&node)) continue;
+      for (Value result : node.results()) occupy(chooseBuffer(result, step), result, endOf_[node.id]);
+      if (isCollective(node.op)) addStaging(node, step);
     }
     for (int id = 0; id < program_.graph.valueCount(); ++id) {
       plan_.bufferOf[id] = plan_.bufferOf[program_.views[id].storage.id()];
@@ -66,11 +73,37 @@ class Planner {
     plan_.constantBytes += plan_.buffers.back().bytes;
   }
 
+  void addStaging(const Node& collective, int step) {
+    plan_.stagingOf[&collective] = static_cast<int>(plan_.buffers.size());
+    plan_.buffers.push_back({.bytes = roundUp(stagingBytes(collective), kAlignment),
+                             .firstStep = step,
+                             .lastStep = endOf_[collective.id],
+                             .isCommunicated = true});
+    tenants_.emplace_back();
+    for (const Values& values : {collective.operands, collective.results()}) {
+      for (Value value : values) plan_.buffers[plan_.bufferOf[storageOf(value)]].isCommunicated = true;
+    }
+  }
+
+  /// Whether another node uses the buffer once this one has started.
+  bool isNeededAfter(int buffer, const Node& node, int step) const {
+    const auto readsBuffer = [&](const Node* other) {
+      return std::ranges::count(other->operands, tenants_[buffer].id(), [&](Value x) { return storageOf(x); }) > 0;
+    };
+    const int end = endOf_[node.id];
+    return plan_.buffers[buffer].lastStep > end ||
+           (end > step && std::any_of(&schedule_[step + 1], &schedule_[end], readsBuffer));
+  }
+
+  bool canOverwrite(const Node& node, size_t operand, size_t result) const {
+    return isCollective(node.op) ? node.op == Op::AllReduce && operand == result : canOverwrite_(node, operand, result);
+  }
+
   /// Whether `result` may go where the buffer's present tenant is.
   bool canTakeOver(int buffer, Value result, int step) const {
     const Node& node = result.node();
     const Value tenant = tenants_[buffer];
-    if (plan_.buffers[buffer].lastStep > step || (&tenant.node() == &node && tenant != result)) return false;
+    if (&tenant.node() == &node && tenant != result) return false;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Value operand = node.operands[i];
       const View& view = program_.viewOf(operand);
@@ -78,9 +111,9 @@ class Planner {
       const bool coincide = operand.shape() == result.shape() && view.offset == 0 &&
                             byteSize(operand.dtype()) == byteSize(result.dtype()) &&
                             sameStrides(result.shape(), view.strides, program_.viewOf(result).strides);
-      if (!coincide || !canOverwrite_(node, i, result.index())) return false;
+      if (!coincide || !canOverwrite(node, i, result.index())) return false;
     }
-    return true;
+    return !isNeededAfter(buffer, node, step);
   }
 
   int chooseBuffer(Value result, int step) {
@@ -89,6 +122,7 @@ class Planner {
       if (canTakeOver(buffer, result, step)) return buffer;
     }
     for (Value operand : result.node().operands) {
+      if (operand.shape() != result.shape()) continue;
       const int buffer = plan_.bufferOf[storageOf(operand)];
       if (plan_.buffers[buffer].space == Space::Arena && canTakeOver(buffer, result, step)) return buffer;
     }
@@ -119,6 +153,7 @@ class Planner {
   const OverwriteRule& canOverwrite_;
   std::vector<const std::string*> updated_;
   std::vector<int> lastRead_;  // By storage id.
+  std::vector<int> endOf_;     // By node id: its step, or the one at which it finishes.
   std::map<std::string, int> states_;
   Values tenants_;  // By buffer: what was put there last.
   MemoryPlan plan_;

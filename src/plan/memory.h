@@ -18,11 +18,13 @@ struct Buffer {
   /// The first and last step that use it. Inputs are written at -1, and outputs are read after the last step.
   int firstStep = -1;
   int lastStep = -1;
+  bool isCommunicated = false;  ///< Whether a collective reads or writes it.
 };
 
 struct MemoryPlan {
   std::vector<Buffer> buffers;
-  std::vector<int> bufferOf;  ///< By value id. A view has its storage's.
+  std::vector<int> bufferOf;             ///< By value id. A view has its storage's.
+  std::map<const Node*, int> stagingOf;  ///< Each collective's buffer for what it receives.
   int64_t arenaBytes = 0;
   int64_t constantBytes = 0;
 };

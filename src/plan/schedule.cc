@@ -27,27 +27,46 @@ class Scheduler {
         reads_[node->id].push_back(storage);
         if (!isLeaf(storage.op())) ++missing_[node->id];
       }
-      if (missing_[node->id] == 0) ready_.insert(node->id);
+      if (missing_[node->id] == 0) makeReady(*node);
     }
   }
 
   Schedule run() {
-    Schedule order;
-    while (!ready_.empty()) {
-      const Node& node = *graph_.nodes()[choose()];
-      order.push_back(&node);
-      ready_.erase(node.id);
-      for (Value storage : reads_[node.id]) pendingReaders_[storage.id()].erase(node.id);
-      for (Value result : node.results()) {
-        for (int reader : pendingReaders_[result.id()]) {
-          if (--missing_[reader] == 0) ready_.insert(reader);
-        }
+    while (!ready_.empty() || !startable_.empty() || !inFlight_.empty()) {
+      if (const Node* next = nextCollective(); next != nullptr && !shouldHoldBack(*next)) {
+        start(*next);
+      } else if (const Node* awaited = awaitedCollective()) {
+        finish(*awaited);
+      } else if (!ready_.empty()) {
+        const Node& node = *graph_.nodes()[choose()];
+        ready_.erase(node.id);
+        complete(node);
+      } else {
+        start(*startable_.at(turn_));
       }
     }
-    return order;
+    return std::move(order_);
   }
 
  private:
+  void makeReady(const Node& node) {
+    if (isCollective(node.op)) {
+      startable_[node.attributes.integer("turn")] = &node;
+    } else {
+      ready_.insert(node.id);
+    }
+  }
+
+  void complete(const Node& node) {
+    order_.push_back(&node);
+    for (Value storage : reads_[node.id]) pendingReaders_[storage.id()].erase(node.id);
+    for (Value result : node.results()) {
+      for (int reader : pendingReaders_[result.id()]) {
+        if (--missing_[reader] == 0) makeReady(*graph_.nodes()[reader]);
+      }
+    }
+  }
+
   bool wouldOverwriteTooSoon(const Node& node) const {
     for (size_t i = 0; i < node.types.size(); ++i) {
       const std::string* name = updated_[node.firstValueId + i];
@@ -67,7 +86,7 @@ class Scheduler {
     return bytes;
   }
 
-  int choose() const {
+  std::optional<int> chooseSafely() const {
     std::optional<int> earliest;
     for (int id : ready_) {
       const Node& node = *graph_.nodes()[id];
@@ -75,8 +94,63 @@ class Scheduler {
       if (memoryGrowth(node) <= kNegligibleBytes) return id;
       if (!earliest) earliest = id;
     }
-    // If every node would overwrite too soon, the memory plan sends this one's update through the arena.
-    return earliest.value_or(*ready_.begin());
+    return earliest;
+  }
+
+  /// If every node would overwrite too soon, the memory plan sends this one's update through the arena.
+  int choose() const { return chooseSafely().value_or(*ready_.begin()); }
+
+  const Node* nextCollective() const { return startable_.contains(turn_) ? startable_.at(turn_) : nullptr; }
+
+  /// It could start at any time, and only takes memory: the gathering of sharded weights.
+  bool isPrefetch(const Node& collective) const {
+    return collective.op == Op::AllGather &&
+           std::ranges::all_of(reads_[collective.id], [](Value storage) { return isLeaf(storage.op()); });
+  }
+
+  bool shouldHoldBack(const Node& collective) const {
+    const auto isPrefetching = [&](const Node* other) { return isPrefetch(*other); };
+    return wouldOverwriteTooSoon(collective) ||
+           (isPrefetch(collective) && std::ranges::any_of(inFlight_, isPrefetching));
+  }
+
+  /// A bucket has until the next of its kind has started, so that few are ever held at once.
+  void start(const Node& collective) {
+    order_.push_back(&collective);
+    startable_.erase(turn_++);
+    for (const Node* earlier : std::vector(inFlight_)) {
+      if (earlier->op == collective.op && !isPrefetch(*earlier)) finish(*earlier);
+    }
+    inFlight_.push_back(&collective);
+  }
+
+  void finish(const Node& collective) {
+    std::erase(inFlight_, &collective);
+    complete(collective);
+  }
+
+  int firstReader(const Node& node) const {
+    auto first = static_cast<int>(graph_.nodes().size());
+    for (Value result : node.results()) {
+      if (!pendingReaders_[result.id()].empty()) first = std::min(first, *pendingReaders_[result.id()].begin());
+    }
+    return first;
+  }
+
+  /// The collective that cannot be left running any longer, if there is one.
+  const Node* awaitedCollective() const {
+    if (inFlight_.empty()) return nullptr;
+    const std::optional<int> next = chooseSafely();
+    if (next && memoryGrowth(*graph_.nodes()[*next]) <= kNegligibleBytes) return nullptr;
+    // A full bucket whose turn has not come is waiting for an update, and that for an earlier bucket.
+    const auto isBucket = [&](const Node* collective) { return !isPrefetch(*collective); };
+    const auto oldest = std::ranges::find_if(inFlight_, isBucket);
+    if (oldest != inFlight_.end() && nextCollective() == nullptr &&
+        std::ranges::any_of(startable_, [&](const auto& entry) { return isBucket(entry.second); })) {
+      return *oldest;
+    }
+    const Node* needed = std::ranges::min(inFlight_, {}, [&](const Node* each) { return firstReader(*each); });
+    return !next || firstReader(*needed) < *next ? needed : nullptr;
   }
 
   const Graph& graph_;
@@ -86,6 +160,10 @@ class Scheduler {
   std::vector<int> missing_;                   // By node: how much of that is yet to be written.
   std::vector<std::set<int>> pendingReaders_;  // By storage.
   std::set<int> ready_;
+  std::map<int64_t, const Node*> startable_;  // The collectives that have their operands, by turn.
+  std::vector<const Node*> inFlight_;
+  int64_t turn_ = 0;
+  Schedule order_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "base/error.h"
-#include "ir/verify.h"
+#include "base/random.h"
 
 namespace onnxfit {
 namespace {
@@ -20,75 +20,87 @@ class RunScope {
   Backend& backend_;
 };
 
-}  // namespace
-
-Executable::Executable(const Graph& graph, Workspace& workspace)
-    : workspace_(workspace), program_(assignLayouts(graph, workspace.backend().layoutRules())) {
-  verify(program_.graph);
-  Backend& backend = workspace.backend();
-  const Schedule order = schedule(program_);
-  const MemoryPlan plan = planMemory(program_, order, std::bind_front(&Backend::canOverwrite, &backend));
-  scratchOffset_ = arenaBytes_ = plan.arenaBytes;
-  constants_ = backend.allocate(plan.constantBytes);
-  bindLeavesAndRoots(plan);
-  for (const Node* node : order) addStep(*node, plan);
-  arguments_.resize(addresses_.size());
-  workspace.reserveArena(arenaBytes_);
+uint64_t fingerprintOf(const std::vector<const Node*>& collectives) {
+  uint64_t hash = 0;
+  for (const Node* node : collectives) {
+    hash = mixBits(hash + node->attributes.hash() + static_cast<uint64_t>(node->op));
+    for (size_t i = 0; i < node->operands.size(); ++i) hash = mixBits(hash + wholeType(*node, i).bytes());
+  }
+  return hash;
 }
 
-Executable::Address Executable::addressOf(Value value, const MemoryPlan& plan) const {
-  const Buffer& buffer = plan.buffers[plan.bufferOf[value.id()]];
-  const View& view = program_.viewOf(value);
+}  // namespace
+
+Executable::Executable(const Graph& graph, Workspace& workspace, Communicator* communicator)
+    : workspace_(workspace),
+      communicator_(communicator),
+      program_(graph, workspace.backend()),
+      constants_(workspace.backend().allocate(program_.memory.constantBytes)),
+      fingerprint_(fingerprintOf(program_.collectives())) {
+  bindLeavesAndRoots();
+  for (const Program::Step& step : program_.steps) addCall(*step.node);
+  arguments_.resize(addresses_.size());
+  workspace.reserveArena(arenaBytes());
+}
+
+Executable::Address Executable::addressOf(Value value) const {
+  const Buffer& buffer = program_.memory.buffers[program_.memory.bufferOf[value.id()]];
+  const View& view = program_.laidOut.viewOf(value);
   const int64_t offset = buffer.offset + view.offset * byteSize(value.dtype());
   if (buffer.space == Buffer::Space::Arena) return {nullptr, offset};
   if (buffer.space == Buffer::Space::Constants) return {constants_.get(), offset};
-  const auto& updates = program_.graph.updates;
   const Value whole = view.storage.op() == Op::State
                           ? view.storage
-                          : std::ranges::find(updates, buffer.state, &NamedValue::name)->value;
+                          : std::ranges::find(graph().updates, buffer.state, &NamedValue::name)->value;
   return {workspace_.state(buffer.state, whole.type()), offset};
 }
 
-void Executable::bindLeavesAndRoots(const MemoryPlan& plan) {
-  for (const Node* node : program_.graph.nodes()) {
+void Executable::bindLeavesAndRoots() {
+  for (const Node* node : graph().nodes()) {
     if (!isLeaf(node->op)) continue;
-    const Address address = addressOf(node->result(), plan);
+    const Address address = addressOf(node->result());
     if (node->op == Op::Input) inputs_.push_back({node->attributes.text("name"), node->types[0], address});
     if (node->op == Op::Constant)
       workspace_.backend().upload(resolve(address), node->attributes.tensor("value").bytes());
   }
-  for (const auto& [name, value] : program_.graph.outputs) {
-    outputs_.push_back({name, value.type(), addressOf(value, plan)});
-  }
-  for (const auto& [name, value] : program_.graph.updates) {
+  for (const auto& [name, value] : graph().outputs) outputs_.push_back({name, value.type(), addressOf(value)});
+  for (const auto& [name, value] : graph().updates) {
     std::byte* state = workspace_.state(name, value.type());
-    const Address address = addressOf(value, plan);
+    const Address address = addressOf(value);
     if (address.base != state) lateUpdates_.push_back({state, address, value.type().bytes()});
   }
 }
 
-void Executable::addStep(const Node& node, const MemoryPlan& plan) {
-  if (std::ranges::all_of(node.types, [](const TensorType& type) { return type.size() == 0; })) return;
-  KernelSpec spec{node};
-  const size_t firstArgument = addresses_.size();
+void Executable::addCall(const Node& node) {
+  Call call{.firstArgument = addresses_.size()};
   for (const Values& values : {node.operands, node.results()}) {
-    for (Value value : values) {
-      spec.strides.push_back(program_.viewOf(value).strides);
-      addresses_.push_back(addressOf(value, plan));
-    }
+    for (Value value : values) addresses_.push_back(addressOf(value));
   }
-  for (Value result : node.results()) {
-    std::vector<bool>& shared = spec.overwrites.emplace_back();
-    for (Value operand : node.operands) shared.push_back(plan.bufferOf[operand.id()] == plan.bufferOf[result.id()]);
+  const MemoryPlan& memory = program_.memory;
+  call.lastArgument = addresses_.size();
+  addresses_.push_back(
+      {nullptr, isCollective(node.op) ? memory.buffers[memory.stagingOf.at(&node)].offset : memory.arenaBytes});
+  if (isCollective(node.op)) {
+    if (communicator_ == nullptr) fail("a graph with collectives needs a communicator");
+    if (!transfers_.contains(&node)) transfers_[&node] = communicator_->prepare(node);
+    call.transfer = transfers_[&node].get();
   }
-  steps_.push_back({&node, workspace_.backend().compile(spec), firstArgument});
-  arenaBytes_ = std::max(arenaBytes_, scratchOffset_ + steps_.back().kernel->scratchBytes());
+  calls_.push_back(call);
 }
 
 void Executable::setInput(size_t position, Bytes elements) {
   const Port& port = inputs_.at(position);
   if (std::ssize(elements) != port.type.bytes()) fail("input \"{}\" must be {}", port.name, toString(port.type));
   workspace_.backend().upload(resolve(port.address), elements);
+}
+
+void Executable::runStep(const Program::Step& step, const Call& call) {
+  const KernelArguments arguments{&arguments_[call.firstArgument], arguments_[call.lastArgument]};
+  switch (step.kind) {
+    case Program::Step::Kind::Kernel: return step.kernel->run(arguments);
+    case Program::Step::Kind::Start: return communicator_->start(*call.transfer, arguments.tensors, arguments.scratch);
+    case Program::Step::Kind::Finish: return communicator_->finish(*call.transfer);
+  }
 }
 
 void Executable::run() {
@@ -99,11 +111,26 @@ void Executable::run() {
   using Clock = std::chrono::steady_clock;
   timedRuns_ += timed_ ? 1 : 0;
   const RunScope scope(workspace_.backend());
-  for (Step& step : steps_) {
+  const bool communicates = !transfers_.empty();
+  if (communicates) communicator_->checkIn(fingerprint_);
+  // After a kernel has failed, the collectives still run, because the other replicas are waiting in them.
+  std::exception_ptr failure;
+  for (size_t i = 0; i < calls_.size(); ++i) {
+    const Program::Step& step = program_.steps[i];
+    if (failure && step.kernel) continue;
     const Clock::time_point start = timed_ ? Clock::now() : Clock::time_point();
-    step.kernel->run({&arguments_[step.firstArgument], workspace_.arena() + scratchOffset_});
-    if (timed_) step.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    try {
+      runStep(step, calls_[i]);
+    } catch (...) {
+      if (!step.kernel) throw;
+      failure = std::current_exception();
+    }
+    if (communicates) communicator_->progress();
+    if (timed_) calls_[i].seconds += std::chrono::duration<double>(Clock::now() - start).count();
   }
+  if (failure) std::rethrow_exception(failure);
+  // Otherwise a replica could go on with what a failed one sent.
+  if (communicates) communicator_->checkIn(fingerprint_);
   for (const auto& [state, value, bytes] : lateUpdates_) workspace_.backend().copy(state, resolve(value), bytes);
 }
 
@@ -126,8 +153,8 @@ NamedTensors Executable::operator()(const NamedTensors& inputs) {
 
 std::vector<std::pair<const Node*, double>> Executable::timings() const {
   std::vector<std::pair<const Node*, double>> timings;
-  timings.reserve(steps_.size());
-  for (const Step& step : steps_) timings.emplace_back(step.node, step.seconds);
+  timings.reserve(calls_.size());
+  for (size_t i = 0; i < calls_.size(); ++i) timings.emplace_back(program_.steps[i].node, calls_[i].seconds);
   return timings;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "comm/communicator.h"
+#include "runtime/program.h"
 #include "runtime/workspace.h"
 
 namespace onnxfit {
@@ -19,8 +21,8 @@ class Executable {
     Address address;
   };
 
-  /// Lays the graph out, schedules it, plans its memory and makes its kernels.
-  Executable(const Graph& graph, Workspace& workspace);
+  /// A graph with collectives needs a communicator.
+  Executable(const Graph& graph, Workspace& workspace, Communicator* communicator = nullptr);
 
   const std::vector<Port>& inputs() const { return inputs_; }
   const std::vector<Port>& outputs() const { return outputs_; }
@@ -33,20 +35,21 @@ class Executable {
   /// Sets the inputs by name, runs, and returns all outputs. Unlike the above, this allocates.
   NamedTensors operator()(const NamedTensors& inputs);
 
-  const Graph& graph() const { return program_.graph; }
-  int64_t arenaBytes() const { return arenaBytes_; }
+  const Graph& graph() const { return program_.graph(); }
+  int64_t arenaBytes() const { return program_.memory.arenaBytes + program_.scratchBytes; }
 
   /// From now on, `run` measures each kernel.
   void startTiming() { timed_ = true; }
   int64_t timedRuns() const { return timedRuns_; }
-  /// Each kernel's node, in the order in which they run, with the seconds that it has taken in all.
+  /// Each step's node, in the order in which they run, with the seconds that it has taken in all.
   std::vector<std::pair<const Node*, double>> timings() const;
 
  private:
-  struct Step {
-    const Node* node;
-    std::unique_ptr<Kernel> kernel;
-    size_t firstArgument;
+  /// What one of the program's steps runs on.
+  struct Call {
+    size_t firstArgument;  ///< Its operands, its results, and then its scratch or staging memory.
+    size_t lastArgument;
+    Transfer* transfer;
     double seconds = 0;
   };
   /// An update that could not be written in place.
@@ -56,25 +59,27 @@ class Executable {
     int64_t bytes;
   };
 
-  Address addressOf(Value value, const MemoryPlan& plan) const;
+  Address addressOf(Value value) const;
   std::byte* resolve(Address address) const {
     return (address.base != nullptr ? address.base : workspace_.arena()) + address.offset;
   }
-  void bindLeavesAndRoots(const MemoryPlan& plan);
-  void addStep(const Node& node, const MemoryPlan& plan);
+  void bindLeavesAndRoots();
+  void addCall(const Node& node);
+  void runStep(const Program::Step& step, const Call& call);
 
   Workspace& workspace_;
-  LaidOutGraph program_;
+  Communicator* communicator_;
+  Program program_;
   DeviceMemory constants_;
   std::vector<Port> inputs_;
   std::vector<Port> outputs_;
-  std::vector<Step> steps_;
+  std::vector<Call> calls_;
+  std::map<const Node*, TransferPtr> transfers_;
+  uint64_t fingerprint_ = 0;  // Of the collectives, which must be the same on every replica.
   std::vector<Address> addresses_;
   std::vector<std::byte*> arguments_;
   const std::byte* boundArena_ = nullptr;
   std::vector<LateUpdate> lateUpdates_;
-  int64_t scratchOffset_ = 0;
-  int64_t arenaBytes_ = 0;
   bool timed_ = false;
   int64_t timedRuns_ = 0;
 };

@@ -33,11 +33,6 @@ Tensor oneFlag(const Tensor& flags) {
 
 }  // namespace
 
-NamedTensors randomKey(const RandomStream& step, int64_t firstExample) {
-  return {
-      {onnx::kRandomKeyInput, Tensor::ofInts({DType::I64, {2}}, {static_cast<int64_t>(step.bits(0)), firstExample})}};
-}
-
 std::string describeArray(const std::string& path, const std::string& name) {
   return fmt::format("{}: array \"{}\"", path, name);
 }

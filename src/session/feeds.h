@@ -4,7 +4,6 @@
 #include <functional>
 #include <optional>
 
-#include "base/random.h"
 #include "data/arrays.h"
 #include "ir/graph.h"
 #include "onnx/model.h"
@@ -25,9 +24,6 @@ NamedTensors arraysFor(const std::vector<onnx::ValueRecord>& inputs, const Array
 /// starts, and named. `arrayName` gives the file's name for an Input.
 void checkIndicesAhead(const Graph& graph, const std::string& path, const NamedTensors& arrays,
                        const std::function<std::string(const std::string&)>& arrayName);
-
-/// The Input that the graph's random numbers come from, for a batch that starts at this example of its step.
-NamedTensors randomKey(const RandomStream& step, int64_t firstExample);
 
 /// `train.npz: array "labels"`
 std::string describeArray(const std::string& path, const std::string& name);

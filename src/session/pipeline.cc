@@ -1,5 +1,6 @@
 #include "session/pipeline.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 
@@ -8,6 +9,7 @@
 #include "ir/rewrite.h"
 #include "ir/text.h"
 #include "ir/verify.h"
+#include "parallel/merge.h"
 #include "passes/decompose.h"
 #include "passes/fuse.h"
 #include "passes/recognise.h"
@@ -52,6 +54,15 @@ Graph optimiseForward(Graph graph, const Backend& backend) {
                        {"import", withoutDeadNodes, kRequired},
                        {"simplify", simplify},
                        {"recognise", recognise},
+                   });
+}
+
+Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, const Backend& backend) {
+  if (spec.shardGroup.replicas == 1 && std::ranges::none_of(graph.nodes(), isCollective, &Node::op)) return graph;
+  return runPasses(std::move(graph), backend,
+                   {
+                       {"partition", [&](const Graph& step) { return partition(step, spec); }, kRequired},
+                       {"merge", [&](const Graph& step) { return mergeCollectives(step, bucketBytes); }, kRequired},
                    });
 }
 

@@ -1,12 +1,16 @@
 // The order of the passes. The verifier runs after each. Set ONNXFIT_DUMP to a folder to get the IR after each, too.
 #pragma once
 
+#include "parallel/partition.h"
 #include "runtime/backend.h"
 
 namespace onnxfit {
 
 /// Tidies an imported graph, and finds the composites in it. Autodiff comes after this.
 Graph optimiseForward(Graph graph, const Backend& backend);
+
+/// Gives one replica its share of a step, and merges the collectives.
+Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, const Backend& backend);
 
 /// Turns a whole step into the kernels that the back end has.
 Graph optimiseStep(Graph graph, const Backend& backend);

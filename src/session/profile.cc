@@ -31,6 +31,7 @@ double operationsOf(const Node& node) {
 }
 
 std::string describe(const Node& node) {
+  if (isCollective(node.op)) return fmt::format("{}: starts and waits", nameOf(node.op));
   constexpr size_t kMostListed = 5;
   std::vector<std::string_view> names;
   for (const Node* inner : node.op == Op::Fused ? node.attributes.graph("body").nodes() : std::vector{&node}) {
@@ -57,7 +58,7 @@ std::string profileTable(const std::vector<const Executable*>& executables, int6
   Row oracle{"on the scalar oracle"};
   for (const Executable* executable : executables) {
     for (const auto& [node, seconds] : executable->timings()) {
-      const bool hasKernel = backend.hasKernel(*node);
+      const bool hasKernel = isCollective(node->op) || backend.hasKernel(*node);
       const std::string kernel = (hasKernel ? "" : "(oracle) ") + describe(*node);
       for (Row* row :
            {&byKernel.try_emplace(kernel, Row{kernel}).first->second, &total, hasKernel ? nullptr : &oracle}) {

@@ -2,62 +2,52 @@
 
 #include <list>
 
-#include "onnx/importer.h"
-#include "onnxfit/options.h"
 #include "runtime/executable.h"
-#include "train/weights.h"
+#include "session/compiler.h"
 
 namespace onnxfit {
 
-/// A way to make a graph of the model for any batch.
-struct Recipe {
-  std::string name;  ///< Tells the executables of different recipes apart.
-  onnx::ImportSettings settings;
-  onnx::Names tensors;  ///< What to compute.
-  /// Given those tensors, sets the graph's outputs. Optional.
-  std::function<void(Graph&, const Values&, const NamedTensors& batch)> addOutputs;
-  /// Runs once the composites have been recognised. Optional.
-  std::function<void(Graph&)> addBackward;
-};
-
-/// A model on a device: its weights, and an executable for each recipe and batch shape, all sharing those weights.
+/// One replica of a model on a device: its weights, and an executable for each recipe and batch shape, all sharing
+/// those weights. Every replica must make the same calls in the same order.
 class Session {
  public:
-  /// The model must outlive the session.
-  Session(const onnx::Model& model, StoredTensors tensors, const CommonOptions& options);
+  Session(Compiler compiler, Communicator& communicator);
 
-  const StoredTensors& tensors() const { return tensors_; }
-  const Backend& backend() const { return *backend_; }
+  const Compiler& compiler() const { return compiler_; }
+  Communicator& communicator() const { return communicator_; }
 
   /// Compiles on first use.
-  Executable& executable(const Recipe& recipe, const NamedTensors& batch, int64_t examples);
+  Executable& executable(const Recipe& recipe, const Batch& batch);
   std::vector<const Executable*> executables() const;
+  /// Drops the executables and their arena, to make room.
+  void releaseExecutables();
 
-  /// Copies trained weights and statistics into `model`, in the file's own dtypes. The executables and their arena
-  /// are dropped first, to make room.
-  void finishInto(onnx::Model& model);
+  /// The stretch of a State that this replica holds: all of it, or its shard.
+  Chunk heldChunk(const std::string& name, const TensorType& type) const;
+  /// That stretch, as a vector. A State that was never written is zeros.
+  Tensor readHeld(const std::string& name, const TensorType& type);
+  void writeHeld(const std::string& name, const TensorType& type, Bytes elements);
+  /// A whole State, gathered if it is sharded.
+  Tensor read(const std::string& name, const TensorType& type);
 
  private:
   struct Compiled {
     std::string recipe;
+    int64_t examples;
     std::map<std::string, TensorType> types;
     NamedTensors values;  ///< Of the inputs that had to be known in order to compile.
     std::unique_ptr<Executable> executable;
   };
 
-  const onnx::Model& model_;
-  StoredTensors tensors_;
-  std::unique_ptr<Backend> backend_;
+  std::byte* memoryOf(const std::string& name, const TensorType& type);
+
+  Compiler compiler_;
+  Communicator& communicator_;
   Workspace workspace_;
   std::list<Compiled> compiled_;  // Most recently used first.
 };
 
-/// Imports a recipe's tensors for one batch, and adds its outputs. The inputs whose values were needed, and not just
-/// their shapes, are added to `knownInputs`.
-Graph importGraph(const onnx::Model& model, const StoredTensors& tensors, const Recipe& recipe,
-                  const NamedTensors& batch, int64_t examples, NamedTensors& knownInputs);
-
-/// Rejects a model that needs operators that we lack for these tensors, naming them all.
-void requireSupported(const onnx::Model& model, const onnx::Names& tensors);
+/// A stretch of a flattened tensor, sharing its memory.
+Tensor chunkOf(const Tensor& tensor, Chunk chunk);
 
 }  // namespace onnxfit

@@ -2,14 +2,35 @@
 
 #include <cerrno>
 #include <cmath>
+#include <filesystem>
+#include <fstream>
 #include <system_error>
 
 #include "base/error.h"
 
 namespace onnxfit {
 
-StepLog::StepLog(std::string path)
-    : path_(std::move(path)), file_(path_.empty() ? nullptr : std::fopen(path_.c_str(), "we"), std::fclose) {
+namespace {
+
+constexpr std::string_view kLineStart = R"({"step": )";
+
+std::FILE* openAfter(const std::string& path, int64_t keptSteps) {
+  std::error_code error;
+  if (keptSteps == 0 || !std::filesystem::is_regular_file(path, error)) return std::fopen(path.c_str(), "we");
+  std::ifstream old(path);
+  uintmax_t keptBytes = 0;
+  for (std::string line; std::getline(old, line) && !old.eof() && line.starts_with(kLineStart);) {
+    if (std::strtoll(line.c_str() + kLineStart.size(), nullptr, 10) > keptSteps) break;
+    keptBytes += line.size() + 1;
+  }
+  std::filesystem::resize_file(path, keptBytes, error);
+  return std::fopen(path.c_str(), "ae");
+}
+
+}  // namespace
+
+StepLog::StepLog(std::string path, int64_t keptSteps)
+    : path_(std::move(path)), file_(path_.empty() ? nullptr : openAfter(path_, keptSteps), std::fclose) {
   if (!path_.empty() && !file_) {
     reject("cannot write {}: {}. Choose another --log.", path_, std::generic_category().message(errno));
   }
@@ -18,7 +39,7 @@ StepLog::StepLog(std::string path)
 void StepLog::write(const StepReport& report) {
   if (!file_) return;
   std::string line =
-      fmt::format(R"({{"step": {}, "epoch": {}, "examples": {})", report.step, report.epoch, report.examples);
+      fmt::format(R"({}{}, "epoch": {}, "examples": {})", kLineStart, report.step, report.epoch, report.examples);
   const auto add = [&](std::string_view key, std::optional<double> value) {
     if (value && std::isfinite(*value)) line += fmt::format(R"(, "{}": {})", key, *value);
   };

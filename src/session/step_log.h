@@ -10,7 +10,8 @@ namespace onnxfit {
 /// A JSON object for each step, one to a line, flushed as it is written. An empty path logs nothing.
 class StepLog {
  public:
-  explicit StepLog(std::string path);
+  /// A resumed run keeps the lines up to the step that it resumes after.
+  StepLog(std::string path, int64_t keptSteps);
 
   void write(const StepReport& report);
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "onnx/collectives.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "session/ragged_inputs.h"
@@ -14,7 +15,6 @@ namespace onnxfit {
 namespace {
 
 constexpr const char* kLabelsInput = "onnxfit::labels";
-constexpr const char* kIsRealInput = "onnxfit::is_real";
 
 /// The Softmax or Sigmoid that `name` is the result of, if any.
 const onnx::NodeRecord* finalActivation(const onnx::GraphRecord& graph, const std::string& name) {
@@ -40,6 +40,14 @@ void checkTargets(const LossSpec& loss, const Tensor& labels) {
 
 }  // namespace
 
+void Totals::add(const NamedTensors& outputs) {
+  if (outputs.empty()) return;
+  lossSum += outputs.at(kLossSumOutput).real(0);
+  count += outputs.at(kCountOutput).real(0);
+  if (outputs.contains(kCorrectOutput)) correct = correct.value_or(0) + outputs.at(kCorrectOutput).real(0);
+  if (outputs.contains(kGradientNormOutput)) gradientNorm = outputs.at(kGradientNormOutput).real(0);
+}
+
 void notify(const Observer& observer, const std::string& message) {
   if (observer.notice) observer.notice(message);
 }
@@ -58,19 +66,20 @@ std::string chooseLabels(const LossSpec& loss, const std::string& requested, con
   return loss.kind == LossSpec::Kind::NextToken && !file.contains("labels") ? "input_ids" : "labels";
 }
 
-Ints probeExamples(const Dataset& data, std::optional<int64_t> fixedBatch) {
+Batch probeBatch(Dataset& data, std::optional<int64_t> fixedBatch) {
   // Two, because some models treat an axis of size one differently.
   Ints examples = range(0, fixedBatch.value_or(2));
   for (int64_t& example : examples) example %= data.size();
-  return examples;
+  return {data.batch(examples), std::ssize(examples)};
 }
 
-Task::Task(const onnx::Model& model, const EvalOptions& options, const Observer& observer)
+Task::Task(const onnx::Model& model, const EvalOptions& options, int64_t replicas, const Observer& observer)
     : model_(model),
       observer_(observer),
       loss_(LossSpec::parse(options.loss)),
       labels_(options.labels),
-      batchSize_(options.batch_size) {
+      batchSize_(options.batch_size),
+      replicas_(replicas) {
   if (batchSize_ < 1) reject("--batch-size must be at least 1");
   loss_.classAxis = options.class_axis;
   tensor_ = chooseOutput(model, loss_.output.empty() ? options.model_output : loss_.output);
@@ -96,7 +105,6 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
     notify(observer_, fmt::format("{}: {}", file.path, notice));
   }
   const std::string labelsName = chooseLabels(loss_, labels_, file);
-  NamedTensors known;
   if (loss_.kind != LossSpec::Kind::Output) {
     const Tensor& labels = file.get(labelsName, "the loss (--labels names another)");
     NamedTensors withLabels = arrays;
@@ -104,79 +112,58 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
     Dataset all(file.path, withLabels, ragged_);
     Dataset inputs(file.path, arrays, ragged_);
     if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, labelsName));
-    const Ints probe = probeExamples(inputs, fixedBatch_);
-    const Recipe plain{.settings = {.mode = onnx::Mode::Inference}, .tensors = {tensor_}};
-    const Graph graph = importGraph(model_, tensors, plain, inputs.batch(probe), std::ssize(probe), known);
-    const DType dtype = loss_.labelDType(graph.outputs[0].value.type(), all.batch(probe).at(labelsName).type());
+    const Recipe plain{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas_}, .tensors = {tensor_}};
+    const Graph graph = importGraph(model_, tensors, plain, probeBatch(inputs, fixedBatch_));
+    const DType dtype =
+        loss_.labelDType(graph.outputs[0].value.type(), probeBatch(all, fixedBatch_).typeOf(labelsName));
     within(describeArray(file.path, labelsName), [&] {
       arrays[kLabelsInput] = convertLosslessly(labels, dtype);
       checkTargets(loss_, arrays[kLabelsInput]);
     });
   }
   Dataset data(file.path, std::move(arrays), ragged_);
-  const Ints probe = probeExamples(data, fixedBatch_);
   Recipe full = recipe("", {.mode = onnx::Mode::Inference});
-  full.addOutputs = [&, addLoss = full.addOutputs](Graph& graph, const Values& values, const NamedTensors& batch) {
+  full.addOutputs = [&, addLoss = full.addOutputs](Graph& graph, const Values& values, const Batch& batch) {
     within(file.path, [&] { addLoss(graph, values, batch); });
   };
-  checkIndicesAhead(importGraph(model_, tensors, full, data.batch(probe), std::ssize(probe), known), file.path,
-                    data.arrays(),
+  checkIndicesAhead(importGraph(model_, tensors, full, probeBatch(data, fixedBatch_)), file.path, data.arrays(),
                     [&](const std::string& input) { return input == kLabelsInput ? labelsName : input; });
   return data;
 }
 
-Recipe Task::recipe(std::string name, const onnx::ImportSettings& settings) const {
-  const auto addLoss = [this, mode = settings.mode](Graph& graph, const Values& values, const NamedTensors& batch) {
+Recipe Task::recipe(std::string name, onnx::ImportSettings settings) const {
+  settings.replicas = replicas_;
+  const auto addLoss = [this, mode = settings.mode](Graph& graph, const Values& values, const Batch& batch) {
     const auto fed = [&](const char* input) {
-      return batch.contains(input) ? onnxfit::input(graph, input, batch.at(input).type()) : Value();
+      return batch.arrays.contains(input) ? onnxfit::input(graph, input, batch.typeOf(input)) : Value();
     };
-    const Objective objective =
-        buildLoss(loss_, values[0], fed(kLabelsInput), fed(kIsRealInput), countExamples(batch, ragged_));
+    const Objective objective = buildLoss(loss_, values[0], fed(kLabelsInput), fed(kIsRealInput), batch.examples);
     graph.outputs = {{kLossSumOutput, objective.sum}, {kCountOutput, objective.count}};
     if (objective.correct && mode != onnx::Mode::Training) graph.outputs.push_back({kCorrectOutput, objective.correct});
   };
   return {.name = std::move(name), .settings = settings, .tensors = {tensor_}, .addOutputs = addLoss};
 }
 
-NamedTensors Task::batchOf(Dataset& data, std::span<const int64_t> examples) const {
-  const int64_t real = std::ssize(examples);
-  if (real == fixedBatch_.value_or(real)) return data.batch(examples);
-  Ints filled;
-  Tensor isReal({DType::Bool, {fixedBatch_.value_or(real)}});
-  for (int64_t i = 0; i < isReal.size(); ++i) {
-    filled.push_back(examples[i % real]);
-    isReal.setInteger(i, i < real ? 1 : 0);
-  }
-  NamedTensors batch = data.batch(filled);
-  batch[kIsRealInput] = isReal;
-  return batch;
+Batcher Task::batcher(bool isCoupled) const {
+  // A fixed batch is often of one example. Replicas then do better to take one each than to divide it.
+  const bool isPerReplica = onnx::usesCollectives(model_) || (fixedBatch_ && !isCoupled);
+  return {.replicas = replicas_, .fixedSize = fixedBatch_, .isPerReplica = isPerReplica && replicas_ > 1};
 }
 
-void Task::addBatch(Session& session, const Recipe& recipe, Dataset& data, std::span<const int64_t> examples,
-                    const NamedTensors& extra, Totals& totals, bool timed) const {
-  NamedTensors inputs = batchOf(data, examples);
-  Executable& executable = session.executable(recipe, inputs, fixedBatch_.value_or(std::ssize(examples)));
-  if (timed) executable.startTiming();
-  inputs.insert(extra.begin(), extra.end());
-  const NamedTensors outputs = within(data.path(), [&] { return executable(inputs); });
-  totals.lossSum += outputs.at(kLossSumOutput).real(0);
-  totals.count += outputs.at(kCountOutput).real(0);
-  if (outputs.contains(kCorrectOutput))
-    totals.correct = totals.correct.value_or(0) + outputs.at(kCorrectOutput).real(0);
-  if (outputs.contains(kGradientNormOutput)) totals.gradientNorm = outputs.at(kGradientNormOutput).real(0);
-}
-
-Evaluation Task::evaluate(Session& session, Dataset& data) const {
-  const Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
-  const Ints order = range(0, data.size());
-  const int64_t size = fixedBatch_.value_or(batchSize_);
+Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples) const {
+  Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
+  if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
+  Dataset data = examples.share();
+  const int64_t size = batcher.capacity().value_or(std::min(batchSize_, data.size()));
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
-    const auto examples = std::span(order).subspan(first, std::min(size, data.size() - first));
-    addBatch(session, evaluation, data, examples, randomKey(RandomStream(0), first), totals);
+    const int64_t end = std::min(first + size, data.size());
+    const Batch batch = batcher.batch(data, range(first, end));
+    Executable& executable = session.executable(evaluation, batch);
+    totals.add(within(data.path(), [&] { return executable(batch.inputs(RandomStream(0), first)); }));
     if (!std::isfinite(totals.lossSum)) {
       reject("{}: the loss is {} on examples {} to {}. Check them, and the model's weights, for infinities and NaN.",
-             data.path(), totals.lossSum, first, examples.back());
+             data.path(), totals.lossSum, first, end - 1);
     }
   }
   if (totals.count == 0) reject("{}: every label is {}, so there is nothing to evaluate", data.path(), kIgnoredLabel);

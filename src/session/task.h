@@ -15,6 +15,8 @@ struct Totals {
   std::optional<double> correct;
   std::optional<double> gradientNorm;
 
+  /// A run that only accumulates has no outputs.
+  void add(const NamedTensors& outputs);
   double loss() const { return count > 0 ? lossSum / count : 0; }
 };
 
@@ -22,7 +24,7 @@ struct Totals {
 class Task {
  public:
   /// Chooses the tensor that the loss reads, and checks that it can be computed.
-  Task(const onnx::Model& model, const EvalOptions& options, const Observer& observer);
+  Task(const onnx::Model& model, const EvalOptions& options, int64_t replicas, const Observer& observer);
 
   const std::string& lossTensor() const { return tensor_; }
   const LossSpec& loss() const { return loss_; }
@@ -33,23 +35,21 @@ class Task {
   Dataset load(const ArrayFile& file, const StoredTensors& tensors) const;
 
   /// A recipe for the loss's outputs. Accuracy is left out in training mode.
-  Recipe recipe(std::string name, const onnx::ImportSettings& settings) const;
+  Recipe recipe(std::string name, onnx::ImportSettings settings) const;
 
-  /// Runs a recipe on some examples, and adds its outputs to `totals`. `extra` has the Inputs that are not data.
-  void addBatch(Session& session, const Recipe& recipe, Dataset& data, std::span<const int64_t> examples,
-                const NamedTensors& extra, Totals& totals, bool timed = false) const;
+  /// For replica 0. `isCoupled` says that an example's loss depends on the others in its batch.
+  Batcher batcher(bool isCoupled) const;
 
-  Evaluation evaluate(Session& session, Dataset& data) const;
+  Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples) const;
 
  private:
-  NamedTensors batchOf(Dataset& data, std::span<const int64_t> examples) const;
-
   const onnx::Model& model_;
   Observer observer_;
   LossSpec loss_;
   std::string tensor_;
   std::string labels_;
   int64_t batchSize_;
+  int64_t replicas_;
   std::vector<onnx::ValueRecord> inputs_;
   RaggedGroups ragged_;
   std::optional<int64_t> fixedBatch_;
@@ -62,7 +62,7 @@ std::string chooseOutput(const onnx::Model& model, const std::string& requested)
 std::string chooseLabels(const LossSpec& loss, const std::string& requested, const ArrayFile& file);
 
 /// The first few examples of some arrays: enough to learn the shapes of a model's tensors.
-Ints probeExamples(const Dataset& data, std::optional<int64_t> fixedBatch);
+Batch probeBatch(Dataset& data, std::optional<int64_t> fixedBatch);
 
 void notify(const Observer& observer, const std::string& message);
 

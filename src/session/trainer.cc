@@ -5,115 +5,80 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "session/feeds.h"
-#include "train/padding_rows.h"
 
 namespace onnxfit {
 namespace {
 
-int64_t countSteps(const TrainOptions& options, int64_t stepsPerEpoch) {
+/// A resumed run may have another batch size, so the epochs' steps are counted from where it stands.
+int64_t countSteps(const TrainingSetup& setup, const RunPosition& start) {
   constexpr int64_t kMostEpochs = 1 << 30;
+  const TrainOptions& options = setup.options();
   if (options.steps.value_or(0) < 0) reject("--steps must not be negative");
   const int64_t epochs = options.epochs.value_or(1);
   if (epochs < 0 || epochs > kMostEpochs) reject("--epochs must be from 0 to {}", kMostEpochs);
-  return options.steps.value_or(epochs * stepsPerEpoch);
-}
-
-onnx::BatchNormMode batchNormMode(const std::string& name) {
-  if (name == "exported") return onnx::BatchNormMode::AsExported;
-  if (name == "frozen") return onnx::BatchNormMode::Frozen;
-  if (name == "update") return onnx::BatchNormMode::Updated;
-  reject("--batch-norm must be exported, frozen or update, not \"{}\"", name);
-}
-
-std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const TrainOptions& options) {
-  const std::vector<std::string>& noDecay = options.no_decay;
-  for (const std::string& glob : noDecay) requireMatch(tensors, "--no-decay", glob);
-  std::map<std::string, Ints> paddingRows = findPaddingRows(tensors, options.padding_row);
-  std::vector<TrainedWeight> weights;
-  for (const StoredTensor& tensor : tensors) {
-    if (tensor.role != StoredTensor::Role::Trained || !tensor.isState()) continue;
-    const bool decays = std::ranges::none_of(noDecay, [&](const std::string& glob) { return tensor.matches(glob); });
-    const TensorType type{onnx::computeType(tensor.value.dtype()), tensor.value.shape()};
-    weights.push_back({tensor.name, type, decays, paddingRows[tensor.name]});
-  }
-  return weights;
+  if (options.steps || epochs <= start.epoch) return options.steps.value_or(start.step);
+  const auto stepsFor = [&](int64_t examples) { return ceilDiv(examples, setup.fullBatchSize()); };
+  const int64_t examples = setup.data().size();
+  return start.step + stepsFor(examples - start.example) + (epochs - start.epoch - 1) * stepsFor(examples);
 }
 
 }  // namespace
 
-Trainer::Trainer(Session& session, const Task& task, Dataset& data, const Optimizer& optimizer,
-                 const TrainOptions& options)
+Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& start)
     : session_(session),
-      task_(task),
-      data_(data),
-      optimizer_(optimizer),
-      options_(options),
-      stepsPerEpoch_(ceilDiv(data.size(), std::min(options.batch_size, data.size()))),
-      totalSteps_(countSteps(options, stepsPerEpoch_)),
-      schedule_(options, totalSteps_) {
-  if (options.accumulate < 1 || options.accumulate > options.batch_size) {
-    reject("--accumulate must be from 1 to the --batch-size, {}", options.batch_size);
+      setup_(setup),
+      batcher_(setup.batcher(session.communicator().rank())),
+      data_(setup.data().share()),
+      state_(start),
+      firstStep_(start.position.step + 1),
+      totalSteps_(countSteps(setup, start.position)),
+      schedule_(setup.options(), totalSteps_) {}
+
+std::span<const int64_t> Trainer::takeExamples() {
+  RunPosition& position = state_.position;
+  if (position.example == 0 || order_.empty()) {
+    order_ = state_.shuffles ? shuffledOrder(data_.size(), state_.seed, position.epoch) : range(0, data_.size());
   }
-  const onnx::ImportSettings settings{.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
-  const std::vector<TrainedWeight> weights = trainedWeights(session.tensors(), options);
-  for (const StepPhase phase : {StepPhase::Whole, StepPhase::Accumulate, StepPhase::Finish}) {
-    Recipe& recipe = recipes_[static_cast<size_t>(phase)];
-    recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings);
-    recipe.addBackward = [=, &optimizer](Graph& graph) { appendTrainingStep(graph, phase, weights, optimizer); };
-  }
+  const int64_t count = std::min(setup_.fullBatchSize(), data_.size() - position.example);
+  const auto examples = std::span(order_).subspan(position.example, count);
+  position.example = (position.example + count) % data_.size();
+  if (position.example == 0) ++position.epoch;
+  return examples;
 }
 
-Ints Trainer::cuts(int64_t examples) const {
-  const std::optional<int64_t> fixed = task_.fixedBatch();
-  const int64_t parts = fixed ? ceilDiv(examples, *fixed) : std::min(options_.accumulate, examples);
-  Ints cuts;
-  for (int64_t part = 0; part < parts; ++part) cuts.push_back(fixed ? part * *fixed : ceilDiv(examples * part, parts));
-  cuts.push_back(examples);
-  return cuts;
-}
-
-std::span<const int64_t> Trainer::examplesOf(int64_t step) {
-  const int64_t epoch = (step - 1) / stepsPerEpoch_;
-  if (epoch != orderedEpoch_) {
-    order_ = options_.no_shuffle ? range(0, data_.size()) : shuffledOrder(data_.size(), options_.seed, epoch);
-    orderedEpoch_ = epoch;
-  }
-  const int64_t first = (step - 1) % stepsPerEpoch_ * options_.batch_size;
-  return std::span(order_).subspan(first, std::min(options_.batch_size, data_.size() - first));
-}
-
-StepReport Trainer::step(int64_t step) {
+StepReport Trainer::step() {
   const auto start = std::chrono::steady_clock::now();
-  const std::span<const int64_t> examples = examplesOf(step);
-  const RandomStream random = RandomStream(options_.seed).fork(kRandomSteps).fork(step);
-  const double rate = schedule_.rate(step);
-  const Ints bounds = cuts(std::ssize(examples));
+  const int64_t step = ++state_.position.step;
+  StepReport report{
+      .step = step, .total_steps = totalSteps_, .epoch = state_.position.epoch + 1, .lr = schedule_.rate(step)};
+  const std::span<const int64_t> examples = takeExamples();
+  const RandomStream random = RandomStream(state_.seed).fork(kRandomSteps).fork(step);
   // The first step also pays for touching all its memory, which would blur a profile.
-  const bool timed = options_.profile && (step > 1 || totalSteps_ == 1);
+  const bool isTimed = setup_.options().profile && (step > firstStep_ || isDone());
+  timedSteps_ += isTimed ? 1 : 0;
+
   Totals totals;
-  for (size_t part = 0; part + 1 < bounds.size(); ++part) {
-    const StepPhase phase = bounds.size() == 2          ? StepPhase::Whole
-                            : part + 2 == bounds.size() ? StepPhase::Finish
-                                                        : StepPhase::Accumulate;
-    NamedTensors extra = optimizer_.stepInputs(rate, step);
-    extra.merge(randomKey(random, bounds[part]));
-    task_.addBatch(session_, recipes_[static_cast<size_t>(phase)], data_,
-                   examples.subspan(bounds[part], bounds[part + 1] - bounds[part]), extra, totals, timed);
+  for (const auto& [recipe, first, count] : setup_.microBatches(std::ssize(examples))) {
+    const Batch batch = batcher_.batch(data_, examples.subspan(first, count));
+    Executable& executable = session_.executable(recipe, batch);
+    if (isTimed) executable.startTiming();
+    NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step);
+    inputs.merge(batch.inputs(random, first));
+    totals.add(within(data_.path(), [&] { return executable(inputs); }));
   }
   if (!std::isfinite(totals.lossSum)) {
     reject("step {}: the loss is not finite ({}), so nothing was written. {}Check {} for infinities and NaN.", step,
            std::isnan(totals.lossSum) ? "NaN" : "infinite", step > 1 ? "Try a lower --lr, or --clip-norm. " : "",
            data_.path());
   }
-  return {.step = step,
-          .total_steps = totalSteps_,
-          .epoch = orderedEpoch_ + 1,
-          .examples = std::ssize(examples),
-          .loss = totals.loss(),
-          .lr = rate,
-          .seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
-          .gradient_norm = totals.gradientNorm};
+  report.examples = std::ssize(examples);
+  report.loss = totals.loss();
+  report.gradient_norm = totals.gradientNorm;
+  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (setup_.heldOut() && (state_.position.example == 0 || isDone())) {
+    report.evaluation = setup_.task().evaluate(session_, batcher_, *setup_.heldOut());
+  }
+  return report;
 }
 
 }  // namespace onnxfit

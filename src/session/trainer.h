@@ -1,42 +1,45 @@
 #pragma once
 
-#include <array>
-
-#include "session/task.h"
+#include "checkpoint/checkpoint.h"
+#include "session/setup.h"
 #include "train/schedule.h"
-#include "train/step.h"
 
 namespace onnxfit {
 
-/// Takes the steps of one run. Which examples a step sees, its rate and its random numbers depend on its number alone.
+/// Where a run stands, and all that its next examples and random numbers depend on.
+struct RunState {
+  RunPosition position;
+  uint64_t seed;
+  bool shuffles;
+};
+
+/// Takes one replica's steps.
 class Trainer {
  public:
-  Trainer(Session& session, const Task& task, Dataset& data, const Optimizer& optimizer, const TrainOptions& options);
+  Trainer(Session& session, const TrainingSetup& setup, const RunState& start);
 
+  const RunState& state() const { return state_; }
   int64_t totalSteps() const { return totalSteps_; }
-  bool endsEpoch(int64_t step) const { return step % stepsPerEpoch_ == 0; }
-  /// Whether a step of a full batch is split into micro-batches.
-  bool accumulates() const { return cuts(std::min(options_.batch_size, data_.size())).size() > 2; }
+  bool isDone() const { return state_.position.step >= totalSteps_; }
 
-  /// Steps count from 1. Rejects a loss that is not finite.
-  StepReport step(int64_t step);
+  /// Evaluates after each epoch and at the end, if there is data for that. Rejects a loss that is not finite.
+  StepReport step();
+  /// The steps that were timed for a profile.
+  int64_t timedSteps() const { return timedSteps_; }
 
  private:
-  /// Where each micro-batch of a batch starts, and where the last ends.
-  Ints cuts(int64_t examples) const;
-  std::span<const int64_t> examplesOf(int64_t step);
+  std::span<const int64_t> takeExamples();
 
   Session& session_;
-  const Task& task_;
-  Dataset& data_;
-  const Optimizer& optimizer_;
-  const TrainOptions& options_;
-  int64_t stepsPerEpoch_;
+  const TrainingSetup& setup_;
+  Batcher batcher_;
+  Dataset data_;
+  RunState state_;
+  int64_t firstStep_;
   int64_t totalSteps_;
+  int64_t timedSteps_ = 0;
   RateSchedule schedule_;
-  std::array<Recipe, 3> recipes_;  // By StepPhase.
-  Ints order_;
-  int64_t orderedEpoch_ = -1;
+  Ints order_;  // Of the current epoch.
 };
 
 }  // namespace onnxfit

@@ -18,11 +18,16 @@ Value stepNumber(Value weight, StepNumber which) {
   return reshape(sliceAxis(numbers, 0, which, 1), {});
 }
 
+std::string stateName(std::string_view kind, const std::string& weight) {
+  return fmt::format("onnxfit::{}/{}", kind, weight);
+}
+
 /// Declares a State that starts at zero, and returns its new value, `keep * old + addend`.
 Value decayingSum(const Optimizer::Parameter& parameter, std::string_view kind, double keep, Value addend) {
   Graph& graph = addend.graph();
-  const std::string name = fmt::format("onnxfit::{}/{}", kind, parameter.name);
-  graph.updates.push_back({name, keep * state(graph, name, addend.type()) + addend});
+  const std::string name = stateName(kind, parameter.name);
+  const Value old = state(graph, name, addend.type());
+  graph.updates.push_back({name, keep * (parameter.isSharded ? placed(old, "shard") : old) + addend});
   return graph.updates.back().value;
 }
 
@@ -55,6 +60,8 @@ void checkOptions(const OptimizerOptions& options) {
 
 }  // namespace
 
+Value placed(Value x, const std::string& as) { return apply(Op::Place, {x}, {{"as", as}}); }
+
 Optimizer::Optimizer(const OptimizerOptions& options) : options_(options) {
   if (options.optimizer == "sgd") newWeight_ = &Optimizer::sgd;
   if (options.optimizer == "adamw") newWeight_ = &Optimizer::adamW;
@@ -77,8 +84,7 @@ Value Optimizer::adamDirection(const Parameter& parameter) const {
   const Value g = parameter.gradient;
   const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
   const Value v = decayingSum(parameter, "v", options_.beta2, (1 - options_.beta2) * g * g);
-  const double eps = options_.eps.value_or(options_.optimizer == "lamb" ? 1e-6 : 1e-8);
-  return m * stepNumber(g, kMeanCorrection) / (sqrt(v) * stepNumber(g, kDeviationCorrection) + eps);
+  return m * stepNumber(g, kMeanCorrection) / (sqrt(v) * stepNumber(g, kDeviationCorrection) + epsilon());
 }
 
 Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
@@ -117,6 +123,11 @@ Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
     graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, parameter.weight)});
   }
   return gradientNorm;
+}
+
+std::vector<std::string> Optimizer::stateNames(const std::string& weight) const {
+  if (options_.optimizer != "sgd") return {stateName("m", weight), stateName("v", weight)};
+  return options_.momentum != 0 ? std::vector{stateName("velocity", weight)} : std::vector<std::string>();
 }
 
 NamedTensors Optimizer::stepInputs(double rate, int64_t step) const {

@@ -18,11 +18,16 @@ class Optimizer {
     Value gradient;
     bool decays;
     Value isFixed;  ///< If not null, true where the weight has no gradient and no decay.
+    bool isSharded = false;
   };
 
   /// Adds clipping and the updates of the weights and their moments to the graph. Returns the norm of the gradients
   /// if there is clipping.
   Value appendUpdates(std::vector<Parameter> parameters) const;
+
+  double epsilon() const { return options_.eps.value_or(options_.optimizer == "lamb" ? 1e-6 : 1e-8); }
+  /// The States that it keeps for a weight, each of the weight's type.
+  std::vector<std::string> stateNames(const std::string& weight) const;
 
   /// The values of the Inputs that the updates may have, for a step that counts from 1.
   NamedTensors stepInputs(double rate, int64_t step) const;
@@ -37,5 +42,8 @@ class Optimizer {
   OptimizerOptions options_;
   Value (Optimizer::*newWeight_)(const Parameter&, Value rate) const = nullptr;
 };
+
+/// A Place node, which tells the partitioner that replicas hold `x` "whole", as a "shard" or as an "addend".
+Value placed(Value x, const std::string& as);
 
 }  // namespace onnxfit

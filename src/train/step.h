@@ -4,7 +4,7 @@
 
 namespace onnxfit {
 
-/// The outputs of a graph that computes a loss. Each but the last adds up over batches.
+/// The outputs of a graph that computes a loss, the sum first. Each but the last adds up over batches.
 inline constexpr const char* kLossSumOutput = "loss_sum";
 inline constexpr const char* kCountOutput = "count";
 inline constexpr const char* kCorrectOutput = "correct";
@@ -18,11 +18,28 @@ struct TrainedWeight {
   TensorType type;
   bool decays;
   Ints fixedRows;  ///< Of a matrix: the rows that never change.
+  bool shardsUpdate = false;
+  bool shardsAccumulator = false;
 };
 
-/// Appends the backward pass and the optimizer to a graph that computes a loss. Micro-batches add up the gradients of
-/// their loss sums, and the last divides by the total count, so the step equals that of the whole batch.
+/// What the graph's loss is the loss of.
+enum class LossScope {
+  OneDevice,
+  AllReplicas,  ///< The partitioner will divide the graph.
+  OneReplica,   ///< Each replica runs this graph on examples of its own.
+};
+
+/// Appends the backward pass and the optimizer to a graph that computes a loss. Micro-batches add up their loss sums,
+/// counts and gradients in States, and the last divides by the total count, so the step equals that of the whole batch.
+/// Only that one has outputs.
 void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<TrainedWeight>& weights,
-                        const Optimizer& optimizer);
+                        const Optimizer& optimizer, LossScope scope = LossScope::OneDevice);
+
+/// Makes the outputs of each replica's own graph add up over the replicas.
+void sumOutputsOverReplicas(Graph& graph);
+
+/// The States in which micro-batches add up one weight's gradient, or their outputs.
+bool isGradientAccumulator(const std::string& state);
+bool isOutputAccumulator(const std::string& state);
 
 }  // namespace onnxfit

@@ -1,0 +1,303 @@
+#include "parallel/partition.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "ir/builder.h"
+#include "ir/composites.h"
+#include "ir/rewrite.h"
+#include "parallel/axis_rules.h"
+
+namespace onnxfit {
+namespace {
+
+using Kind = Placement::Kind;
+using Placements = std::vector<Placement>;
+
+/// How far back a whole value's computation is repeated on a part, before the value is simply cut. Bounds the stack.
+constexpr int kDeepestNarrowing = 100;
+
+/// A way to compute a node on every replica.
+struct Strategy {
+  Placements operands;
+  Placements results;
+};
+
+Placements placementsFor(const Ints& axes, const Split& split, const Grouping& all) {
+  Placements placements;
+  for (int64_t axis : axes) {
+    placements.push_back(axis == AxisRule::kWhole    ? Placement::whole()
+                         : axis == AxisRule::kSummed ? Placement::summed(all)
+                                                     : Placement::split(split.along(axis)));
+  }
+  return placements;
+}
+
+/// The strategy that has one of a node's operands, or else results, split like this.
+std::optional<Strategy> splitStrategy(const Node& node, bool ofOperand, size_t position, const Split& split) {
+  if (node.op == Op::Reshape) {
+    const Shape& before = node.operands[0].shape();
+    const Shape& after = node.types[0].shape;
+    const std::optional<Split> other = ofOperand ? split.reshaped(before, after) : split.reshaped(after, before);
+    if (!other) return std::nullopt;
+    return Strategy{{Placement::split(ofOperand ? split : *other)}, {Placement::split(ofOperand ? *other : split)}};
+  }
+  const Grouping all = Grouping::all(std::ssize(split.bounds) - 1);
+  for (const AxisRule& rule : axisRules(node)) {
+    if ((ofOperand ? rule.operands : rule.results)[position] != split.axis) continue;
+    return Strategy{placementsFor(rule.operands, split, all), placementsFor(rule.results, split, all)};
+  }
+  return std::nullopt;
+}
+
+class Partitioner {
+ public:
+  Partitioner(const Graph& graph, const PartitionSpec& spec)
+      : graph_(graph),
+        spec_(spec),
+        all_(Grouping::all(spec.shardGroup.replicas)),
+        users_(findUsers(graph)),
+        isForward_(findAncestors(graph, {graph.roots().at(0)})),
+        forms_(graph.valueCount()),
+        readyAt_(graph.nodes().size()) {}
+
+  Graph run() {
+    for (const Node* node : graph_.nodes()) {
+      current_ = node;
+      for (Value operand : node->operands) readyAt_[node->id] = std::max(readyAt_[node->id], readyAt(operand));
+      add(*node);
+    }
+    for (const auto& [name, value] : graph_.outputs) local_.outputs.push_back({name, fetch(value, Placement::whole())});
+    for (const auto& [name, value] : graph_.updates) {
+      local_.updates.push_back({name, fetch(value, spec_.placeLeaf(Op::State, name, value.type()))});
+    }
+    return withoutDeadNodes(local_);
+  }
+
+ private:
+  /// A value as this replica has it.
+  struct Form {
+    Placement placement;
+    Value local;
+  };
+
+  /// The place in the graph's order from which on a value could be computed. The optimizer's nodes stand last, but
+  /// follow their gradients.
+  int readyAt(Value value) const { return readyAt_[value.node().id]; }
+
+  bool showsShardedState(Value value) const {
+    while (isView(value.op())) value = value.operand(0);
+    return value.op() == Op::State && forms_[value.id()][0].placement.kind == Kind::Shard;
+  }
+
+  /// The placement that its readers should count on. A sum with several readers is added up once for them all.
+  Placement placementOf(Value value) const {
+    if (showsShardedState(value)) return Placement::whole();
+    const Placement& placement = forms_[value.id()][0].placement;
+    return placement.kind == Kind::Summed && users_[value.id()].size() > 1 ? Placement::whole() : placement;
+  }
+
+  void record(Value value, const Placement& placement, Value local) {
+    if (local.type() != placement.localType(value.type(), spec_.replica)) {
+      fail("partitioning gave {} of \"{}\" the wrong type", nameOf(value.op()), value.node().origin);
+    }
+    forms_[value.id()].push_back({placement, local});
+  }
+
+  void add(const Node& node) {
+    local_.setOrigin(node.origin);
+    if (node.op == Op::Input || node.op == Op::State) return addLeaf(node);
+    if (node.op == Op::Place) return addPlace(node);
+    if (isView(node.op) && showsShardedState(node.result())) return;
+    if (sumsShard(node)) {
+      const Placement shard = placementOf(node.operands[0]);
+      const Value addend = reshape(total(fetch(node.operands[0], shard)), node.types[0].shape);
+      return record(node.result(), Placement::summed(shard.group), addend);
+    }
+    const Strategy strategy = choose(node);
+    const auto isSplit = [](const Placement& placement) { return placement.kind == Kind::Split; };
+    if (std::ranges::any_of(strategy.operands, isSplit) || isCollective(node.op)) readyAt_[node.id] = node.id;
+    const Node& local = follow(node, strategy);
+    for (Value result : node.results()) record(result, strategy.results[result.index()], local.result(result.index()));
+  }
+
+  void addLeaf(const Node& leaf) {
+    const Placement placement = spec_.placeLeaf(leaf.op, leaf.attributes.text("name"), leaf.types[0]);
+    const TensorType type = placement.localType(leaf.types[0], spec_.replica);
+    record(leaf.result(), placement, local_.add(leaf.op, {}, leaf.attributes, {type}).result());
+  }
+
+  void addPlace(const Node& node) {
+    const std::string& as = node.attributes.text("as");
+    const Value operand = node.operands[0];
+    const Placement placement = as == "shard" ? Placement::shard(spec_.shardGroup) : Placement::whole();
+    if (as == "addend") readyAt_[node.id] = operand.node().id;
+    record(node.result(), as == "addend" ? Placement::summed(all_) : placement, fetch(operand, placement));
+  }
+
+  /// The sum of a tensor of one element is a Reshape.
+  bool sumsShard(const Node& node) const {
+    return (node.op == Op::ReduceSum || node.op == Op::Reshape) && node.types[0].size() == 1 &&
+           placementOf(node.operands[0]).kind == Kind::Shard;
+  }
+
+  Strategy choose(const Node& node) const {
+    Placements given;
+    for (Value operand : node.operands) given.push_back(placementOf(operand));
+    const auto alike = [&](const Placement& placement) {
+      return Strategy{Placements(given.size(), placement), Placements(node.types.size(), placement)};
+    };
+    // The largest operand costs the most to move.
+    Ints bySize = range(0, std::ssize(given));
+    std::ranges::stable_sort(bySize, {}, [&](int64_t position) { return -node.operands[position].size(); });
+    for (int64_t position : bySize) {
+      if (given[position].kind == Kind::Shard && isElementwise(node.op)) return alike(given[position]);
+      if (given[position].kind != Kind::Split) continue;
+      if (auto strategy = splitStrategy(node, /*ofOperand=*/true, position, given[position].parts)) return *strategy;
+    }
+    Strategy strategy = alike(Placement::whole());
+    for (const Ints& linear : given.empty() ? std::vector<Ints>() : linearOperands(node)) {
+      const auto summed = std::ranges::find(linear, Kind::Summed, [&](int64_t i) { return given[i].kind; });
+      if (summed == linear.end()) continue;
+      for (int64_t position : linear) strategy.operands[position] = given[*summed];
+      strategy.results = {given[*summed]};
+      break;
+    }
+    return strategy;
+  }
+
+  const Node& follow(const Node& node, const Strategy& strategy) {
+    Values operands;
+    for (size_t i = 0; i < node.operands.size(); ++i) operands.push_back(fetch(node.operands[i], strategy.operands[i]));
+    Types types;
+    for (size_t i = 0; i < node.types.size(); ++i) {
+      types.push_back(strategy.results[i].localType(node.types[i], spec_.replica));
+    }
+    local_.setOrigin(node.origin);
+    return local_.add(node.op, operands, isCollective(node.op) ? dueAt(node.id, node.attributes) : node.attributes,
+                      types);
+  }
+
+  Value fetch(Value value, const Placement& wanted) {
+    const std::vector<Form>& forms = forms_[value.id()];
+    if (const auto found = std::ranges::find(forms, wanted, &Form::placement); found != forms.end()) {
+      return found->local;
+    }
+    if (showsShardedState(value)) return fromWhole(gatheredState(value), wanted);
+    const Value local = convert(value, Form(forms[0]), wanted);
+    record(value, wanted, local);
+    return local;
+  }
+
+  Value convert(Value value, const Form& form, const Placement& wanted) {
+    if (wanted.kind == Kind::Whole) return toWhole(value, form);
+    if (wanted.kind == Kind::Shard && placementOf(value) == Placement::summed(all_)) {
+      const TensorType type = wanted.localType(value.type(), spec_.replica);
+      const Value shard = communicate({Op::ReduceScatter, wanted.group}, form.local, type, readyAt(value));
+      if (wanted.group == all_) return shard;
+      return communicate({Op::AllReduce, wanted.group.complement()}, shard, type, readyAt(value));
+    }
+    if (wanted.kind == Kind::Split && form.placement.kind == Kind::Whole) {
+      if (const Value part = computePart(value, wanted.parts)) return part;
+    }
+    return fromWhole(fetch(value, Placement::whole()), wanted);
+  }
+
+  Value toWhole(Value value, const Form& form) {
+    const auto call = [&](const Collective& collective, Value operand) {
+      return communicate(collective, operand, value.type(), readyAt(value));
+    };
+    if (form.placement.kind == Kind::Summed) return call({Op::AllReduce, form.placement.group}, form.local);
+    if (form.placement.kind == Kind::Shard) return call({Op::AllGather, form.placement.group}, form.local);
+    const Split& split = form.placement.parts;
+    if (split.isEven()) return split.joinParts(call({Op::AllGather, all_}, form.local), value.shape());
+    return call({Op::AllReduce, all_, value.dtype() == DType::Bool ? Reduction::Or : Reduction::Add},
+                split.padPart(form.local, value.shape(), spec_.replica));
+  }
+
+  Value fromWhole(Value whole, const Placement& wanted) {
+    if (wanted.kind == Kind::Whole) return whole;
+    if (wanted.kind == Kind::Split) return wanted.parts.takePart(whole, spec_.replica);
+    const int64_t member = wanted.group.memberOf(spec_.replica);
+    if (wanted.kind == Kind::Summed) {
+      // Every member keeps reading the value, so that all see the same dependencies between collectives.
+      return uniformValue(whole) == 0 ? whole : select(full(local_, {DType::Bool, {}}, member == 0), whole, 0.0);
+    }
+    const auto [first, count] = chunkOf(whole.size(), wanted.group.size, member);
+    if (whole.op() == Op::Broadcast && whole.operand(0).size() == 1) {
+      return broadcast(reshape(whole.operand(0), {}), {count});
+    }
+    return sliceAxis(reshape(whole, {whole.size()}), 0, first, count);
+  }
+
+  /// Computes just this replica's part of a value that depends on no split one, such as a mask. Null if it cannot.
+  Value computePart(Value value, const Split& split) {
+    const Node& node = value.node();
+    if (node.op == Op::Random) return randomPart(node, split);
+    const std::optional<Strategy> strategy = splitStrategy(node, /*ofOperand=*/false, value.index(), split);
+    if (!strategy || narrowing_ == kDeepestNarrowing) return {};
+    ++narrowing_;
+    const Value part = follow(node, *strategy).result(value.index());
+    --narrowing_;
+    return part;
+  }
+
+  Value randomPart(const Node& node, const Split& split) {
+    const TensorType& type = node.types[0];
+    if (split.axis != 0 || split.outer != 1 || node.attributes.integer("per_example") * split.units() != type.size()) {
+      return {};
+    }
+    const Value key = fetch(node.operands[0], Placement::whole()) + constant(local_, {0, split.bounds[spec_.replica]});
+    return apply(Op::Random, {key}, node.attributes, {{type.dtype, split.partShape(type.shape, spec_.replica)}});
+  }
+
+  /// A sharded State, or a view of one, as the current node should read it.
+  Value gatheredState(Value value) {
+    if (isView(value.op())) return local_.addLike(value.node(), {gatheredState(value.operand(0))}).result();
+    Value& whole = gathered_[{value.id(), isForward_[current_->id]}];
+    const auto& [placement, shard] = forms_[value.id()][0];
+    if (!whole) whole = communicate({Op::AllGather, placement.group}, shard, value.type(), current_->id);
+    return whole;
+  }
+
+  /// The count also keeps two collectives apart on a replica where their operands happen to be the same node.
+  Attributes dueAt(int position, Attributes attributes) {
+    attributes.set("due", Ints{position, collectives_++});
+    return attributes;
+  }
+
+  Value communicate(const Collective& collective, Value operand, const TensorType& result, int due) {
+    return apply(collective.op, {operand}, dueAt(due, collective.attributes()), {result});
+  }
+
+  const Graph& graph_;
+  const PartitionSpec& spec_;
+  Grouping all_;
+  std::vector<std::vector<const Node*>> users_;
+  std::vector<bool> isForward_;
+  std::vector<std::vector<Form>> forms_;  // By value id. The first is the one that its node gave.
+  std::vector<int> readyAt_;
+  std::map<std::pair<int, bool>, Value> gathered_;
+  Graph local_;
+  const Node* current_ = nullptr;
+  int narrowing_ = 0;
+  int64_t collectives_ = 0;
+};
+
+}  // namespace
+
+TensorType Placement::localType(const TensorType& type, int64_t replica) const {
+  if (kind == Kind::Split) return {type.dtype, parts.partShape(type.shape, replica)};
+  if (kind == Kind::Shard) return {type.dtype, {chunkOf(type.size(), group.size, group.memberOf(replica)).count}};
+  return type;
+}
+
+Graph partition(const Graph& graph, const PartitionSpec& spec) {
+  // Batch norm needs its sums over the examples in the open.
+  const Graph open = rewrite(
+      graph, [](const Node& node) { return node.op == Op::BatchNorm ? decompose(node, node.operands) : Values(); });
+  return Partitioner(open, spec).run();
+}
+
+}  // namespace onnxfit

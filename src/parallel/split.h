@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+
+namespace onnxfit {
+
+/// A tensor divided among devices along one axis. That axis runs over [outer, units, inner], so that a batch of
+/// examples can still be followed after a reshape has merged it with its neighbours.
+struct Split {
+  int64_t axis = 0;
+  int64_t outer = 1;
+  int64_t inner = 1;
+  Ints bounds;  ///< Device i has the units from bounds[i] up to bounds[i + 1], which may be none.
+
+  /// Parts that differ by one unit at most, the larger ones first.
+  static Split balanced(int64_t units, int64_t devices);
+
+  int64_t units() const { return bounds.back(); }
+  int64_t unitsOf(int64_t device) const { return bounds[device + 1] - bounds[device]; }
+  bool isEven() const;
+  Split along(int64_t otherAxis) const { return {otherAxis, outer, inner, bounds}; }
+  /// The same elements after a reshape, unless that cuts through the units.
+  std::optional<Split> reshaped(const Shape& from, const Shape& to) const;
+
+  Shape partShape(const Shape& whole, int64_t device) const;
+  Value takePart(Value whole, int64_t device) const;
+  /// The whole tensor, with zeros for the other devices' parts.
+  Value padPart(Value part, const Shape& whole, int64_t device) const;
+  /// The whole tensor, from even parts that lie one after the other.
+  Value joinParts(Value parts, const Shape& whole) const;
+
+  bool operator==(const Split&) const = default;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/backend.h"
+
+namespace onnxfit {
+
+/// All that is decided about a graph before any memory is taken: its layouts, its order, its arena and its kernels.
+struct Program {
+  struct Step {
+    enum class Kind { Kernel, Start, Finish };
+
+    Kind kind;
+    const Node* node;
+    std::unique_ptr<Kernel> kernel;  ///< Null for the two steps of a collective.
+  };
+
+  Program(const Graph& source, Backend& backend);
+
+  const Graph& graph() const { return laidOut.graph; }
+  /// In the order in which they start.
+  std::vector<const Node*> collectives() const;
+
+  LaidOutGraph laidOut;
+  MemoryPlan memory;
+  std::vector<Step> steps;
+  int64_t scratchBytes = 0;  ///< For the kernel that needs the most. It lies after the arena.
+};
+
+}  // namespace onnxfit

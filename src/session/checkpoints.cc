@@ -1,0 +1,189 @@
+#include "session/checkpoints.h"
+
+#include <charconv>
+
+#include "base/error.h"
+#include "session/job.h"
+
+namespace onnxfit {
+namespace {
+
+using Role = StoredTensor::Role;
+
+Settings pick(const Settings& all, std::initializer_list<const char*> flags) {
+  Settings some;
+  for (const char* flag : flags) some[flag] = all.at(flag);
+  return some;
+}
+
+CheckpointContents contentsOf(const TrainingSetup& setup) {
+  Settings flags = describe(setup.options());
+  flags["--eps"] = fmt::format("{}", setup.optimizer().epsilon());
+  CheckpointContents contents{
+      .settings = {
+          {"model", pick(flags, {"--head", "--pool"})},
+          {"optimizer", pick(flags, {"--optimizer", "--momentum", "--nesterov", "--beta1", "--beta2", "--eps",
+                                     "--no-bias-correction", "--max-weight-norm"})},
+          {"schedule",
+           pick(flags, {"--lr", "--schedule", "--warmup", "--weight-decay", "--clip-norm", "--batch-size"})},
+          {"random", pick(flags, {"--seed", "--no-shuffle"})},
+          {"data",
+           {{"checksum", fingerprint(setup.data().arrays())}, {"examples", std::to_string(setup.data().size())}}},
+      }};
+  contents.settings["model"]["checksum"] = fingerprint(setup.model());
+  for (const StoredTensor& tensor : setup.tensors()) {
+    if (!tensor.isState() || tensor.role == Role::Frozen) continue;
+    contents.tensors[tensor.name] = stateType(tensor);
+    if (tensor.role != Role::Trained) continue;
+    for (const std::string& name : setup.optimizer().stateNames(tensor.name))
+      contents.tensors[name] = stateType(tensor);
+  }
+  return contents;
+}
+
+std::string savedValue(const Checkpoint& saved, const std::string& topic, const std::string& name) {
+  const auto& settings = saved.contents().settings;
+  if (!settings.contains(topic) || !settings.at(topic).contains(name)) {
+    reject("{}: the checkpoint is damaged: it does not give the {}'s {}", saved.path(), topic, name);
+  }
+  return settings.at(topic).at(name);
+}
+
+std::string withValue(const std::string& flag, const std::string& value) {
+  return value.empty() || value == "false" ? "no " + flag : value == "true" ? flag : flag + " " + value;
+}
+
+/// "--lr 0.1, not --lr 0.2", for each flag of a topic that has changed.
+std::vector<std::string> changedFlags(const Checkpoint& saved, const CheckpointContents& now,
+                                      const std::string& topic) {
+  std::vector<std::string> changes;
+  for (const auto& [flag, value] : now.settings.at(topic)) {
+    const std::string before = savedValue(saved, topic, flag);
+    if (!flag.starts_with("--") || before == value) continue;
+    changes.push_back(
+        fmt::format("was saved with {}, and this run has {}", withValue(flag, before), withValue(flag, value)));
+  }
+  // The other settings follow from the kind of optimizer.
+  std::ranges::stable_partition(
+      changes, [](const std::string& change) { return change.find("--optimizer") != std::string::npos; });
+  return changes;
+}
+
+std::string firstTensorDifference(const CheckpointContents& saved, const CheckpointContents& now) {
+  // Its moments differ wherever a weight does, but it is the weight that the user knows.
+  const auto isWeight = [](const std::string& name) { return !name.starts_with("onnxfit::"); };
+  for (const bool weightsOnly : {true, false}) {
+    for (const auto& [name, type] : now.tensors) {
+      if (weightsOnly && !isWeight(name)) continue;
+      if (!saved.tensors.contains(name)) return fmt::format("has no \"{}\", which this run trains", name);
+      if (saved.tensors.at(name) == type) continue;
+      return fmt::format("has \"{}\" as {}, and this model has it as {}", name, toString(saved.tensors.at(name)),
+                         toString(type));
+    }
+    for (const auto& [name, type] : saved.tensors) {
+      if ((isWeight(name) || !weightsOnly) && !now.tensors.contains(name)) {
+        return fmt::format("has \"{}\", which this run does not train", name);
+      }
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+RunCheckpoints::RunCheckpoints(const TrainingSetup& setup, const Observer& observer)
+    : setup_(setup), start_{{}, setup.options().seed, !setup.options().no_shuffle} {
+  const TrainOptions& options = setup.options();
+  if (options.checkpoint_every.value_or(1) < 1) reject("--checkpoint-every must be at least 1");
+  if (options.checkpoint.empty()) {
+    if (options.resume || options.checkpoint_every) {
+      reject("{} must be used with --checkpoint DIR", options.resume ? "--resume" : "--checkpoint-every");
+    }
+    return;
+  }
+  prepareCheckpointFolder(options.checkpoint);
+  contents_ = contentsOf(setup);
+  resumed_ = Checkpoint::newestIn(options.checkpoint);
+  if (resumed_ && !options.resume) {
+    reject("{} already holds a checkpoint, of step {}. Add --resume to continue that run, or choose another folder.",
+           options.checkpoint, resumed_->contents().position.step);
+  }
+  if (resumed_) {
+    requireSameRun(*resumed_);
+    continueFrom(*resumed_, observer);
+  } else if (options.resume) {
+    notify(observer, fmt::format("{} holds no checkpoint, so this run starts afresh.", options.checkpoint));
+  }
+}
+
+void RunCheckpoints::requireSameRun(const Checkpoint& saved) const {
+  const auto refuse = [&](std::string_view what, const std::string& difference) {
+    reject("{} is a checkpoint of another {}: it {}. Resume as it was started, or choose another --checkpoint folder.",
+           saved.path(), what, difference);
+  };
+  for (const char* topic : {"optimizer", "model"}) {
+    for (const std::string& change : changedFlags(saved, contents_, topic)) refuse(topic, change);
+  }
+  if (const std::string difference = firstTensorDifference(saved.contents(), contents_); !difference.empty()) {
+    refuse("model", difference);
+  }
+  // The frozen weights and the graph are not saved, so they must be the same.
+  if (savedValue(saved, "model", "checksum") != contents_.settings.at("model").at("checksum")) {
+    refuse("model", fmt::format("was started from a file with other contents than {}", setup_.model().path));
+  }
+}
+
+void RunCheckpoints::continueFrom(const Checkpoint& saved, const Observer& observer) {
+  start_.position = saved.contents().position;
+  notify(observer, fmt::format("Resuming from {}, after step {}.", saved.path(), start_.position.step));
+  for (const std::string& change : changedFlags(saved, contents_, "schedule")) {
+    notify(observer, fmt::format("The checkpoint {}, which holds from here on.", change));
+  }
+  for (const std::string& change : changedFlags(saved, contents_, "random")) {
+    notify(observer, fmt::format("The checkpoint {}. The checkpoint's still holds.", change));
+  }
+  const std::string seed = savedValue(saved, "random", "--seed");
+  std::from_chars(seed.data(), seed.data() + seed.size(), start_.seed);
+  start_.shuffles = savedValue(saved, "random", "--no-shuffle") != "true";
+  contents_.settings["random"] = saved.contents().settings.at("random");
+
+  const bool isSameData = savedValue(saved, "data", "checksum") == contents_.settings["data"]["checksum"];
+  if (isSameData && start_.position.example < setup_.data().size()) return;
+  notify(observer, fmt::format("{} is not the data that the checkpoint was saved with, so its epoch starts again.",
+                               setup_.data().path()));
+  start_.position.example = 0;
+}
+
+void RunCheckpoints::restore(Session& session) const {
+  if (!resumed_) return;
+  for (const auto& [name, type] : contents_.tensors) {
+    session.writeHeld(name, type, resumed_->read(name, session.heldChunk(name, type)).bytes());
+  }
+}
+
+void RunCheckpoints::saveIfDue(Session& session, const Trainer& trainer) const {
+  const TrainOptions& options = setup_.options();
+  const RunPosition& position = trainer.state().position;
+  const bool isDue = trainer.isDone() || (options.checkpoint_every && position.step % *options.checkpoint_every == 0);
+  if (options.checkpoint.empty() || !isDue) return;
+  CheckpointContents contents = contents_;
+  contents.position = position;
+  contents.settings["schedule"]["total steps"] = std::to_string(trainer.totalSteps());
+
+  // Of the replicas that hold the same elements, the first writes them.
+  const auto writes = [&](const std::string& name) {
+    const Placement placement = session.compiler().placeState(name, contents.tensors.at(name));
+    return session.communicator().rank() < (placement.kind == Placement::Kind::Shard ? placement.group.size : 1);
+  };
+  saveCheckpoint(
+      options.checkpoint, contents, session.communicator(),
+      [&](const std::string& name) {
+        return writes(name) ? session.heldChunk(name, contents.tensors.at(name)) : Chunk();
+      },
+      [&](const std::string& name) {
+        const TensorType& type = contents.tensors.at(name);
+        return writes(name) ? session.readHeld(name, type) : Tensor({type.dtype, {0}});
+      });
+}
+
+}  // namespace onnxfit

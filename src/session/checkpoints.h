@@ -1,0 +1,29 @@
+#pragma once
+
+#include "session/trainer.h"
+
+namespace onnxfit {
+
+/// A run's dealings with its `--checkpoint` folder: what it starts from, and what it saves.
+class RunCheckpoints {
+ public:
+  /// With `--resume`, opens the newest checkpoint, and rejects one of another model or optimizer.
+  RunCheckpoints(const TrainingSetup& setup, const Observer& observer);
+
+  const RunState& start() const { return start_; }
+  /// Gives one replica its share of what was saved, if anything.
+  void restore(Session& session) const;
+  /// Saves if `--checkpoint-every` or the run's end calls for it. Every replica must call this after every step.
+  void saveIfDue(Session& session, const Trainer& trainer) const;
+
+ private:
+  void requireSameRun(const Checkpoint& saved) const;
+  void continueFrom(const Checkpoint& saved, const Observer& observer);
+
+  const TrainingSetup& setup_;
+  RunState start_;
+  CheckpointContents contents_;  // But for what changes from step to step.
+  std::optional<Checkpoint> resumed_;
+};
+
+}  // namespace onnxfit

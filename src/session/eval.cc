@@ -1,0 +1,29 @@
+// The `eval` command.
+#include "comm/launch.h"
+#include "onnx/reader.h"
+#include "session/job.h"
+#include "session/task.h"
+
+namespace onnxfit {
+
+Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
+  Evaluation result;
+  together([&] {
+    const Distribution distribution(options);
+    const onnx::Model model = onnx::readModel(options.model);
+    const Task task(model, options, distribution.replicas(), onRankZero(observer));
+    const StoredTensors tensors = frozenWeights(model, {task.lossTensor()});
+    const Dataset data = task.load(ArrayFile::read(options.data), tensors);
+    requireAgreement([&] { return withFiles(describe(options), model, data.arrays()); });
+    runReplicas(distribution.replicas(), options.threads, [&](Communicator& communicator, int threads) {
+      Session session({model, tensors, options, threads, distribution.seenFrom(communicator.rank())}, communicator);
+      Batcher batcher = task.batcher(/*isCoupled=*/task.loss().kind == LossSpec::Kind::Output);
+      batcher.replica = communicator.rank();
+      const Evaluation own = task.evaluate(session, batcher, data);
+      if (communicator.rank() == rank()) result = own;
+    });
+  });
+  return result;
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,145 @@
+#include "session/job.h"
+
+#include <fmt/format.h>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "comm/launch.h"
+
+namespace onnxfit {
+namespace {
+
+template <class T>
+std::string textOf(const T& value) {
+  return fmt::format("{}", value);
+}
+template <class T>
+std::string textOf(const std::optional<T>& value) {
+  return value ? textOf(*value) : "";
+}
+std::string textOf(const std::vector<std::string>& values) { return fmt::format("{}", fmt::join(values, " ")); }
+
+Settings describeCommon(const CommonOptions& options, const std::string& command) {
+  return {{"the command", command},
+          {"onnxfit's version", version()},
+          {"--device", options.device},
+          {"--precision", options.precision},
+          {"--bucket-mb", textOf(options.bucket_mb)}};
+}
+
+/// Each name and each value ends in a zero byte.
+std::string serialise(const Settings& settings) {
+  std::string text;
+  for (const auto& [name, value] : settings) text.append(name).append(1, '\0').append(value).append(1, '\0');
+  return text;
+}
+
+std::string valueIn(const std::string& serialised, const std::string& name) {
+  const size_t found = ('\0' + serialised).find('\0' + name + '\0');
+  return found == std::string::npos ? "" : serialised.c_str() + found + name.size() + 1;
+}
+
+}  // namespace
+
+int64_t rank() { return findLaunch().value_or(Launch{0, 1}).rank; }
+
+void together(const std::function<void()>& work) { findLaunch() ? jobCommunicator().together(work) : work(); }
+
+Observer onRankZero(const Observer& observer, int64_t replica) { return replica == 0 ? observer : Observer(); }
+
+void requireAgreement(const std::function<Settings()>& describe) {
+  if (!findLaunch()) return;
+  const Settings own = describe();
+  const std::vector<std::string> all = jobCommunicator().gatherText(serialise(own));
+  for (size_t other = 1; other < all.size(); ++other) {
+    if (all[other] == all[0]) continue;
+    for (const auto& [name, ignored] : own) {
+      const std::string first = valueIn(all[0], name);
+      const std::string theirs = valueIn(all[other], name);
+      if (first == theirs) continue;
+      reject(
+          "the ranks disagree on {}: rank 0 has \"{}\" and rank {} has \"{}\". Give every rank the same command and "
+          "the same files.",
+          name, first, other, theirs);
+    }
+    reject("rank {} runs another command than rank 0. Give every rank the same one.", other);
+  }
+}
+
+std::string fingerprint(const onnx::Model& model) {
+  uint64_t sum = 0;
+  for (const auto& [path, file] : model.files) {
+    sum = checksum(file->bytes(), sum);
+    file->releasePages();
+  }
+  return fmt::format("{:016x}", sum);
+}
+
+std::string fingerprint(const NamedTensors& arrays) {
+  uint64_t sum = 0;
+  for (const auto& [name, array] : arrays) {
+    sum = checksum(array.bytes(), checksum(asBytes(name + toString(array.type())), sum));
+  }
+  return fmt::format("{:016x}", sum);
+}
+
+Settings withFiles(Settings settings, const onnx::Model& model, const NamedTensors& data) {
+  settings.insert({{"the model's checksum", fingerprint(model)}, {"the data's checksum", fingerprint(data)}});
+  return settings;
+}
+
+Settings describe(const RunOptions& options) {
+  Settings settings = describeCommon(options, "run");
+  settings.insert({{"--batch-size", textOf(options.batch_size)}, {"--per-replica", textOf(options.per_replica)}});
+  return settings;
+}
+
+Settings describe(const EvalOptions& options) {
+  Settings settings = describeCommon(options, "eval");
+  settings.insert({{"--loss", options.loss},
+                   {"--labels", options.labels},
+                   {"--model-output", options.model_output},
+                   {"--class-axis", textOf(options.class_axis)},
+                   {"--batch-size", textOf(options.batch_size)}});
+  return settings;
+}
+
+Settings describe(const TrainOptions& options) {
+  Settings settings = {{"the command", "train"},
+                       {"--train", textOf(options.train)},
+                       {"--freeze", textOf(options.freeze)},
+                       {"--head", options.head},
+                       {"--pool", options.pool},
+                       {"--batch-norm", options.batch_norm},
+                       {"--dropout", textOf(options.dropout)},
+                       {"--padding-row", textOf(options.padding_row)},
+                       {"--optimizer", options.optimizer},
+                       {"--lr", textOf(options.lr)},
+                       {"--momentum", textOf(options.momentum)},
+                       {"--nesterov", textOf(options.nesterov)},
+                       {"--beta1", textOf(options.beta1)},
+                       {"--beta2", textOf(options.beta2)},
+                       {"--eps", textOf(options.eps)},
+                       {"--weight-decay", textOf(options.weight_decay)},
+                       {"--no-decay", textOf(options.no_decay)},
+                       {"--no-bias-correction", textOf(options.no_bias_correction)},
+                       {"--max-weight-norm", textOf(options.max_weight_norm)},
+                       {"--clip-norm", textOf(options.clip_norm)},
+                       {"--schedule", options.schedule},
+                       {"--warmup", textOf(options.warmup)},
+                       {"--shard", options.shard},
+                       {"--shard-min-elements", textOf(options.shard_min_elements)},
+                       {"--shard-group", textOf(options.shard_group)},
+                       {"--accumulate", textOf(options.accumulate)},
+                       {"--epochs", textOf(options.epochs)},
+                       {"--steps", textOf(options.steps)},
+                       {"--seed", textOf(options.seed)},
+                       {"--no-shuffle", textOf(options.no_shuffle)},
+                       {"--checkpoint", options.checkpoint.empty() ? "none" : "a folder"},
+                       {"--checkpoint-every", textOf(options.checkpoint_every)},
+                       {"--resume", textOf(options.resume)}};
+  settings.merge(describe(static_cast<const EvalOptions&>(options)));
+  return settings;
+}
+
+}  // namespace onnxfit

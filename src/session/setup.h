@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+
+#include "session/task.h"
+#include "train/step.h"
+
+namespace onnxfit {
+
+/// All that `train` and `plan` work out once in a process, before there are replicas. It checks the options, the model
+/// and the data. The replicas only read it.
+class TrainingSetup {
+ public:
+  TrainingSetup(const TrainOptions& options, const Observer& observer);
+  TrainingSetup(const TrainingSetup&) = delete;
+  TrainingSetup& operator=(const TrainingSetup&) = delete;
+
+  /// With the loss that a head implies.
+  const TrainOptions& options() const { return options_; }
+  const Distribution& distribution() const { return distribution_; }
+  const Optimizer& optimizer() const { return optimizer_; }
+  const Task& task() const { return *task_; }
+  /// As it will be written.
+  const onnx::Model& model() const { return model_; }
+  const StoredTensors& tensors() const { return tensors_; }
+  const std::vector<TrainedWeight>& weights() const { return weights_; }
+  const Dataset& data() const { return *data_; }
+  const std::optional<Dataset>& heldOut() const { return heldOut_; }
+
+  Compiler compiler(int64_t replica, int threads) const;
+  Batcher batcher(int64_t replica) const;
+
+  struct MicroBatch {
+    const Recipe& recipe;
+    int64_t first;
+    int64_t count;
+  };
+  /// The parts in which a step takes this many examples.
+  std::vector<MicroBatch> microBatches(int64_t examples) const;
+  int64_t fullBatchSize() const { return std::min(options_.batch_size, data_->size()); }
+
+ private:
+  bool couplesExamples(const onnx::ImportSettings& settings) const;
+
+  TrainOptions options_;
+  Distribution distribution_;
+  Optimizer optimizer_;
+  onnx::Model model_;
+  onnx::Model trainingModel_;
+  std::optional<Task> task_;
+  StoredTensors tensors_;
+  std::vector<TrainedWeight> weights_;
+  std::optional<Dataset> data_;
+  std::optional<Dataset> heldOut_;
+  Batcher batcher_;
+  std::array<Recipe, 3> recipes_;  // By StepPhase.
+};
+
+}  // namespace onnxfit
