@@ -6,11 +6,12 @@
 
 #include "backends/cpu/simd/tiles.h"
 #include "backends/cpu/threads.h"
+#include "base/cores.h"
 #include "timing.h"
 
 int main(int argc, char** argv) {
   using namespace onnxfit;
-  const int threads = argc > 1 ? static_cast<int>(std::strtol(argv[1], nullptr, 10)) : cpu::usableCores();
+  const int threads = argc > 1 ? static_cast<int>(std::strtol(argv[1], nullptr, 10)) : usableCores();
   const cpu::ThreadCountScope scope(threads);
   std::atomic<int64_t> operations = 0;
   const double seconds = bench::secondsFor([&] {

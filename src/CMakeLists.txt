@@ -1,4 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/src/comm/mpi/")
 add_library(onnxfit STATIC ${sources})
 add_library(onnxfit::onnxfit ALIAS onnxfit)
 
@@ -8,9 +9,9 @@ target_compile_features(onnxfit PUBLIC cxx_std_20)
 target_compile_definitions(onnxfit PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onnxfit PRIVATE
   fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip PkgConfig::xxhash
-  ${DNNL_LIBRARY})
+  ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
 
-# Only the back end runs at every step. The rest is built for a quick compile.
+# Only the back end and the collectives' arithmetic take time at every step. The rest is built for a quick compile.
 set(cold ${sources})
-list(FILTER cold EXCLUDE REGEX "/src/(backends/cpu|base|reference)/")
+list(FILTER cold EXCLUDE REGEX "/src/(backends/cpu/|base/|reference/|comm/combine)")
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)

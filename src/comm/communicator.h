@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <memory>
 
@@ -7,6 +8,7 @@
 
 namespace onnxfit {
 
+class RollCall;
 class Transport;
 
 /// One collective node, ready to be run again and again.
@@ -47,7 +49,22 @@ class Communicator {
   Tensor gatherChunks(const Tensor& own, const TensorType& whole, const Grouping& grouping);
 
  private:
+  /// Calls `progress` until `isDone()`.
+  template <class Condition>
+  void waitUntil(const Condition& isDone);
+  /// Checks in, perhaps with the error that this replica has met.
+  void agree(uint64_t fingerprint, const std::exception_ptr& error);
+  /// `gatherText` and `gatherChunks`, for replicas that have checked in.
+  std::vector<std::string> exchangeText(const std::string& own);
+  void exchange(Transfer& gather, const Tensor& own, Tensor& whole);
+
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<RollCall> rollCall_;
+  Transfer* oldestInFlight_ = nullptr;
+  /// Replicas finish collectives in any order, but start them in the same one, so a count names a message.
+  uint64_t nextTag_ = 0;
+  /// The error now on its way up is known to every replica.
+  bool failureAgreed_ = false;
 };
 
 }  // namespace onnxfit

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/threads.h"
 #include "backends/reference/backend.h"
+#include "base/cores.h"
 
 namespace onnxfit {
 namespace cpu {

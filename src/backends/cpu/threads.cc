@@ -4,13 +4,10 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <fstream>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
-
-#include "base/shape.h"
 
 namespace onnxfit::cpu {
 namespace {
@@ -33,17 +30,6 @@ uint64_t floatControl() { return 0; }
 void setFloatControl(uint64_t /*bits*/) {}
 #endif
 
-/// The cores' worth of time that a container may use, under either version of cgroups, or 0 for no limit.
-int64_t cgroupCores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? ceilDiv(quota, period) : 0;
-}
-
 /// Linux at times leaves two threads of the pool on one core for many seconds, while another core idles. A thread that
 /// finds itself on the first thread's core moves itself off, and is then free to go anywhere again.
 void leaveCore(int core) {
@@ -60,11 +46,6 @@ void spreadThreads() noexcept {
   const int core = sched_getcpu();
 #pragma omp parallel
   if (omp_get_thread_num() != 0) leaveCore(core);
-}
-
-int usableCores() {
-  const int64_t limit = cgroupCores();
-  return limit > 0 ? static_cast<int>(std::min<int64_t>(limit, omp_get_num_procs())) : omp_get_num_procs();
 }
 
 ThreadCountScope::ThreadCountScope(int threads) : previous_(omp_get_max_threads()) { omp_set_num_threads(threads); }

@@ -5,9 +5,6 @@
 
 namespace onnxfit::cpu {
 
-/// The cores that the affinity mask and the cgroup's CPU quota leave to this process.
-int usableCores();
-
 /// Sets the calling thread's OpenMP thread count, and restores it.
 class ThreadCountScope {
  public:

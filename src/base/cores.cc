@@ -1,0 +1,86 @@
+#include "base/cores.h"
+
+#include <fmt/core.h>
+#include <omp.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+
+#include "base/shape.h"
+
+namespace onnxfit {
+namespace {
+
+/// The cores' worth of time that a container may use, under either version of cgroups, or 0 for no limit.
+int64_t cgroupCores() {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? ceilDiv(quota, period) : 0;
+}
+
+int withinQuota(int64_t cores) {
+  const int64_t limit = cgroupCores();
+  return static_cast<int>(limit > 0 ? std::min(limit, cores) : cores);
+}
+
+/// The cores of the calling thread's mask, or none if the system does not tell.
+std::vector<int> readMask() {
+  cpu_set_t mask;
+  std::vector<int> cores;
+  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) return cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &mask)) cores.push_back(core);
+  }
+  return cores;
+}
+
+/// Only speed depends on the mask, so a refusal is no error.
+void writeMask(const std::vector<int>& cores) {
+  if (cores.empty()) return;
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (int core : cores) CPU_SET(core, &mask);
+  sched_setaffinity(0, sizeof(mask), &mask);
+  // A pool's threads keep the mask that they were born with. The next parallel region makes new ones.
+  omp_pause_resource_all(omp_pause_soft);
+}
+
+int topologyNumber(int core, std::string_view name) {
+  int number = 0;
+  std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/{}", core, name)) >> number;
+  return number;
+}
+
+}  // namespace
+
+int usableCores() { return withinQuota(omp_get_num_procs()); }
+
+int machineCores() { return withinQuota(std::max<int64_t>(sysconf(_SC_NPROCESSORS_ONLN), 1)); }
+
+std::vector<int> allowedCores() {
+  std::vector<int> cores = readMask();
+  std::vector<std::array<int, 3>> places;
+  places.reserve(cores.size());
+  for (int core : cores) {
+    places.push_back({topologyNumber(core, "physical_package_id"), topologyNumber(core, "core_id"), core});
+  }
+  std::ranges::sort(places);
+  std::ranges::transform(places, cores.begin(), [](const auto& place) { return place.back(); });
+  return cores;
+}
+
+AffinityScope::AffinityScope(const std::vector<int>& cores) {
+  if (!cores.empty()) previous_ = readMask();
+  writeMask(cores);
+}
+
+AffinityScope::~AffinityScope() { writeMask(previous_); }
+
+}  // namespace onnxfit

@@ -1,0 +1,171 @@
+#include "comm/communicator.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/error.h"
+#include "comm/roll_call.h"
+#include "comm/transfer.h"
+#include "ir/builder.h"
+
+namespace onnxfit {
+namespace {
+
+// The fingerprints of the communicator's own check-ins.
+constexpr uint64_t kEndOfWork = 0x656e64;
+constexpr uint64_t kGatherText = 0x74657874;
+constexpr uint64_t kGatherChunks = 0x6368756e6b;
+
+/// An error travels as a letter for its kind, and then its message.
+enum ErrorKind : char { kUserError = 'u', kOutOfMemory = 'm', kOtherError = 'e' };
+
+std::string encodeError(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const UserError& fault) {
+    return char{kUserError} + std::string(fault.what());
+  } catch (const std::bad_alloc&) {
+    return {kOutOfMemory};
+  } catch (const std::exception& fault) {
+    return char{kOtherError} + std::string(fault.what());
+  } catch (...) {
+    return char{kOtherError} + std::string("an exception of unknown type");
+  }
+}
+
+[[noreturn]] void throwEncoded(std::string_view error, std::string_view place) {
+  if (error[0] == kOutOfMemory) throw std::bad_alloc();
+  if (error[0] == kUserError) reject("{}{}", place, error.substr(1));
+  fail("{}{}", place, error.substr(1));
+}
+
+TransferPtr prepareGather(const Communicator& communicator, const TensorType& own, const TensorType& whole,
+                          const Grouping& grouping) {
+  Graph graph;
+  return communicator.prepare(
+      graph.add(Op::AllGather, {input(graph, "own", own)}, Collective{Op::AllGather, grouping}.attributes(), {whole}));
+}
+
+}  // namespace
+
+void TransferDeleter::operator()(Transfer* transfer) const { delete transfer; }
+
+Communicator::Communicator(std::unique_ptr<Transport> transport)
+    : transport_(std::move(transport)), rollCall_(std::make_unique<RollCall>(*transport_)) {}
+
+Communicator::~Communicator() = default;
+
+int64_t Communicator::rank() const { return transport_->rank(); }
+int64_t Communicator::size() const { return transport_->size(); }
+
+template <class Condition>
+void Communicator::waitUntil(const Condition& isDone) {
+  for (progress(); !isDone(); progress()) transport_->pause();
+}
+
+TransferPtr Communicator::prepare(const Node& collective) const {
+  return TransferPtr(new Transfer(collective, *transport_));
+}
+
+void Communicator::start(Transfer& transfer, std::byte* const* tensors, std::byte* staging) {
+  transfer.start(std::exchange(nextTag_, nextTag_ + Transfer::kTags), tensors, staging);
+  Transfer** end = &oldestInFlight_;
+  while (*end != nullptr) end = &(*end)->nextInFlight;
+  *end = &transfer;
+  progress();
+}
+
+void Communicator::progress() {
+  try {
+    for (Transfer** link = &oldestInFlight_; *link != nullptr;) {
+      Transfer& transfer = **link;
+      transfer.advance();
+      if (transfer.isDone()) {
+        *link = std::exchange(transfer.nextInFlight, nullptr);
+      } else {
+        link = &transfer.nextInFlight;
+      }
+    }
+  } catch (...) {
+    oldestInFlight_ = nullptr;  // The transport has broken for good, and the transfers' owner is about to unwind.
+    throw;
+  }
+}
+
+void Communicator::finish(Transfer& transfer) {
+  waitUntil([&] { return transfer.isDone(); });
+}
+
+void Communicator::checkIn(uint64_t fingerprint) {
+  if (size() > 1) agree(fingerprint, nullptr);
+}
+
+void Communicator::together(const std::function<void()>& work) {
+  if (size() == 1) return work();
+  failureAgreed_ = false;
+  std::exception_ptr error;
+  try {
+    work();
+  } catch (...) {
+    if (failureAgreed_) throw;
+    error = std::current_exception();
+  }
+  agree(kEndOfWork, error);
+}
+
+void Communicator::agree(uint64_t fingerprint, const std::exception_ptr& error) {
+  rollCall_->start(nextTag_++, fingerprint, error != nullptr);
+  waitUntil([&] { return rollCall_->advance(); });
+  const RollCall::News news = rollCall_->news();
+  failureAgreed_ = news.firstFailed < size() || news.leastFingerprint != news.greatestFingerprint;
+  if (!failureAgreed_) return;
+  if (news.firstFailed == size()) {
+    reject("the replicas are about to do different things. Give each the same model, data and options");
+  }
+
+  const bool isOwn = news.firstFailed == rank();
+  const std::string chosen = exchangeText(isOwn ? encodeError(error) : "")[news.firstFailed];
+  if (isOwn) std::rethrow_exception(error);
+  // A fault that all replicas share is rank 0's too, and then reads as it would on one replica.
+  throwEncoded(chosen, news.firstFailed != 0 ? fmt::format("rank {}: ", news.firstFailed) : "");
+}
+
+std::vector<std::string> Communicator::gatherText(const std::string& own) {
+  checkIn(kGatherText);
+  return exchangeText(own);
+}
+
+Tensor Communicator::gatherChunks(const Tensor& own, const TensorType& whole, const Grouping& grouping) {
+  const TransferPtr gather = prepareGather(*this, own.type(), whole, grouping);
+  Tensor result(whole);
+  checkIn(kGatherChunks + whole.bytes());
+  exchange(*gather, own, result);
+  return result;
+}
+
+std::vector<std::string> Communicator::exchangeText(const std::string& own) {
+  const auto gatherRows = [&](const Tensor& row) {
+    Tensor rows({row.dtype(), {size(), row.size()}});
+    exchange(*prepareGather(*this, row.type(), rows.type(), Grouping::all(size())), row, rows);
+    return rows;
+  };
+  const Ints lengths = gatherRows(Tensor::ofInts({DType::I64, {}}, {std::ssize(own)})).integers();
+  Tensor padded({DType::U8, {std::ranges::max(lengths)}});
+  std::ranges::copy(std::as_bytes(std::span(own)), padded.data());
+  const Tensor rows = gatherRows(padded);
+
+  std::vector<std::string> texts;
+  for (int64_t replica = 0; replica < size(); ++replica) {
+    texts.emplace_back(reinterpret_cast<const char*>(rows.data()) + replica * padded.size(), lengths[replica]);
+  }
+  return texts;
+}
+
+void Communicator::exchange(Transfer& gather, const Tensor& own, Tensor& whole) {
+  const std::array<std::byte*, 2> tensors = {const_cast<std::byte*>(own.data()), whole.data()};
+  start(gather, tensors.data(), nullptr);
+  finish(gather);
+}
+
+}  // namespace onnxfit

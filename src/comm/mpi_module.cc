@@ -1,0 +1,38 @@
+#include "comm/mpi_module.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+
+namespace onnxfit {
+namespace {
+
+/// The build folder is laid out like an installation, so one relative path serves both.
+std::filesystem::path modulePath() {
+  if (const char* chosen = std::getenv("ONNXFIT_MPI_MODULE"); chosen != nullptr && *chosen != 0) return chosen;
+  std::error_code ignored;
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  return program.parent_path().parent_path() / "lib/onnxfit/libonnxfit_mpi.so";
+}
+
+}  // namespace
+
+Job joinMpiJob() {
+  // Open MPI's own plug-ins expect its symbols to be global. The module is never unloaded.
+  void* module = dlopen(modulePath().c_str(), RTLD_NOW | RTLD_GLOBAL);
+  void* entry = module != nullptr ? dlsym(module, "onnxfitJoinMpiJob1") : nullptr;
+  if (entry == nullptr) {
+    reject(
+        "a launcher started several processes, but the MPI module did not load ({}). Build onnxfit with MPI "
+        "installed, or set ONNXFIT_MPI_MODULE to the module's path. On one machine, --replicas needs no launcher",
+        dlerror());
+  }
+  Job job;
+  reinterpret_cast<decltype(&onnxfitJoinMpiJob1)>(entry)(job);
+  return job;
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,20 @@
+// MPI lives in a module that is loaded on demand, so that one machine needs none of it.
+#pragma once
+
+#include "comm/transport.h"
+
+namespace onnxfit {
+
+/// The processes that a launcher started.
+struct Job {
+  std::unique_ptr<Transport> transport;
+  int64_t ranksOnThisMachine = 1;
+};
+
+/// Loads the module and joins the job. Once in a process.
+Job joinMpiJob();
+
+}  // namespace onnxfit
+
+/// The module's only symbol. Its number changes with this header and with transport.h.
+extern "C" [[gnu::visibility("default")]] void onnxfitJoinMpiJob1(onnxfit::Job& job);

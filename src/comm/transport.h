@@ -1,0 +1,40 @@
+// All that the collectives need from the way between replicas. Their algorithms lie above this, so every transport
+// gives the same bits.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace onnxfit {
+
+/// One end of a message between two replicas. Its content lies in pieces, whose sizes are fixed and the same at both
+/// ends. It can be posted again once it is done, and must not be destroyed before.
+class Message {
+ public:
+  virtual ~Message() = default;
+
+  /// Begins to send or receive, and does not wait. It meets the peer's end that has the same tag. `pieces` has an
+  /// address for each piece, and must last until the message is done.
+  virtual void post(uint64_t tag, std::byte* const* pieces) = 0;
+  /// Moves it on, and tells whether its pieces are the caller's again. Both ends must keep asking.
+  virtual bool isDone() = 0;
+};
+
+enum class Direction : uint8_t { Send, Receive };
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual int64_t rank() const = 0;
+  virtual int64_t size() const = 0;
+
+  /// Makes all that the message will need, so that posting it allocates nothing. No piece may be empty.
+  virtual std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) = 0;
+  /// Gives the core away until a message may have moved on. For a waiter that has asked all of its messages.
+  virtual void pause() = 0;
+};
+
+}  // namespace onnxfit
