@@ -63,10 +63,29 @@ void AtomicFile::write(Bytes bytes) {
   }
 }
 
+void AtomicFile::writeAt(int64_t offset, Bytes bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (written < 0 && errno != EINTR) fail("cannot write {}: {}", path_, lastError());
+    if (written <= 0) continue;
+    bytes = bytes.subspan(written);
+    offset += written;
+  }
+}
+
 void AtomicFile::commit() {
   if (fsync(descriptor_) != 0 || rename(partialPath_.c_str(), path_.c_str()) != 0) {
     fail("cannot write {}: {}", path_, lastError());
   }
+}
+
+void syncFolder(const std::string& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) fail("cannot open {}: {}", path, lastError());
+  // Some network file systems cannot sync a folder, and say so with EINVAL.
+  const std::string problem = fsync(descriptor) != 0 && errno != EINVAL ? lastError() : "";
+  close(descriptor);
+  if (!problem.empty()) fail("cannot write {}: {}", path, problem);
 }
 
 void checkWritable(const std::string& path) { const AtomicFile trial(path); }

@@ -34,6 +34,8 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(Bytes bytes);
+  /// Writes at any place, and leaves the place where `write` goes on as it is.
+  void writeAt(int64_t offset, Bytes bytes);
   void commit();
 
  private:
@@ -41,6 +43,9 @@ class AtomicFile {
   std::string partialPath_;
   int descriptor_;
 };
+
+/// Makes the names in a folder survive a power cut. Syncing a file keeps only its contents.
+void syncFolder(const std::string& path);
 
 /// Rejects a path at which an AtomicFile could not be made. Leaves nothing behind.
 void checkWritable(const std::string& path);

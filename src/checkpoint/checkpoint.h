@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "comm/communicator.h"
@@ -39,6 +40,9 @@ void saveCheckpoint(const std::string& folder, const CheckpointContents& content
 /// Makes the folder if need be, and rejects one in which no checkpoint could be saved.
 void prepareCheckpointFolder(const std::string& folder);
 
+/// Rejects a prepared folder that is not the same one for all replicas, as a save would. Every replica calls this.
+void checkCheckpointFolderIsShared(const std::string& folder, Communicator& communicator);
+
 /// A saved checkpoint, which any number of replicas can read.
 class Checkpoint {
  public:
@@ -49,6 +53,13 @@ class Checkpoint {
   const CheckpointContents& contents() const;
   /// A stretch of a flattened tensor, as a vector. It reads and checks only the pieces that it needs.
   Tensor read(const std::string& name, Chunk chunk) const;
+
+ private:
+  struct State;
+
+  explicit Checkpoint(const std::string& path);
+
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace onnxfit

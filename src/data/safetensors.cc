@@ -12,36 +12,88 @@ namespace {
 
 [[noreturn]] void rejectDamage() { reject("the safetensors file is cut short or damaged. Save it again."); }
 
-/// The format's names for dtypes are ours in capitals.
-std::optional<DType> dtypeNamed(std::string name) {
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  return dtypeWithShortName(name);
+/// The library alone would also convert fractions, and floats too large for any integer.
+Ints integersIn(const nlohmann::json& list) {
+  if (!std::ranges::all_of(list, &nlohmann::json::is_number_integer)) rejectDamage();
+  return list.get<Ints>();
 }
 
 }  // namespace
 
+std::string safetensorsNameOf(DType dtype) {
+  std::string name(shortNameOf(dtype));
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
+  return name;
+}
+
+std::optional<DType> dtypeWithSafetensorsName(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return dtypeWithShortName(name);
+}
+
 void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays) try {
   uint64_t headerSize = 0;
+  if (file->bytes().size() < sizeof(headerSize)) rejectDamage();
   std::memcpy(&headerSize, file->bytes().data(), sizeof(headerSize));
   const Bytes rest = file->bytes().subspan(sizeof(headerSize));
   if (headerSize > rest.size()) rejectDamage();
   const Bytes elements = rest.subspan(headerSize);
   const auto header = nlohmann::json::parse(asText(rest.first(headerSize)));
   for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
+    if (name == kSafetensorsMetadata) continue;
     const auto dtypeName = entry.at("dtype").get<std::string>();
-    const std::optional<DType> dtype = dtypeNamed(dtypeName);
+    const std::optional<DType> dtype = dtypeWithSafetensorsName(dtypeName);
     if (!dtype) {
       arrays.unreadable[name] = fmt::format("its dtype {} is not supported. Save it as F32.", dtypeName);
       continue;
     }
-    const TensorType type{*dtype, entry.at("shape").get<Shape>()};
-    const auto [begin, end] = entry.at("data_offsets").get<std::array<int64_t, 2>>();
+    const TensorType type{*dtype, integersIn(entry.at("shape"))};
+    const Ints offsets = integersIn(entry.at("data_offsets"));
+    if (offsets.size() != 2) rejectDamage();
+    const int64_t begin = offsets[0];
+    const int64_t end = offsets[1];
     if (begin < 0 || begin > end || end > std::ssize(elements) || end - begin != type.bytes()) rejectDamage();
     arrays.arrays[name] = Tensor(type, elements.data() + begin, file);
   }
 } catch (const nlohmann::json::exception&) {
   rejectDamage();
+}
+
+SafetensorsWriter::SafetensorsWriter(std::string path, const std::map<std::string, TensorType>& types)
+    : file_(std::move(path)) {
+  auto header = nlohmann::json::object();
+  int64_t offset = 0;
+  // The format allows no gaps, and PyTorch maps only aligned arrays, so the widest elements come first.
+  for (const int64_t width : {8, 4, 2, 1}) {
+    for (const auto& [name, type] : types) {
+      if (byteSize(type.dtype) != width) continue;
+      nlohmann::json& entry = header[name];
+      entry["dtype"] = safetensorsNameOf(type.dtype);
+      entry["shape"] = type.shape;
+      entry["data_offsets"] = Ints{offset, offset + type.bytes()};
+      unwritten_[name] = {offset, type.bytes()};
+      offset += type.bytes();
+    }
+  }
+  std::string text = header.dump();
+  text.resize(roundUp(std::ssize(text), 8), ' ');
+  const uint64_t textSize = text.size();
+  file_.write(std::as_bytes(std::span(&textSize, 1)));
+  file_.write(asBytes(text));
+  headerBytes_ = static_cast<int64_t>(sizeof(textSize) + textSize);
+}
+
+void SafetensorsWriter::write(const std::string& name, Bytes elements) {
+  const auto place = unwritten_.extract(name);
+  if (place.empty() || place.mapped().bytes != std::ssize(elements)) {
+    fail("the safetensors header has no place for {} bytes of \"{}\"", elements.size(), name);
+  }
+  file_.writeAt(headerBytes_ + place.mapped().offset, elements);
+}
+
+void SafetensorsWriter::commit() {
+  if (!unwritten_.empty()) fail("the safetensors file still lacks {}", quotedList(keysOf(unwritten_)));
+  file_.commit();
 }
 
 }  // namespace onnxfit

@@ -1,0 +1,160 @@
+#include "checkpoint/folder.h"
+
+#include <charconv>
+#include <filesystem>
+#include <random>
+
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+
+namespace onnxfit {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kDraftSuffix = ".partial";
+/// For a checkpoint that has made way for another of the same step. It counts until that one is there.
+constexpr std::string_view kReplacedSuffix = ".replaced";
+
+std::string stepName(int64_t step, std::string_view suffix = "") {
+  return fmt::format("{}{:08}{}", kStepPrefix, step, suffix);
+}
+
+std::string newDraftName(int64_t step) {
+  std::random_device random;
+  return stepName(step, fmt::format(".{:08x}{:08x}{}", random(), random(), kDraftSuffix));
+}
+
+/// A name that begins with a step's name.
+struct Entry {
+  int64_t step;
+  std::string suffix;
+};
+
+std::vector<Entry> entriesIn(const std::string& folder) {
+  std::vector<Entry> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with(kStepPrefix)) continue;
+    int64_t step = -1;
+    const std::string suffix = std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step).ptr;
+    if (step >= 0 && name == stepName(step, suffix)) entries.push_back({step, suffix});
+  }
+  if (error && error != std::errc::no_such_file_or_directory) {
+    reject("cannot look for checkpoints in {}: {}. Give a folder that you may read.", folder, error.message());
+  }
+  return entries;
+}
+
+bool isTaken(const std::string& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+void move(const std::string& from, const std::string& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  if (error) fail("cannot rename {} to {}: {}", from, to, error.message());
+}
+
+/// What cannot be removed does no harm, and the next save tries again.
+void removeDraft(const std::string& path) {
+  std::error_code error;
+  // After a failure the other replicas remove their own unfinished files, which can trip a walk over the folder.
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    fs::remove_all(path, error);
+    if (!isTaken(path)) return;
+  }
+}
+
+/// Puts a replaced checkpoint back if its successor never came, and otherwise removes it.
+void settleReplacement(const std::string& folder, int64_t step) {
+  const std::string replaced = pathIn(folder, stepName(step, kReplacedSuffix));
+  const std::string published = pathIn(folder, stepName(step));
+  if (!isTaken(published)) return move(replaced, published);
+  // A half-removed checkpoint must not have a name that readers know.
+  const std::string discarded = pathIn(folder, newDraftName(step));
+  move(replaced, discarded);
+  removeDraft(discarded);
+}
+
+[[noreturn]] void rejectUnwritable(const std::string& folder, const std::error_code& error) {
+  reject("cannot save checkpoints in \"{}\": {}. Choose a folder that you may write to.", folder, error.message());
+}
+
+}  // namespace
+
+std::vector<SavedStep> savedStepsIn(const std::string& folder) {
+  std::map<int64_t, std::string, std::greater<>> paths;
+  for (const auto& [step, suffix] : entriesIn(folder)) {
+    if (suffix.empty() || (suffix == kReplacedSuffix && !paths.contains(step))) {
+      paths[step] = pathIn(folder, stepName(step, suffix));
+    }
+  }
+  std::vector<SavedStep> steps;
+  for (const auto& [step, path] : paths) steps.push_back({step, path});
+  return steps;
+}
+
+void clearInterruptedSaves(const std::string& folder) {
+  for (const auto& [step, suffix] : entriesIn(folder)) {
+    if (suffix.ends_with(kDraftSuffix)) removeDraft(pathIn(folder, stepName(step, suffix)));
+    if (suffix == kReplacedSuffix) settleReplacement(folder, step);
+  }
+}
+
+void prepareCheckpointFolder(const std::string& folder) {
+  std::error_code error;
+  std::vector<fs::path> missing;
+  for (fs::path path = fs::absolute(folder, error); path.has_relative_path() && !isTaken(path);
+       path = path.parent_path()) {
+    missing.push_back(path);
+  }
+  fs::create_directories(folder, error);
+  if (error) rejectUnwritable(folder, error);
+  for (const fs::path& made : missing) syncFolder(made.parent_path());
+  const Draft trial(folder, 0);
+}
+
+Draft::Draft(std::string folder, int64_t step) : folder_(std::move(folder)), step_(step), name_(newDraftName(step)) {
+  std::error_code error;
+  fs::create_directory(pathIn(folder_, name_), error);
+  if (error) rejectUnwritable(folder_, error);
+}
+
+Draft::~Draft() { removeDraft(pathIn(folder_, name_)); }
+
+void Draft::publish() {
+  const std::string draft = pathIn(folder_, name_);
+  const std::string published = pathIn(folder_, stepName(step_));
+  syncFolder(draft);
+  // No rename replaces a folder that has files, and network file systems cannot exchange two.
+  const bool replaces = isTaken(published);
+  if (replaces) move(published, pathIn(folder_, stepName(step_, kReplacedSuffix)));
+  move(draft, published);
+  syncFolder(folder_);
+  if (replaces) settleReplacement(folder_, step_);
+}
+
+std::string pathIn(const std::string& folder, std::string_view name) { return fs::path(folder) / name; }
+
+std::shared_ptr<const MappedFile> mapCheckpointFile(const std::string& path) {
+  std::error_code ignored;
+  const fs::file_status status = fs::symlink_status(path, ignored);
+  if (status.type() == fs::file_type::not_found) rejectDamagedFile(path, "the file is missing");
+  if (fs::is_symlink(status)) reject("{}: a checkpoint's files must not be links. Copy it with cp -rL.", path);
+  if (fs::is_other(status) || fs::is_directory(status)) rejectDamagedFile(path, "this is not a file");
+  if (fs::file_size(path, ignored) == 0) rejectDamagedFile(path, "the file is empty");
+  return MappedFile::open(path);
+}
+
+void rejectDamagedFile(const std::string& path, std::string_view problem) {
+  reject(
+      "{}: the checkpoint is damaged: {}. Restore the file from a copy, or remove {} to go back to the checkpoint "
+      "before it.",
+      path, problem, fs::path(path).parent_path().string());
+}
+
+}  // namespace onnxfit
