@@ -5,9 +5,6 @@
 namespace onnxfit::onnx {
 namespace {
 
-/// Bounds the walk through a file whose nodes form a cycle.
-constexpr int kMostCopies = 8;
-
 struct Definition {
   std::string name;
   Scopes scopes;  ///< The last one defines it.
@@ -16,12 +13,12 @@ struct Definition {
 
 /// A number is the same in any dtype, so the search for one goes on through casts.
 Definition findDefinition(std::string name, Scopes scopes, bool throughCasts) {
-  for (int copies = 0;; ++copies) {
+  while (true) {
     while (scopes.size() > 1 && !scopes.back()->definedNames().contains(name)) scopes.pop_back();
     const NodeRecord* node = scopes.back()->producerOf(name);
     const std::string type = node != nullptr && !node->inputs.empty() ? node->qualifiedType() : "";
     const bool isCopy = type == "Identity" || (throughCasts && (type == "Cast" || type == "CastLike"));
-    if (!isCopy || copies == kMostCopies) return {name, scopes, node};
+    if (!isCopy) return {name, scopes, node};
     name = node->inputs[0];
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
@@ -88,6 +89,51 @@ void checkSize(const TensorType& type, size_t found, int64_t expected) {
   if (std::cmp_not_equal(found, expected)) {
     reject("its data does not fit its type {}. The file is damaged: export it again.", toString(type));
   }
+}
+
+/// For each node, the nodes that read one of its results, once for each such operand.
+std::vector<std::vector<size_t>> readersOf(const std::vector<NodeRecord>& nodes) {
+  std::unordered_map<std::string, size_t> producers;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const std::string& name : nodes[i].outputs) {
+      if (name.empty() || producers.emplace(name, i).second) continue;
+      reject("{} defines \"{}\" a second time. Check the file with onnx.checker.", nodes[i].describe(), name);
+    }
+  }
+  std::vector<std::vector<size_t>> readers(nodes.size());
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const std::string& name : nodes[i].usedNames()) {
+      if (const auto found = producers.find(name); found != producers.end()) readers[found->second].push_back(i);
+    }
+  }
+  return readers;
+}
+
+/// Puts each node after those that it reads, and otherwise keeps their order. ONNX demands that, but ONNX Runtime does
+/// not, and float16 converters leave their casts at the end.
+void sortNodes(std::vector<NodeRecord>& nodes) {
+  const std::vector<std::vector<size_t>> readers = readersOf(nodes);
+  Ints waiting(nodes.size());
+  for (const std::vector<size_t>& list : readers) {
+    for (const size_t reader : list) ++waiting[reader];
+  }
+  std::set<size_t> ready;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (waiting[i] == 0) ready.insert(i);
+  }
+  std::vector<NodeRecord> sorted;
+  while (!ready.empty()) {
+    const size_t next = ready.extract(ready.begin()).value();
+    sorted.push_back(std::move(nodes[next]));
+    for (const size_t reader : readers[next]) {
+      if (--waiting[reader] == 0) ready.insert(reader);
+    }
+  }
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (waiting[i] > 0)
+      reject("{} depends on a cycle of nodes. Check the file with onnx.checker.", nodes[i].describe());
+  }
+  nodes = std::move(sorted);
 }
 
 class Reader {
@@ -211,7 +257,6 @@ class Reader {
 
   NodeRecord node(Bytes message, int depth) {
     NodeRecord record{.source = message};
-    Entries metadata;
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
         case NodeField::kInput: record.inputs.push_back(field.text()); break;
@@ -221,11 +266,10 @@ class Reader {
         case NodeField::kDomain: record.domain = readDomain(field); break;
         case NodeField::kOverload: record.overload = field.text(); break;
         case NodeField::kAttribute: record.attributes.push_back(attribute(field.message(), depth)); break;
-        case NodeField::kMetadata: readEntry(field.message(), metadata); break;
         default: break;
       }
     }
-    record.modulePath = innermostModule(metadata["pkg.torch.onnx.name_scopes"]);
+    record.modulePath = innermostModule(metadataOf(record, "pkg.torch.onnx.name_scopes"));
     return record;
   }
 
@@ -243,6 +287,7 @@ class Reader {
         default: break;
       }
     }
+    sortNodes(record.nodes);
     return record;
   }
 
@@ -261,6 +306,7 @@ class Reader {
         default: break;
       }
     }
+    sortNodes(record.body.nodes);
     return record;
   }
 
@@ -268,6 +314,14 @@ class Reader {
 };
 
 }  // namespace
+
+std::string metadataOf(const NodeRecord& node, const std::string& key) {
+  Entries metadata;
+  for (const Field& field : fieldsOf(node.source)) {
+    if (field.number == NodeField::kMetadata) readEntry(field.message(), metadata);
+  }
+  return metadata[key];
+}
 
 Model readModel(const std::string& path) {
   Model model{.path = path, .files = {{path, MappedFile::open(path)}}};

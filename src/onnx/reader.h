@@ -7,4 +7,7 @@ namespace onnxfit::onnx {
 /// Maps the file and its external data. Tensors stay in place: none is copied unless it is stored as varints.
 Model readModel(const std::string& path);
 
+/// An entry of the node's `metadata_props`, or nothing.
+std::string metadataOf(const NodeRecord& node, const std::string& key);
+
 }  // namespace onnxfit::onnx
