@@ -69,38 +69,81 @@ Pattern appendedBag(Pooling pooling) {
 }
 
 /// The order of the two carried values changes from one export to the next.
-LoopForm appendingForm(Pooling pooling, size_t sequenceOutput) {
-  const Pattern next = plus(capture("turn"), 1);
-  LoopForm form = {
-      {"iteration", "running", "turn", "bags"},
-      {op("Less", {next, capture("count")}), next, op("SequenceInsert", {capture("bags"), appendedBag(pooling)})},
-      {std::nullopt, op("Less", {number(0), capture("count")}), number(0), op("SequenceEmpty", {})},
-      sequenceOutput};
-  if (sequenceOutput == 0) {
-    std::swap(form.bodyInputs[2], form.bodyInputs[3]);
-    std::swap(form.bodyOutputs[1], form.bodyOutputs[2]);
-    std::swap(form.inputs[2], form.inputs[3]);
-  }
+LoopForm withCarriedSwapped(LoopForm form) {
+  std::swap(form.bodyInputs[2], form.bodyInputs[3]);
+  std::swap(form.bodyOutputs[1], form.bodyOutputs[2]);
+  std::swap(form.inputs[2], form.inputs[3]);
+  form.sequenceOutput = 0;
   return form;
 }
 
-std::optional<Captures> matchLoop(const LoopForm& form, const GraphRecord& graph, const NodeRecord& loop) {
-  const GraphRecord& body = *loop.attribute("body")->graph;
+LoopForm appendingForm(const Pattern& bag) {
+  const Pattern next = plus(capture("turn"), 1);
+  return {{"iteration", "running", "turn", "bags"},
+          {op("Less", {next, capture("count")}), next, op("SequenceInsert", {capture("bags"), bag})},
+          {std::nullopt, op("Less", {number(0), capture("count")}), number(0), op("SequenceEmpty", {})},
+          1};
+}
+
+/// With a padding index, the newer exporter pools the rows at the positions that an inner loop has kept.
+Pattern filteredBag(Pooling pooling) {
+  const Pattern isEmpty = op("Equal", {op("Size", {capture("kept")}), number(0)});
+  return op("If", {isEmpty, number(0), pooled(pooling, op("Gather", {capture("rows"), capture("kept")}))});
+}
+
+/// That inner loop. Its list of positions takes the place of the sequence.
+LoopForm filteringForm() {
+  const Pattern start = op("Gather", {capture("offsets"), capture("turn")});
+  const Pattern end = op("Gather", {capture("offsets"), plus(capture("turn"), 1)});
+  const Pattern next = plus(capture("position"), 1);
+  const Pattern id = op("Gather", {capture("ids"), capture("position")});
+  const Pattern row = op("If", {op("Less", {id, number(0)}), op("Add", {id, capture("table size")}), id});
+  const Pattern longer = op("Concat", {capture("list"), op("Reshape", {capture("position"), number(-1)})});
+  const Pattern list = op("If", {op("Not", {op("Equal", {row, capture("padding")})}), longer, capture("list")});
+  return {{"inner iteration", "inner running", "position", "list"},
+          {op("Less", {next, end}), next, list},
+          {std::nullopt, op("Less", {start, end}), start, capture("empty list")},
+          1};
+}
+
+const GraphRecord* bodyOf(const NodeRecord& node) {
+  const AttributeRecord* body = node.attribute("body");
+  return body != nullptr && node.qualifiedType() == "Loop" ? body->graph.get() : nullptr;
+}
+
+/// `loop` is a node of the last of `scopes`.
+std::optional<Captures> matchLoop(const LoopForm& form, const Scopes& scopes, const NodeRecord& loop,
+                                  Captures captures = {}) {
+  const GraphRecord& body = *bodyOf(loop);
   if (body.inputs.size() != form.bodyInputs.size() || body.outputs.size() != form.bodyOutputs.size() ||
       loop.inputs.size() != form.inputs.size() || loop.outputs.size() + 1 != body.outputs.size()) {
     return std::nullopt;
   }
-  Captures captures;
+  Scopes inside = scopes;
+  inside.push_back(&body);
   for (size_t i = 0; i < body.inputs.size(); ++i) captures[form.bodyInputs[i]] = body.inputs[i].name;
   for (size_t i = 0; i < body.outputs.size(); ++i) {
-    if (!matches(form.bodyOutputs[i], body.outputs[i].name, {&graph, &body}, captures)) return std::nullopt;
+    if (!matches(form.bodyOutputs[i], body.outputs[i].name, inside, captures)) return std::nullopt;
   }
   for (size_t i = 0; i < loop.inputs.size(); ++i) {
     const std::optional<Pattern>& input = form.inputs[i];
     if (loop.inputs[i].empty() == input.has_value()) return std::nullopt;
-    if (input && !matches(*input, loop.inputs[i], {&graph}, captures)) return std::nullopt;
+    if (input && !matches(*input, loop.inputs[i], scopes, captures)) return std::nullopt;
   }
   return captures;
+}
+
+/// `form` pools a `filteredBag`, whose positions must come from `inner`.
+std::optional<Captures> matchNestedLoops(const LoopForm& form, const GraphRecord& graph, const NodeRecord& loop,
+                                         const NodeRecord& inner) {
+  if (inner.outputs.size() != 2) return std::nullopt;
+  for (const LoopForm& filter : {filteringForm(), withCarriedSwapped(filteringForm())}) {
+    auto match = matchLoop(form, {&graph}, loop, {{"kept", inner.outputs[filter.sequenceOutput.value_or(0)]}});
+    if (match) match = matchLoop(filter, {&graph, bodyOf(loop)}, inner, *match);
+    const TensorRecord* list = match ? graph.storedTensor(match->at("empty list")) : nullptr;
+    if (list != nullptr && list->value.size() == 0) return match;
+  }
+  return std::nullopt;
 }
 
 bool isOnlyConcatenated(const GraphRecord& graph, const std::string& sequence) {
@@ -115,17 +158,23 @@ bool isOnlyConcatenated(const GraphRecord& graph, const std::string& sequence) {
 }  // namespace
 
 std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& loop) {
-  const AttributeRecord* body = loop.attribute("body");
-  if (loop.qualifiedType() != "Loop" || body == nullptr || !body->graph) return std::nullopt;
+  const GraphRecord* body = bodyOf(loop);
+  if (body == nullptr) return std::nullopt;
+  const auto inner = std::ranges::find_if(body->nodes, bodyOf);
+  const bool isPadded = inner != body->nodes.end();
   for (const Pooling pooling : {Pooling::Sum, Pooling::Mean, Pooling::Max}) {
-    for (const LoopForm& form : {scanningForm(pooling, false), scanningForm(pooling, true), appendingForm(pooling, 0),
-                                 appendingForm(pooling, 1)}) {
-      std::optional<Captures> match = matchLoop(form, graph, loop);
+    const LoopForm appending = appendingForm(isPadded ? filteredBag(pooling) : appendedBag(pooling));
+    for (const LoopForm& form :
+         {scanningForm(pooling, false), scanningForm(pooling, true), appending, withCarriedSwapped(appending)}) {
+      std::optional<Captures> match =
+          isPadded ? matchNestedLoops(form, graph, loop, *inner) : matchLoop(form, {&graph}, loop);
       if (!match) continue;
       Captures& names = *match;
       if (form.sequenceOutput && !isOnlyConcatenated(graph, loop.outputs[*form.sequenceOutput])) return std::nullopt;
-      return BagLoop{pooling,          names["count"],   names["offsets"],   names["rows"],
-                     names["indices"], names["weights"], form.sequenceOutput};
+      BagLoop bags{pooling,          names["count"],   names["offsets"],   names["rows"],
+                   names["indices"], names["weights"], form.sequenceOutput};
+      if (isPadded) bags.padding = {names["ids"], names["table size"], names["padding"]};
+      return bags;
     }
   }
   return std::nullopt;

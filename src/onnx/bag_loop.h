@@ -18,6 +18,14 @@ struct BagLoop {
   std::string weights;  ///< If not empty, a factor for each row.
   /// Which of two outputs holds the bags, if they are a sequence. It is only ever concatenated.
   std::optional<size_t> sequenceOutput;
+
+  /// Rows whose entry of `ids` is `index` do not count. A negative id counts back from `tableSize`.
+  struct Padding {
+    std::string ids;
+    std::string tableSize;
+    std::string index;
+  };
+  std::optional<Padding> padding;
 };
 
 std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& loop);

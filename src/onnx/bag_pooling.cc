@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "onnx/expect.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -29,12 +30,19 @@ Value bagOfEachRow(Value gaps, int64_t rows) {
   return cumSum(cast(bagsStarting, DType::I64), 0) - 1.0;
 }
 
-Value pool(Pooling pooling, Value rows, Value offsets) {
+/// `isPadding`, if given, marks rows that belong to no bag.
+Value pool(Pooling pooling, Value rows, Value offsets, Value isPadding) {
   const int64_t count = offsets.size() - 1;
   const Value gaps = gapsBetween(offsets, rows.dim(0));
-  const Value bags = bagOfEachRow(gaps, rows.dim(0));
+  Value bags = bagOfEachRow(gaps, rows.dim(0));
+  Value sizes = sliceAxis(gaps, 0, 1, count);
+  if (isPadding) {
+    bags = select(withShape(isPadding, bags.shape(), "the list of ids"), -1.0, bags);
+    const Value ones = full(rows.graph(), {DType::F32, bags.shape()}, 1);
+    sizes = scatterAdd(full(rows.graph(), {DType::F32, {count}}, 0), bags, ones, 0);
+  }
   const Value zeros = full(rows.graph(), {rows.dtype(), replaced(rows.shape(), 0, count)}, 0);
-  const Value sizes = reshape(sliceAxis(gaps, 0, 1, count), replaced(Shape(rows.rank(), 1), 0, count));
+  sizes = reshape(sizes, replaced(Shape(rows.rank(), 1), 0, count));
   if (pooling == Pooling::Max) {
     const Value lowest = fullLike(zeros, -std::numeric_limits<double>::infinity());
     return select(equal(sizes, 0.0), zeros, scatter(lowest, bags, rows, 0, "max"));
@@ -53,7 +61,13 @@ Items lowerBagLoop(const BagLoop& loop, int64_t count, const std::function<Value
   Value rows = tensorNamed(loop.rows);
   if (!loop.indices.empty()) rows = gather(rows, wrapIndices(tensorNamed(loop.indices), rows.dim(0)), 0);
   if (!loop.weights.empty()) rows = rows * unsqueeze(tensorNamed(loop.weights), 1);
-  const Value bags = pool(loop.pooling, rows, sliceAxis(offsets, 0, 0, count + 1));
+  Value isPadding;
+  if (loop.padding) {
+    const Value ids = tensorNamed(loop.padding->ids);
+    const Value wrapped = select(less(ids, 0.0), ids + tensorNamed(loop.padding->tableSize), ids);
+    isPadding = equal(wrapped, tensorNamed(loop.padding->index));
+  }
+  const Value bags = pool(loop.pooling, rows, sliceAxis(offsets, 0, 0, count + 1), isPadding);
   if (!loop.sequenceOutput) return {{bags}};
   Items results(2, {full(bags.graph(), {DType::I64, {}}, static_cast<double>(count))});
   results[*loop.sequenceOutput] = {.sequence = Values{bags}};

@@ -13,15 +13,17 @@ bool isList(const onnx::ValueRecord& input) {
 }
 
 std::optional<RaggedGroup> groupOf(const onnx::Model& model, const onnx::BagLoop& loop) {
-  // Unless the input lists the end of the last bag, the graph appends it.
+  // Unless the input lists the end of the last bag, the graph appends it. Some graphs overwrite a listed one.
   const onnx::NodeRecord* producer = model.graph.producerOf(loop.offsets);
   const bool isAppended = producer != nullptr && producer->type == "Concat" && producer->inputs.size() == 2;
-  std::string offsets = isAppended ? producer->inputs[0] : loop.offsets;
+  const bool isOverwritten = producer != nullptr && producer->type == "ScatterElements" && !producer->inputs.empty();
+  std::string offsets = isAppended || isOverwritten ? producer->inputs[0] : loop.offsets;
   producer = model.graph.producerOf(offsets);
   if (producer != nullptr && producer->type == "Cast" && !producer->inputs.empty()) offsets = producer->inputs[0];
 
   const std::vector<onnx::ValueRecord> bounds = neededInputs(model, {offsets});
-  const std::vector<onnx::ValueRecord> values = neededInputs(model, {loop.rows, loop.indices, loop.weights});
+  const std::vector<onnx::ValueRecord> values =
+      neededInputs(model, {loop.rows, loop.indices, loop.weights, loop.padding ? loop.padding->ids : ""});
   if (bounds.size() != 1 || bounds[0].name != offsets || !isList(bounds[0]) || values.empty()) return std::nullopt;
   RaggedGroup group{.offsets = offsets, .hasLastOffset = !isAppended};
   for (const onnx::ValueRecord& input : values) {

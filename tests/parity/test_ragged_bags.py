@@ -13,10 +13,10 @@ EXAMPLES, ROWS, BATCH = 40, 13, 6
 
 
 class Bags(nn.Module):
-    def __init__(self):
+    def __init__(self, padding):
         super().__init__()
-        self.weighted = nn.EmbeddingBag(ROWS, 4, mode="sum", include_last_offset=True)
-        self.mean, self.max = nn.EmbeddingBag(ROWS, 4, mode="mean"), nn.EmbeddingBag(ROWS, 4, mode="max")
+        self.weighted = nn.EmbeddingBag(ROWS, 4, mode="sum", include_last_offset=True, padding_idx=padding)
+        self.mean, self.max = (nn.EmbeddingBag(ROWS, 4, mode=mode, padding_idx=padding) for mode in ("mean", "max"))
 
     def forward(self, items, item_offsets, item_weights, tags, tag_offsets):
         pooled_tags = self.mean(tags, tag_offsets) + self.max(tags, tag_offsets)
@@ -48,24 +48,26 @@ def inputs_of(arrays):
     return {name: torch.from_numpy(arrays[name]) for name in names}
 
 
-def bags():
+def bags(path):
     torch.manual_seed(0)
-    return Bags().eval()
+    return Bags(2 if path.stem == "padded" else None).eval()
 
 
 def loss_in_torch(model, arrays):
     return nn.functional.mse_loss(model(**inputs_of(arrays)), torch.from_numpy(arrays["labels"]))
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["torchscript", "dynamo"])
+@pytest.fixture(scope="module", params=["torchscript", "dynamo", "padded"])
 def path(request, tmp_path_factory):
-    path, inputs = tmp_path_factory.mktemp("export") / "bags.onnx", inputs_of(flattened(examples()[:3]))
+    """Only the newer exporter can write a padding index."""
+    path, inputs = tmp_path_factory.mktemp("export") / f"{request.param}.onnx", inputs_of(flattened(examples()[:3]))
+    dynamo = request.param != "torchscript"
     options = {"dynamic_axes": {name: {0: name + "_length"} for name in inputs}}
-    if request.param:
+    if dynamo:
         options = {"dynamic_shapes": [{0: torch.export.Dim.DYNAMIC}] * len(inputs)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(bags(), (*inputs.values(),), path, input_names=[*inputs], dynamo=request.param, **options)
+        torch.onnx.export(bags(path), (*inputs.values(),), path, input_names=[*inputs], dynamo=dynamo, **options)
     return path
 
 
@@ -73,17 +75,17 @@ def path(request, tmp_path_factory):
 def test_run(onnxfit, path, options):
     arrays = flattened(examples())
     (output,) = onnxfit.run(path, arrays, **options).values()
-    np.testing.assert_allclose(output, bags()(**inputs_of(arrays)).detach(), atol=1e-5)
+    np.testing.assert_allclose(output, bags(path)(**inputs_of(arrays)).detach(), atol=1e-5)
 
 
 def test_shuffling_keeps_each_bag_with_its_label(onnxfit, path):
     arrays = flattened(examples())
     onnxfit.train(path, arrays, loss="mse", batch_size=EXAMPLES)
-    assert onnxfit.losses[0] == pytest.approx(loss_in_torch(bags(), arrays).item(), rel=1e-5)
+    assert onnxfit.losses[0] == pytest.approx(loss_in_torch(bags(path), arrays).item(), rel=1e-5)
 
 
 def test_an_epoch_matches_pytorch_with_a_compile_for_each_batch_size(onnxfit, path, tmp_path, monkeypatch):
-    model, losses = bags(), []
+    model, losses = bags(path), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for first in range(0, EXAMPLES, BATCH):
         optimizer.zero_grad()
@@ -104,12 +106,13 @@ def test_an_epoch_matches_pytorch_with_a_compile_for_each_batch_size(onnxfit, pa
 
 def test_the_carried_values_may_come_in_either_order(onnxfit, path):
     model, arrays = onnx.load(path), flattened(examples())
-    for loop in [node for node in model.graph.node if node.op_type == "Loop" and len(node.output) == 2]:
+    loops = [node for node in model.graph.node if node.op_type == "Loop" and len(node.output) == 2]
+    for loop in loops + [node for outer in loops for node in outer.attribute[0].g.node if node.op_type == "Loop"]:
         body = loop.attribute[0].g
         for items in (loop.input, loop.output, body.input, body.output):
             items.append(items.pop(-2))
     loss = onnxfit.eval(model, arrays, loss="mse", batch_size=BATCH)["loss"]
-    assert loss == pytest.approx(loss_in_torch(bags(), arrays).item(), rel=1e-5)
+    assert loss == pytest.approx(loss_in_torch(bags(path), arrays).item(), rel=1e-5)
 
 
 def test_offsets_must_rise(onnxfit, path):
