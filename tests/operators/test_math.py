@@ -1,10 +1,10 @@
 """What the node suite leaves out of the mathematical operators: old opsets, options, extremes and bad input."""
 
 import numpy as np
-import onnx
 import pytest
 from checks import assert_gradients, assert_like_onnxruntime, assert_outputs
 from harness import Refused, declare, make_model, node
+from single import single
 
 RNG = np.random.default_rng(0)
 
@@ -17,17 +17,8 @@ def integers(dtype, *shape):
     return RNG.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
-def single(op, *arrays, opset=21, **attributes):
-    """A model of one node with the output "y", and its inputs. None leaves an input out."""
-    names = ["" if array is None else f"x{i}" for i, array in enumerate(arrays)]
-    inputs = {name: np.asarray(array) for name, array in zip(names, arrays, strict=True) if name}
-    declared = [declare(name, array.shape, array.dtype) for name, array in inputs.items()]
-    output = onnx.ValueInfoProto(name="y")
-    return make_model([node(op, names, ["y"], **attributes)], declared, [output], opset=opset), inputs
-
-
 def case(op, *arguments, **options):
-    return pytest.param(*single(op, *arguments, **options), id=op)
+    return pytest.param(*single(op, arguments, **options), id=op)
 
 
 def slope(onnxfit, op, x, **attributes):
@@ -89,7 +80,7 @@ def test_matches_onnxruntime(onnxfit, model, inputs):
     ],
 )
 def test_einsum_matches_numpy(onnxfit, equation, shapes):
-    model, inputs = single("Einsum", *(floats(*shape) for shape in shapes), equation=equation)
+    model, inputs = single("Einsum", [floats(*shape) for shape in shapes], equation=equation)
     expected = {"y": np.asarray(np.einsum(equation, *inputs.values()))}
     assert_outputs(onnxfit.run(model, inputs), expected, atol=1e-5)
     assert_gradients(onnxfit, model, inputs, expected)
@@ -102,7 +93,7 @@ def test_trigonometry_is_accurate_everywhere(onnxfit, op, dtype, rtol):
     x = np.array(sizes + [-size for size in sizes], dtype)
     with np.errstate(all="ignore"):
         expected = getattr(np, op.lower().replace("a", "arc", op.startswith("A")))(x.astype(np.float64)).astype(dtype)
-    np.testing.assert_allclose(onnxfit.run(*single(op, x))["y"], expected, rtol=rtol)
+    np.testing.assert_allclose(onnxfit.run(*single(op, [x]))["y"], expected, rtol=rtol)
 
 
 @pytest.mark.parametrize(
@@ -132,19 +123,19 @@ def test_slope_at_kinks_and_extremes(onnxfit, op, x, expected):
 
 def test_shift_by_the_whole_width_gives_zero(onnxfit):
     x, distance = np.uint64([2**64 - 1] * 3), np.uint64([63, 64, 2**63])
-    assert onnxfit.run(*single("BitShift", x, distance, direction="LEFT"))["y"].tolist() == [2**63, 0, 0]
-    assert onnxfit.run(*single("BitShift", x, distance, direction="RIGHT"))["y"].tolist() == [1, 0, 0]
+    assert onnxfit.run(*single("BitShift", [x, distance], direction="LEFT"))["y"].tolist() == [2**63, 0, 0]
+    assert onnxfit.run(*single("BitShift", [x, distance], direction="RIGHT"))["y"].tolist() == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
     ("drawn", "mean", "deviation"),
     [
-        (single("RandomUniformLike", floats(20000), low=2.0, high=5.0), 3.5, 0.75**0.5),
-        (single("RandomNormalLike", floats(20000), mean=1.0, scale=2.0), 1, 2),
-        (single("RandomUniform", shape=[100, 200]), 0.5, 12**-0.5),
-        (single("RandomNormal", shape=[100, 200]), 0, 1),
-        (single("Bernoulli", np.full(20000, 0.2, np.float32)), 0.2, 0.4),
-        (single("Multinomial", np.float32([[-np.inf, np.log(4), 0]]), sample_size=20000), 1.2, 0.4),
+        (single("RandomUniformLike", [floats(20000)], low=2.0, high=5.0), 3.5, 0.75**0.5),
+        (single("RandomNormalLike", [floats(20000)], mean=1.0, scale=2.0), 1, 2),
+        (single("RandomUniform", [], shape=[100, 200]), 0.5, 12**-0.5),
+        (single("RandomNormal", [], shape=[100, 200]), 0, 1),
+        (single("Bernoulli", [np.full(20000, 0.2, np.float32)]), 0.2, 0.4),
+        (single("Multinomial", [np.float32([[-np.inf, np.log(4), 0]])], sample_size=20000), 1.2, 0.4),
     ],
 )
 def test_distribution(onnxfit, drawn, mean, deviation):
@@ -155,20 +146,20 @@ def test_distribution(onnxfit, drawn, mean, deviation):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (single("Einsum", floats(2, 3), equation="ijk"), "does not fit"),
-        (single("Einsum", floats(2, 3), equation="ii"), "differs in size"),
-        (single("Einsum", floats(2, 3), equation="ij->k"), "no operand has"),
-        (single("Einsum", floats(2), equation="i,j"), "names 2 operands"),
-        (single("Einsum", floats(2), equation="..i"), "not all letters"),
-        (single("Det", floats(2, 3)), "square matrices"),
-        (single("GroupNormalization", floats(1, 4), floats(4), floats(4), num_groups=0), "equal groups"),
-        (single("SoftmaxCrossEntropyLoss", floats(2, 3), [0, 3]), "label 3 is outside"),
-        (single("NegativeLogLikelihoodLoss", floats(2, 3), [0, -1], ignore_index=1), "label -1 is outside"),
-        (single("DFT", floats(2, 4, 3)), "if complex"),
-        (single("STFT", floats(1, 8, 1), 0, None, 4), "frame_step"),
-        (single("HannWindow", -1), "not a possible shape"),
-        (single("MelWeightMatrix", 8, 16, 100, np.float32(0), np.float32(4000)), "half the sample rate"),
-        (single("QuantizeLinear", floats(2, 6), floats(2, 2), block_size=2), r"one number or \[2,3\]"),
+        (single("Einsum", [floats(2, 3)], equation="ijk"), "does not fit"),
+        (single("Einsum", [floats(2, 3)], equation="ii"), "differs in size"),
+        (single("Einsum", [floats(2, 3)], equation="ij->k"), "no operand has"),
+        (single("Einsum", [floats(2)], equation="i,j"), "names 2 operands"),
+        (single("Einsum", [floats(2)], equation="..i"), "not all letters"),
+        (single("Det", [floats(2, 3)]), "square matrices"),
+        (single("GroupNormalization", [floats(1, 4), floats(4), floats(4)], num_groups=0), "equal groups"),
+        (single("SoftmaxCrossEntropyLoss", [floats(2, 3), [0, 3]]), "label 3 is outside"),
+        (single("NegativeLogLikelihoodLoss", [floats(2, 3), [0, -1]], ignore_index=1), "label -1 is outside"),
+        (single("DFT", [floats(2, 4, 3)]), "if complex"),
+        (single("STFT", [floats(1, 8, 1), 0, None, 4]), "frame_step"),
+        (single("HannWindow", [-1]), "not a possible shape"),
+        (single("MelWeightMatrix", [8, 16, 100, np.float32(0), np.float32(4000)]), "half the sample rate"),
+        (single("QuantizeLinear", [floats(2, 6), floats(2, 2)], block_size=2), r"one number or \[2,3\]"),
     ],
 )
 def test_bad_node_is_refused(onnxfit, bad, message):

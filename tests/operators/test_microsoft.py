@@ -9,6 +9,7 @@ from harness import Refused
 from single import ints, single
 
 X, ROW = (2, 3, 8), (8,)
+IMAGE = (2, 4, 3, 5)
 IDS = ints([[1, 4, 2], [0, 3, 3]])
 FLAGS = ints([[1, 1, 1], [1, 1, 0]])
 POSITIONS = ints([[1, 2, 3], [0, 3, 5]], np.int64)
@@ -39,6 +40,9 @@ CASES = [
     ("FusedMatMul", [X, ROW], "y", {}),
     ("FusedGemm", [(4, 3), (4, 8), ROW], "y", {"transA": 1, "beta": 2.0, "activation": "Relu"}),
     ("FusedGemm", [(3, 4), (4, 8)], "y", {"activation": "LeakyRelu", "activation_alpha": 0.3}),
+    ("FusedConv", [IMAGE, (4, 4, 3, 3), (4,), IMAGE], "y", {"activation": "Relu", "pads": [1, 1, 1, 1]}),
+    ("FusedConv", [IMAGE, (2, 4, 1, 1)], "y", {"activation": "Clip", "activation_params": [-0.5, 0.75]}),
+    ("FusedConv", [IMAGE, (2, 4, 1, 1)], "y", {"activation": "HardSigmoid", "activation_params": [0.4, 0.3]}),
     ("SkipLayerNormalization", [X, X, ROW, ROW, ROW], "y--s", {"epsilon": 0.1}),
     ("SkipLayerNormalization", [X, (3, 8), ROW], "y", {}),
     ("SkipSimplifiedLayerNormalization", [X, X, ROW, ROW], "y--s", {"epsilon": 0.1}),
@@ -83,6 +87,17 @@ def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
+def group_norm(x, scale, bias):
+    """Two groups, with channels last."""
+    groups = x.reshape(len(x), -1, 2, x.shape[-1] // 2)
+    normal = (groups - groups.mean((1, 3), keepdims=True)) / np.sqrt(groups.var((1, 3), keepdims=True) + 1e-5)
+    return normal.reshape(x.shape) * scale + bias
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
 def packed_attention(qkv):
     q, k, v = qkv.transpose(3, 0, 2, 1, 4)
     return (softmax(q @ k.swapaxes(2, 3) / 2) @ v).swapaxes(1, 2).reshape(X)
@@ -96,6 +111,25 @@ def packed_attention(qkv):
         ("BiasSoftmax", [X, (2, 1, 8)], {"axis": 2, "is_inner_broadcast": 1}, lambda x, b: softmax(x + b)),
         ("BiasSoftmax", [X, (1, 3, 8)], {"axis": 2, "is_inner_broadcast": 0}, lambda x, b: softmax(x + b)),
         ("GemmFastGelu", [X, (8, 8), ROW], {}, lambda x, w, b: fast_gelu(x @ w + b)),
+        (
+            "NhwcConv",
+            [(2, 3, 3, 4), (5, 1, 2, 4), (5,)],
+            {},
+            lambda x, w, b: x[:, :, :-1] @ w[:, 0, 0].T + x[:, :, 1:] @ w[:, 0, 1].T + b,
+        ),
+        ("GroupNorm", [(2, 3, 2, 8), ROW, ROW], {"groups": 2, "activation": 1}, lambda *a: silu(group_norm(*a))),
+        (
+            "GroupNorm",
+            [IMAGE, (4,), (4,)],
+            {"groups": 2, "activation": 0, "channels_last": 0},
+            lambda x, s, b: np.moveaxis(group_norm(np.moveaxis(x, 1, 3), s, b), 3, 1),
+        ),
+        (
+            "SkipGroupNorm",
+            [(2, 3, 2, 8), ROW, ROW, (2, 8), ROW],
+            {"groups": 2, "activation": 0},
+            lambda x, s, b, skip, shift: group_norm(x + skip[:, None, None] + shift, s, b),
+        ),
         ("MultiHeadAttention", [(2, 3, 2, 3, 4)], HEADS, packed_attention),
     ],
 )

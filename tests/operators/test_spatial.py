@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import Refused
-from single_node import assert_devices_agree, assert_node, floats, single_node
+from single import assert_devices_agree, assert_node, floats, single
 
 IMAGE = floats(2, 8, 4, 5)
 REGIONS = np.float32([[1, 0.3, 0.2, 3.7, 2.9], [0, -2.2, 1.1, 7.4, 5.3]])
@@ -23,9 +23,7 @@ def scales(height, width):
     ],
 )
 def test_conv_transpose(onnxfit, attributes):
-    case = single_node(
-        "ConvTranspose", [IMAGE, floats(8, 2, 3, 3), floats(2 * attributes.get("group", 1))], **attributes
-    )
+    case = single("ConvTranspose", [IMAGE, floats(8, 2, 3, 3), floats(2 * attributes.get("group", 1))], **attributes)
     assert_node(onnxfit, case)
     assert_devices_agree(onnxfit, case)
 
@@ -33,14 +31,14 @@ def test_conv_transpose(onnxfit, attributes):
 @pytest.mark.parametrize(
     "case",
     [
-        single_node("Upsample", [IMAGE], opset=7, scales=[1.0, 1.0, 2.0, 3.0]),
-        single_node("Upsample", [IMAGE, scales(2, 1.5)], opset=9, mode="linear"),
-        single_node("Resize", [IMAGE, scales(0.6, 1.7)], opset=10),
-        single_node("Resize", [IMAGE, np.float32([]), scales(2, 2)], opset=11, mode="linear"),
-        single_node("Resize", [IMAGE, None, None, [2, 8, 7, 3]], mode="cubic"),
-        single_node("Pad", [IMAGE], opset=10, pads=[0, 0, 1, -1, 0, 0, -2, 2], value=1.5),
-        single_node("Pad", [IMAGE, [0, 0, 1, 1, 0, 0, 0, -2]]),
-        *(single_node("Pad", [IMAGE, [2, -1, 1, 2], None, [2, -1]], mode=mode) for mode in ("edge", "reflect", "wrap")),
+        single("Upsample", [IMAGE], opset=7, scales=[1.0, 1.0, 2.0, 3.0]),
+        single("Upsample", [IMAGE, scales(2, 1.5)], opset=9, mode="linear"),
+        single("Resize", [IMAGE, scales(0.6, 1.7)], opset=10),
+        single("Resize", [IMAGE, np.float32([]), scales(2, 2)], opset=11, mode="linear"),
+        single("Resize", [IMAGE, None, None, [2, 8, 7, 3]], mode="cubic"),
+        single("Pad", [IMAGE], opset=10, pads=[0, 0, 1, -1, 0, 0, -2, 2], value=1.5),
+        single("Pad", [IMAGE, [0, 0, 1, 1, 0, 0, 0, -2]]),
+        *(single("Pad", [IMAGE, [2, -1, 1, 2], None, [2, -1]], mode=mode) for mode in ("edge", "reflect", "wrap")),
     ],
 )
 def test_resize_and_pad(onnxfit, case):
@@ -51,11 +49,11 @@ def test_resize_and_pad(onnxfit, case):
 @pytest.mark.parametrize(
     "case",
     [
-        single_node("GridSample", [IMAGE, floats(2, 3, 2, 2)], mode="bicubic", padding_mode="border"),
-        single_node("GridSample", [IMAGE, floats(2, 3, 2, 2)], padding_mode="reflection", align_corners=1),
-        single_node("GlobalLpPool", [IMAGE], p=3),
-        single_node("MaxRoiPool", [IMAGE, REGIONS], pooled_shape=[2, 3]),
-        single_node("RoiAlign", [IMAGE, REGIONS[:, 1:], [1, 0]], opset=10, output_height=2, output_width=3),
+        single("GridSample", [IMAGE, floats(2, 3, 2, 2)], mode="cubic", padding_mode="border"),
+        single("GridSample", [IMAGE, floats(2, 3, 2, 2)], padding_mode="reflection", align_corners=1),
+        single("GlobalLpPool", [IMAGE], p=3),
+        single("MaxRoiPool", [IMAGE, REGIONS], pooled_shape=[2, 3]),
+        single("RoiAlign", [IMAGE, REGIONS[:, 1:], [1, 0]], opset=10, output_height=2, output_width=3),
     ],
 )
 def test_like_onnxruntime(onnxfit, case):
@@ -65,9 +63,9 @@ def test_like_onnxruntime(onnxfit, case):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        (single_node("Resize", [IMAGE, None, scales(0, 1)]), "cannot resize axis 2"),
-        (single_node("Pad", [IMAGE, [-5, 0], None, [2]]), "leave nothing of axis 2"),
-        (single_node("DepthToSpace", [IMAGE], blocksize=3), "do not divide"),
+        (single("Resize", [IMAGE, None, scales(0, 1)]), "cannot resize axis 2"),
+        (single("Pad", [IMAGE, [-5, 0], None, [2]]), "leave nothing of axis 2"),
+        (single("DepthToSpace", [IMAGE], blocksize=3), "do not divide"),
     ],
 )
 def test_refused(onnxfit, case, message):

@@ -19,14 +19,6 @@ Value parametricRelu(const OnnxNode& node) {
   return select(less(0.0, x), x, broadcast(node.input(1), x.shape()) * x);
 }
 
-/// x where it is positive, and alpha (e^(x / width) - 1) elsewhere.
-Value exponentialUnit(Value x, double alpha, double width) {
-  const Value positive = less(0.0, x);
-  const Value exponent = select(positive, 0.0, x) / width;
-  // This form of e^t - 1 does not cancel near zero.
-  return select(positive, x, alpha * tanh(0.5 * exponent) * (exp(exponent) + 1.0));
-}
-
 Value elu(const OnnxNode& node) { return exponentialUnit(node.input(0), node.real("alpha", 1), 1); }
 
 Value celu(const OnnxNode& node) {

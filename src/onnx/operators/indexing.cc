@@ -1,4 +1,5 @@
 // Operators that read or write elements by index. They become a gather or a scatter along one axis.
+#include "onnx/expect.h"
 #include "onnx/operators/families.h"
 
 namespace onnxfit::onnx {
@@ -36,12 +37,6 @@ Value tupleRows(Value data, Value indices, int64_t batchRank) {
 
 Value takeAlong(Value data, Value indices, int64_t axis) {
   return gather(reshape(data, {data.size()}), elementPositions(data, indices, axis), 0);
-}
-
-/// int64 numbers that must lie in [0, highest] when the graph runs.
-Value checkedUpTo(Value numbers, int64_t highest) {
-  return apply(Op::CheckIndex, {cast(numbers, DType::I64)},
-               {{"low", int64_t{0}}, {"high", highest + 1}, {"noun", "index"}});
 }
 
 Value gatherOperator(const OnnxNode& node) {
@@ -115,7 +110,7 @@ Value tensorScatter(const OnnxNode& node) {
   if (mode == "circular")
     position = wrapIndices(elementwise(Op::Rem, position, static_cast<double>(capacity)), capacity);
   const Value line = reshape(iota(node.graph(), {shape[0] * shape[1]}, 0), {shape[0], shape[1], 1});
-  const Value rows = line * static_cast<double>(capacity) + checkedUpTo(position, capacity - 1);
+  const Value rows = line * static_cast<double>(capacity) + indicesBelow(position, capacity);
   return reshape(scatter(flatten(cache, axis + 1), reshape(rows, {rows.size()}), flatten(update, axis + 1), 0, "last"),
                  cache.shape());
 }
@@ -127,7 +122,7 @@ Value reverseSequence(const OnnxNode& node) {
   if ((timeAxis != 0 && timeAxis != 1) || batchAxis != 1 - timeAxis)
     reject("time_axis and batch_axis must be 0 and 1, in either order");
   const Shape shape = {x.dim(0), x.dim(1)};
-  const Value length = reshape(checkedUpTo(node.input(1), shape[timeAxis]), replaced(shape, timeAxis, 1));
+  const Value length = reshape(indicesBelow(node.input(1), shape[timeAxis] + 1), replaced(shape, timeAxis, 1));
   const Value time = iota(node.graph(), shape, timeAxis);
   const Value source = select(less(time, length), length - 1.0 - time, time);
   return reshape(gather(flatten(x, 2), elementPositions(source, source, timeAxis), 0), x.shape());

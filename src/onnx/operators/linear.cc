@@ -1,3 +1,4 @@
+#include "onnx/expect.h"
 #include "onnx/operators/families.h"
 
 namespace onnxfit::onnx {
@@ -14,13 +15,15 @@ Value matMul(const OnnxNode& node) {
 
 Value gemm(const OnnxNode& node) {
   const auto operand = [&](size_t position, const char* transposed) {
-    return node.flag(transposed) ? transposeMatrix(node.input(position)) : node.input(position);
+    const Value x = withRank(node.input(position), 2, position == 0 ? "A" : "B");
+    return node.flag(transposed) ? transposeMatrix(x) : x;
   };
   const auto scaled = [&](Value x, const char* factor) {
     return node.real(factor, 1) == 1 ? x : node.real(factor, 1) * x;
   };
   const Value product = scaled(matmul(operand(0, "transA"), operand(1, "transB")), "alpha");
-  return node.hasInput(2) && node.real("beta", 1) != 0 ? product + scaled(node.input(2), "beta") : product;
+  if (!node.hasInput(2) || node.real("beta", 1) == 0) return product;
+  return product + stretchedTo(scaled(node.input(2), "beta"), product.shape(), "C");
 }
 
 /// Exchanges the first slice along `axis` with the one that `index` names, in each matrix.

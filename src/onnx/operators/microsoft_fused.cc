@@ -16,10 +16,6 @@ Value withBias(const OnnxNode& node, size_t position, Value x) {
   return node.hasInput(position) ? x + perFeature(node, position, x) : x;
 }
 
-Value scaled(const OnnxNode& node, std::string_view factor, Value x) {
-  return node.real(factor, 1) == 1 ? x : node.real(factor, 1) * x;
-}
-
 Value plainGelu(const OnnxNode& node) { return gelu(node.input(0), false); }
 Value biasGelu(const OnnxNode& node) { return gelu(node.input(0) + perFeature(node, 1, node.input(0)), false); }
 Value fastGelu(const OnnxNode& node) { return gelu(withBias(node, 1, node.input(0)), true); }
@@ -52,26 +48,35 @@ Value biasSoftmax(const OnnxNode& node) {
                  x.shape());
 }
 
+Value activated(const OnnxNode& node, Value x) {
+  return node.has("activation") ? ActivationReader(node).next(node.text("activation", ""))(x) : x;
+}
+
 Value fusedMatMul(const OnnxNode& node) {
   const auto operand = [&](size_t position, const std::string& letter) {
     Value x = node.input(position);
-    if (x.rank() == 1) return unsqueeze(x, static_cast<int64_t>(position));
+    if (x.rank() == 1) return x;
     if (node.flag("transBatch" + letter)) x = moveAxis(x, 0, x.rank() - 2);
     return node.flag("trans" + letter) ? transposeMatrix(x) : x;
   };
-  Value product = scaled(node, "alpha", matmul(operand(0, "A"), operand(1, "B")));
-  if (node.input(0).rank() == 1) product = squeeze(product, product.rank() - 2);
-  return node.input(1).rank() == 1 ? squeeze(product, product.rank() - 1) : product;
+  const Value product = node.lowerAs("MatMul", {operand(0, "A"), operand(1, "B")});
+  return node.real("alpha", 1) == 1 ? product : node.real("alpha", 1) * product;
 }
 
 Value fusedGemm(const OnnxNode& node) {
-  const auto operand = [&](size_t position, const std::string& letter) {
-    const Value x = withRank(node.input(position), 2, letter);
-    return node.flag("trans" + letter) ? transposeMatrix(x) : x;
-  };
-  Value y = scaled(node, "alpha", matmul(operand(0, "A"), operand(1, "B")));
-  if (node.hasInput(2)) y = y + stretchedTo(scaled(node, "beta", node.input(2)), y.shape(), "C");
-  return node.has("activation") ? ActivationReader(node).next(node.text("activation", ""))(y) : y;
+  return activated(node, node.lowerAs("Gemm", {node.input(0), node.input(1), node.item(2).tensor}));
+}
+
+Value fusedConv(const OnnxNode& node) {
+  const Value y = node.lowerAs("Conv", {node.input(0), node.input(1), node.item(2).tensor});
+  return activated(node, node.hasInput(3) ? y + withShape(node.input(3), y.shape(), "Z") : y);
+}
+
+Value channelsLastConv(const OnnxNode& node) {
+  const auto channelsFirst = [](Value x) { return moveAxis(x, wrapAxis(-1, x.rank()), wrapAxis(1, x.rank())); };
+  const Value y =
+      node.lowerAs("Conv", {channelsFirst(node.input(0)), channelsFirst(node.input(1)), node.item(2).tensor});
+  return moveAxis(y, 1, y.rank() - 1);
 }
 
 double epsilonOf(const OnnxNode& node) { return node.real("epsilon", 1e-12F); }
@@ -125,10 +130,12 @@ Operators microsoftFusedOperators() {
       {"com.microsoft.BiasSplitGelu", biasSplitGelu, "dw"},
       {"com.microsoft.EmbedLayerNormalization", embedLayerNormalization, "--wwwww-"},
       {"com.microsoft.FastGelu", fastGelu, "dw"},
+      {"com.microsoft.FusedConv", fusedConv, "dwwd"},
       {"com.microsoft.FusedGemm", fusedGemm, "w"},
       {"com.microsoft.FusedMatMul", fusedMatMul, "w"},
       {"com.microsoft.Gelu", plainGelu},
       {"com.microsoft.GemmFastGelu", gemmFastGelu, "w"},
+      {"com.microsoft.NhwcConv", channelsLastConv, "dw"},
       {"com.microsoft.QuickGelu", quickGelu},
       {"com.microsoft.SkipLayerNormalization", skipLayerNormalization, "ddw"},
       {"com.microsoft.SkipSimplifiedLayerNormalization", skipSimplifiedLayerNormalization, "ddw"},

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/composites.h"
+#include "onnx/expect.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
 
@@ -69,8 +70,7 @@ Values rmsNormalization(const OnnxNode& node) {
 }
 
 /// Normalises each group of channels of each example. Scale and bias have `factors` numbers each.
-Value normalizeGroups(const OnnxNode& node, int64_t groups, int64_t factors) {
-  const Value x = node.input(0);
+Value normalizeGroups(const OnnxNode& node, Value x, int64_t groups, int64_t factors) {
   if (groups < 1 || x.dim(1) % groups != 0) reject("{} channels do not make {} equal groups", x.dim(1), groups);
   const auto split = [&](Value whole, int64_t parts) {
     return reshape(whole, {x.dim(0), parts, elementCount(x.shape(), 1, x.rank()) / std::max<int64_t>(parts, 1)});
@@ -86,13 +86,28 @@ Value normalizeGroups(const OnnxNode& node, int64_t groups, int64_t factors) {
 }
 
 Value instanceNormalization(const OnnxNode& node) {
-  return normalizeGroups(node, node.input(0).dim(1), node.input(0).dim(1));
+  return normalizeGroups(node, node.input(0), node.input(0).dim(1), node.input(0).dim(1));
 }
 
 // Until opset 21, a whole group shared one scale and one bias.
 Value groupNormalization(const OnnxNode& node) {
   const int64_t groups = node.integer("num_groups");
-  return normalizeGroups(node, groups, node.opset() < 21 ? groups : node.input(0).dim(1));
+  return normalizeGroups(node, node.input(0), groups, node.opset() < 21 ? groups : node.input(0).dim(1));
+}
+
+// ONNX Runtime's form for diffusion models, on images. It may add a skip and a bias before, and apply SiLU after.
+Values fusedGroupNorm(const OnnxNode& node) {
+  const int64_t channelAxis = node.flag("channels_last", true) ? 3 : 1;
+  Value x = moveAxis(withRank(node.input(0), 4, "X"), channelAxis, 1);
+  if (node.hasInput(3)) {
+    const Value skip = node.input(3);
+    x = x + stretchedTo(skip.rank() == 2 ? reshape(skip, joined(skip.shape(), {1, 1}))
+                                         : moveAxis(withRank(skip, 4, "skip"), channelAxis, 1),
+                        x.shape(), "skip");
+  }
+  if (node.hasInput(4)) x = x + reshape(withShape(node.input(4), {x.dim(1)}, "bias"), {x.dim(1), 1, 1});
+  const Value y = normalizeGroups(node, x, node.integer("groups"), x.dim(1));
+  return {moveAxis(node.flag("activation") ? y * sigmoid(y) : y, 1, channelAxis), moveAxis(x, 1, channelAxis)};
 }
 
 Value lpNormalization(const OnnxNode& node) {
@@ -135,7 +150,8 @@ Operators normalizationOperators() {
       {"InstanceNormalization", instanceNormalization, "dw"},   {"LRN", localResponseNormalization},
       {"LayerNormalization", layerNormalization, "dw"},         {"LpNormalization", lpNormalization},
       {"MeanVarianceNormalization", meanVarianceNormalization}, {"RMSNormalization", rmsNormalization, "dw"},
-      {"SimplifiedLayerNormalization", rmsNormalization, "dw"},
+      {"SimplifiedLayerNormalization", rmsNormalization, "dw"}, {"com.microsoft.GroupNorm", fusedGroupNorm, "dw"},
+      {"com.microsoft.SkipGroupNorm", fusedGroupNorm, "dwwdw"},
   };
 }
 
