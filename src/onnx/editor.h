@@ -26,10 +26,10 @@ class Editor {
   void removeFrom(const std::string& name, const Names& keep);
   /// Replaces an Identity node of a stored tensor with an initializer of the same name and value.
   void materialiseAlias(TensorRecord alias);
-
- private:
+  /// Under the record's own name, which must be free.
   void addInitializerRecord(TensorRecord record);
 
+ private:
   Model& model_;
   GraphRecord& graph_;
   std::set<std::string> taken_;

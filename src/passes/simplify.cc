@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/measures.h"
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 #include "reference/oracle.h"
@@ -21,11 +22,7 @@ bool isConstant(Value value) {
 
 /// A constant whose elements are all equal becomes a broadcast scalar, which the other rules can see through.
 Value compactConstant(Graph& graph, const Tensor& value) {
-  const Bytes bytes = value.bytes();
-  const int64_t width = byteSize(value.dtype());
-  if (value.size() <= 1 || !std::equal(bytes.begin() + width, bytes.end(), bytes.begin())) {
-    return constant(graph, value);
-  }
+  if (value.size() <= 1 || !isUniform(value)) return constant(graph, value);
   return broadcast(constant(graph, value.strided({}, {})), value.shape());
 }
 

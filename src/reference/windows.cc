@@ -1,13 +1,12 @@
 #include <cmath>
 #include <limits>
 
+#include "base/measures.h"
 #include "ir/window.h"
 #include "reference/families.h"
 
 namespace onnxfit::reference {
 namespace {
-
-int64_t planeSize(const Shape& shape) { return elementCount(shape, 2, std::ssize(shape)); }
 
 /// Calls `visit(x, w, y)` with the flat positions of every product that the convolution adds up.
 template <class Visit>

@@ -79,8 +79,13 @@ class HeadBuilder {
  private:
   DType storedFloatType() const {
     const Tensor* largest = nullptr;
-    for (const onnx::TensorRecord& tensor : model_.graph.initializers) {
+    const auto consider = [&](const onnx::TensorRecord& tensor) {
       if (isFloat(tensor.value.dtype()) && (!largest || tensor.value.size() > largest->size())) largest = &tensor.value;
+    };
+    std::ranges::for_each(model_.graph.initializers, consider);
+    for (const NodeRecord& node : model_.graph.nodes) {
+      const onnx::AttributeRecord* value = node.type == "Constant" ? node.attribute("value") : nullptr;
+      if (value != nullptr && value->tensor) consider(*value->tensor);
     }
     return largest != nullptr ? largest->dtype() : DType::F32;
   }

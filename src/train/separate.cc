@@ -1,6 +1,10 @@
 #include "train/separate.h"
 
+#include <algorithm>
+
+#include "base/measures.h"
 #include "onnx/editor.h"
+#include "train/lift.h"
 #include "train/tensor_uses.h"
 
 namespace onnxfit {
@@ -31,35 +35,61 @@ void separateAliases(onnx::Model& model) {
   for (onnx::TensorRecord& alias : aliases) editor.materialiseAlias(std::move(alias));
 }
 
+using Uses = std::vector<TensorUses::Use>;
+
+/// The uses of a merged tensor, by what each was before the merge.
+struct Owners {
+  std::vector<Uses> parameters;
+  Uses constants;  ///< These need its value kept.
+  bool isReadInSubgraph = false;
+};
+
+Owners findOwners(const onnx::GraphRecord& graph, const TensorUses& uses, const onnx::TensorRecord& tensor) {
+  Owners owners;
+  for (const TensorUses::Use& use : uses.directUses(tensor.name)) {
+    if (use.node->type == "Shape") continue;
+    if (use.node < graph.nodes.data() || use.node >= graph.nodes.data() + graph.nodes.size()) {
+      owners.isReadInSubgraph = true;
+    } else if (uses.judge(tensor.name, tensor.value, {use}).kind == TensorKind::Constant) {
+      owners.constants.push_back(use);
+    } else {
+      const auto isSameLayer = [&](const Uses& layer) { return isLayerAppliedAgain(layer[0], use); };
+      const auto layer = std::ranges::find_if(owners.parameters, isSameLayer);
+      (layer != owners.parameters.end() ? *layer : owners.parameters.emplace_back()).push_back(use);
+    }
+  }
+  return owners;
+}
+
 void separateUses(onnx::Model& model) {
   const TensorUses uses(model, model.graph.outputNames());
   onnx::Editor editor(model);
   std::vector<onnx::NodeRecord>& nodes = model.graph.nodes;
   for (const onnx::TensorRecord& tensor : std::vector(model.graph.initializers)) {
-    const std::vector<TensorUses::Use>& direct = uses.directUses(tensor.name);
-    if (direct.size() < 2 || !isFloat(tensor.value.dtype()) || !isTrivial(tensor.value)) continue;
-    // The original goes to the uses that need its value kept, or else to the first.
-    std::vector<TensorUses::Use> changing;
-    bool isOriginalTaken = false;
-    for (const TensorUses::Use& use : direct) {
-      const bool isInMainGraph = use.node >= nodes.data() && use.node < nodes.data() + nodes.size();
-      if (isInMainGraph && uses.judge(tensor.name, tensor.value, {use}).kind != TensorKind::Constant) {
-        changing.push_back(use);
-      } else {
-        isOriginalTaken |= use.node->type != "Shape";
-      }
+    if (uses.directUses(tensor.name).size() < 2 || !isFloat(tensor.value.dtype()) || !isTrivial(tensor.value)) continue;
+    const auto giveCopy = [&](const Uses& readers, const std::string& wish) {
+      const std::string copy = editor.addInitializer(wish.empty() ? tensor.name : wish, tensor.value);
+      for (const TensorUses::Use& use : readers) nodes[use.node - nodes.data()].inputs[use.position] = copy;
+    };
+    const auto nameFor = [&](const Uses& layer) { return sourceName(layer[0], tensor.value); };
+    auto [parameters, constants, isReadInSubgraph] = findOwners(model.graph, uses, tensor);
+    // The original stays with subgraphs, or with the layer that it is named after, or with the constants, or else with
+    // the first layer.
+    const auto namesake = std::ranges::find(parameters, tensor.name, nameFor);
+    if (!isReadInSubgraph && namesake != parameters.end()) {
+      parameters.erase(namesake);
+      if (!constants.empty()) giveCopy(constants, tensor.name + "_fixed");
+    } else if (!isReadInSubgraph && constants.empty() && !parameters.empty()) {
+      parameters.erase(parameters.begin());
     }
-    for (size_t i = isOriginalTaken ? 0 : 1; i < changing.size(); ++i) {
-      const std::string wish = sourceName(changing[i], tensor.value);
-      nodes[changing[i].node - nodes.data()].inputs[changing[i].position] =
-          editor.addInitializer(wish.empty() ? tensor.name : wish, tensor.value);
-    }
+    for (const Uses& layer : parameters) giveCopy(layer, nameFor(layer));
   }
 }
 
 }  // namespace
 
 void separateMergedParameters(onnx::Model& model) {
+  liftWeights(model);
   separateAliases(model);
   separateUses(model);
 }

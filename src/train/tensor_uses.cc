@@ -1,5 +1,8 @@
 #include "train/tensor_uses.h"
 
+#include "base/measures.h"
+#include "onnx/reader.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -23,14 +26,50 @@ bool isArithmetic(const NodeRecord& node) { return isOneOf(node.type, {"Add", "S
 
 Verdict constant(std::string reason) { return {TensorKind::Constant, std::move(reason)}; }
 
-/// Zeros and ones, or entries so negative that they switch a softmax off.
+bool isNorm(const NodeRecord& node) { return node.type.ends_with("Normalization"); }
+
+bool hasOneLongAxis(const Tensor& value) { return contains(value.shape(), value.size()); }
+
+/// Zeros and ones, or entries so negative that they switch a softmax off. Swin's are only -100.
 bool looksLikeMask(const Tensor& value) {
   std::set<double> seen;
   for (int64_t i = 0; i < value.size() && seen.size() <= 2; ++i) {
     if (std::isinf(value.real(i)) || value.real(i) <= -1e4) return true;
     seen.insert(value.real(i));
   }
-  return seen == std::set{0.0, 1.0};
+  return seen.size() == 2 && seen.contains(0) && (seen.contains(1) || *seen.begin() <= -100);
+}
+
+/// Values that a formula gave and no training did: a detector's grid of whole and half numbers, or a progression such
+/// as ALiBi's slopes, a diffusion model's frequencies or evenly spaced coordinates.
+bool looksComputed(const Tensor& value) {
+  const auto holdsFrom = [&](int64_t first, const auto& rule) {
+    for (int64_t i = first; i < value.size(); ++i) {
+      if (!rule(i)) return false;
+    }
+    return true;
+  };
+  const auto step = [&](int64_t i) { return value.real(i) - value.real(i - 1); };
+  const auto growth = [&](int64_t i) { return std::log(value.real(i) / value.real(i - 1)); };
+  const auto isSteady = [&](const auto& change) {
+    return holdsFrom(2, [&](int64_t i) { return std::abs(change(i) - change(1)) < 0.02 * std::abs(change(1)); });
+  };
+  if (value.size() < 4 || isUniform(value)) return false;
+  return holdsFrom(0, [&](int64_t i) { return std::fmod(value.real(i), 0.5) == 0; }) || isSteady(step) ||
+         isSteady(growth);
+}
+
+/// PyTorch's newer exporter records the call that a node came from, such as
+/// "%linear : ... (args = (%x, %p_fc_weight, %p_fc_bias), kwargs = {})".
+std::string recordedCall(const NodeRecord& node) { return onnx::metadataOf(node, "pkg.torch.onnx.fx_node"); }
+
+/// The tensors that such a call takes, if their names start with `prefix`: "p_" for parameters, "b_" for buffers.
+onnx::Names argumentsOf(const std::string& call, const std::string& prefix = "") {
+  onnx::Names names;
+  for (size_t at = call.find("(args"); (at = call.find("%" + prefix, at)) != std::string::npos; ++at) {
+    names.push_back(call.substr(at, call.find_first_of(",)]}", at) - at));
+  }
+  return names;
 }
 
 /// Samples of a sine wave at any even spacing obey x[p + 1] + x[p - 1] = c x[p]. This checks that down every column.
@@ -73,11 +112,6 @@ bool isAnonymous(const std::string& name) {
                         "zeros", "ones", "full", "new_zeros", "new_ones", "_to_copy", "convert_element_type"});
 }
 
-bool isUniform(const Tensor& value) {
-  const Bytes bytes = value.bytes();
-  return bytes.empty() || std::equal(bytes.begin() + byteSize(value.dtype()), bytes.end(), bytes.begin());
-}
-
 std::string sourceName(const Use& use, const Tensor& value) {
   std::string path = use.node->modulePath;
   if (const size_t end = use.node->name.rfind('/'); path.empty() && end != std::string::npos) {
@@ -87,7 +121,22 @@ std::string sourceName(const Use& use, const Tensor& value) {
   }
   if (path.empty()) return "";
   if (roleOf(use) == InputRole::Statistic) return path + (use.position == 3 ? ".running_mean" : ".running_var");
-  return path + (value.rank() == 1 && (use.position >= 2 || use.node->type == "Add") ? ".bias" : ".weight");
+  return path + (hasOneLongAxis(value) && (use.position >= 2 || use.node->type == "Add") ? ".bias" : ".weight");
+}
+
+bool isLayerAppliedAgain(const Use& first, const Use& second) {
+  if (first.node->type != second.node->type || first.position != second.position) return false;
+  if (const std::string call = recordedCall(*first.node); !call.empty()) {
+    const std::string other = recordedCall(*second.node);
+    const onnx::Names parameters = argumentsOf(call, "p_");
+    return call != other && !parameters.empty() && parameters == argumentsOf(other, "p_");
+  }
+  // The older exporter names the calls of one module "/block/norm/Add", "/block/norm_1/Add", and so on.
+  const auto scopeOf = [](const Use& use) { return use.node->name.substr(0, use.node->name.rfind('/')); };
+  const std::string stem = scopeOf(first) + "_";
+  const std::string scope = scopeOf(second);
+  return stem.starts_with('/') && scope.starts_with(stem) &&
+         scope.find_first_not_of("0123456789", stem.size()) == std::string::npos;
 }
 
 TensorUses::TensorUses(const onnx::Model& model, const onnx::Names& outputs)
@@ -106,16 +155,25 @@ void TensorUses::addNodes(const onnx::GraphRecord& graph, const onnx::Names& out
     if (!needed[i]) continue;
     const NodeRecord& node = graph.nodes[i];
     for (size_t position = 0; position < node.inputs.size(); ++position) {
-      const std::string& name = node.inputs[position];
-      if (name.empty()) continue;
-      uses_[name].push_back({&node, position});
-      if (isOneOf(node.type, {"Shape", "Size"})) continue;
-      if (fromInput_.contains(name)) fromInput_.insert(node.outputs.begin(), node.outputs.end());
-      if (dependsOnFloatInput(name)) fromFloatInput_.insert(node.outputs.begin(), node.outputs.end());
+      if (!node.inputs[position].empty()) uses_[node.inputs[position]].push_back({&node, position});
     }
     for (const std::string& name : node.outputs) producers_[name] = &node;
+    onnx::Names results = node.outputs;
     for (const onnx::AttributeRecord& attribute : node.attributes) {
-      if (attribute.graph) addNodes(*attribute.graph, attribute.graph->outputNames());
+      if (!attribute.graph) continue;
+      for (const onnx::ValueRecord& input : attribute.graph->inputs) results.push_back(input.name);
+    }
+    for (const std::string& name : isOneOf(node.type, {"Shape", "Size"}) ? onnx::Names() : node.usedNames()) {
+      if (fromInput_.contains(name)) fromInput_.insert(results.begin(), results.end());
+      if (dependsOnFloatInput(name)) fromFloatInput_.insert(results.begin(), results.end());
+    }
+    for (const onnx::AttributeRecord& attribute : node.attributes) {
+      if (!attribute.graph) continue;
+      const onnx::Names returned = attribute.graph->outputNames();
+      addNodes(*attribute.graph, returned);
+      for (size_t k = 0; node.type == "If" && k < std::min(returned.size(), node.outputs.size()); ++k) {
+        returnedAs_[returned[k]] = node.outputs[k];
+      }
     }
   }
 }
@@ -134,7 +192,7 @@ const NodeRecord* TensorUses::producerOf(const std::string& name) const {
 std::vector<Use> TensorUses::finalUses(const std::vector<Use>& direct) const {
   std::vector<Use> queue = direct;
   std::vector<Use> final;
-  std::set<const NodeRecord*> passed;
+  std::set<std::string> passed;
   for (size_t next = 0; next < queue.size(); ++next) {
     const Use use = queue[next];
     // Joined to data, as a class token is, a tensor is an operand in its own right.
@@ -143,8 +201,13 @@ std::vector<Use> TensorUses::finalUses(const std::vector<Use>& direct) const {
     });
     if (roleOf(use) != InputRole::Passed || isOperand) {
       final.push_back(use);
-    } else if (passed.insert(use.node).second) {
-      for (const std::string& output : use.node->outputs) std::ranges::copy(directUses(output), back_inserter(queue));
+      continue;
+    }
+    for (std::string name : use.node->outputs) {
+      while (passed.insert(name).second) {
+        std::ranges::copy(directUses(name), back_inserter(queue));
+        if (returnedAs_.contains(name)) name = returnedAs_.at(name);
+      }
     }
   }
   return final;
@@ -181,12 +244,15 @@ bool TensorUses::isRawInput(const std::string& name, int depth) const {
       !isOneOf(node->type, {"Resize", "Pad", "Clip"})) {
     return false;
   }
+  // A norm that was exported in pieces, or a residual sum, combines two tensors that both come from the data.
+  const auto isData = [&](const std::string& input) { return fromInput_.contains(input); };
+  if (isArithmetic(*node) && std::ranges::all_of(node->inputs, isData)) return false;
   return std::ranges::any_of(node->inputs, [&](const std::string& input) { return isRawInput(input, depth - 1); });
 }
 
 /// One number for each channel or feature, applied to an input on its way to the first layer.
 bool TensorUses::normalisesInput(const Tensor& value, const Use& use) const {
-  if (!isArithmetic(*use.node) || use.node->inputs.size() != 2 || !contains(value.shape(), value.size())) return false;
+  if (!isArithmetic(*use.node) || use.node->inputs.size() != 2 || !hasOneLongAxis(value)) return false;
   const auto isLayer = [&](const Use& next) {
     for (size_t i = 0; i < next.node->inputs.size(); ++i) {
       if (roleOf({next.node, i}) == InputRole::Weight && !fromInput_.contains(next.node->inputs[i])) return true;
@@ -194,6 +260,31 @@ bool TensorUses::normalisesInput(const Tensor& value, const Use& use) const {
     return false;
   };
   return isRawInput(use.node->inputs[1 - use.position], 6) && reaches(*use.node, isLayer, 5);
+}
+
+/// ONNX's norms demand a scale and a bias, so exporters make up ones and zeros for a layer that has none.
+bool TensorUses::isStandIn(const std::string& name, const Tensor& value, const Use& use) const {
+  const NodeRecord& norm = *use.node;
+  if (!isNorm(norm) || roleOf(use) != InputRole::Weight || !isUniform(value)) return false;
+  const auto is = [](const NodeRecord* node, const char* type) { return node != nullptr && node->type == type; };
+  if (isAnonymous(name) && is(producerOf(name), "Constant")) return true;
+  // PyTorch's group norm is an instance norm between two reshapes. Its parameters follow.
+  const auto reshapes = [&](const Use& next) { return is(next.node, "Reshape"); };
+  if (norm.type == "InstanceNormalization" && is(producerOf(norm.inputs[0]), "Reshape") &&
+      std::ranges::any_of(directUses(norm.outputs.at(0)), reshapes)) {
+    return true;
+  }
+  const std::string call = recordedCall(norm);
+  return argumentsOf(call).size() == 1 + argumentsOf(call, "b_").size();
+}
+
+/// Whether `name` is the result of a norm or a convolution, but for reshaping, scaling and shifting it.
+bool TensorUses::followsLayer(const std::string& name, int depth) const {
+  const NodeRecord* node = producerOf(name);
+  if (node == nullptr || depth == 0) return false;
+  if (isNorm(*node) || node->type.starts_with("Conv")) return true;
+  return (isArithmetic(*node) || isOneOf(node->type, {"Reshape", "Cast"})) &&
+         std::ranges::any_of(node->inputs, [&](const std::string& input) { return followsLayer(input, depth - 1); });
 }
 
 Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const Use& use) const {
@@ -210,12 +301,17 @@ Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const
   }
   const bool couldBeTable = role != InputRole::Weight || node.type.starts_with("Gather");
   if (couldBeTable && looksSinusoidal(value)) return constant("rotary or sinusoidal table");
+  if (isStandIn(name, value, use)) return constant("stands in for a parameter that the layer lacks");
   if (isBias(use) && !looksLikeMask(value)) return {TensorKind::Parameter, "bias of a layer"};
+  if (node.type.starts_with("Gather") && looksLikeMask(value)) return constant("mask");
   if (role == InputRole::Weight) return {TensorKind::Parameter, "weight of " + node.type};
   if (value.size() == 1) return constant("scalar");
   if (looksLikeMask(value)) return constant("mask");
   if (normalisesInput(value, use)) return constant("input normalisation");
-  if (isAnonymous(name) && isUniform(value) && !(isArithmetic(node) && value.rank() == 1)) return constant("filler");
+  if (isAnonymous(name) && looksComputed(value)) return constant("grid or progression");
+  const bool isPerFeature = isArithmetic(node) && hasOneLongAxis(value) &&
+                            (value.rank() == 1 || (value.shape().back() == 1 && followsLayer(node.outputs.at(0), 5)));
+  if (isAnonymous(name) && isUniform(value) && !isPerFeature) return constant("filler");
   return {TensorKind::Parameter, "operand of " + node.type};
 }
 

@@ -35,6 +35,8 @@ class TensorUses {
   void addNodes(const onnx::GraphRecord& graph, const onnx::Names& outputs);
   Verdict judgeUse(const std::string& name, const Tensor& value, const Use& use) const;
   bool isBias(const Use& use) const;
+  bool isStandIn(const std::string& name, const Tensor& value, const Use& use) const;
+  bool followsLayer(const std::string& name, int depth) const;
   bool normalisesInput(const Tensor& value, const Use& use) const;
   bool isRawInput(const std::string& name, int depth) const;
   bool dependsOnFloatInput(const std::string& name) const { return fromFloatInput_.contains(name); }
@@ -47,13 +49,14 @@ class TensorUses {
   std::set<std::string> fromFloatInput_;
   std::unordered_map<std::string, std::vector<Use>> uses_;
   std::unordered_map<std::string, const onnx::NodeRecord*> producers_;
+  std::unordered_map<std::string, std::string> returnedAs_;  ///< From the result of a branch to that of its If.
 };
 
 /// Whether an exporter made the name up, as opposed to taking it from the model's source.
 bool isAnonymous(const std::string& name);
-/// Whether all the elements are equal.
-bool isUniform(const Tensor& value);
 /// The dotted name that the model's source would give this operand, such as "encoder.layer.0.query.weight".
 std::string sourceName(const TensorUses::Use& use, const Tensor& value);
+/// Whether the exporter's notes show that two uses are calls of one layer, which share its parameters.
+bool isLayerAppliedAgain(const TensorUses::Use& first, const TensorUses::Use& second);
 
 }  // namespace onnxfit

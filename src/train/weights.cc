@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/glob.h"
+#include "base/measures.h"
 #include "onnx/inlining.h"
 #include "train/tensor_uses.h"
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from harness import declare, make_model, node, run_onnxruntime, weights_of
 from models import classified, floats, linear
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 
 def chain(steps, weights, shape=("n", 4)):
@@ -61,6 +61,59 @@ def test_inspect_gives_a_reason_for_each_tensor(onnxfit, rng):
 def test_regular_values_alone_do_not_make_a_table(onnxfit, operator, values):
     model = chain([(operator, "w")], {"w": np.float32(values).reshape(8, 8)}, ("n", 8, 8))
     assert onnxfit.inspect(model)["trainable_parameters"] == 64
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        (np.kron(1 - np.eye(2), np.full((2, 2), -100)), "mask"),  # Swin's shifted windows
+        ([[0.5, 1.5, 0.5, 1.5], [0.5, 0.5, 1.5, 1.5]] * 2, "grid or progression"),  # A detector's anchors
+        (0.5 ** np.arange(2, 10, 2), "grid or progression"),  # ALiBi's slopes
+        (np.linspace(-1, 1, 4), "grid or progression"),
+    ],
+)
+def test_computed_tables_do_not_train(onnxfit, values, reason):
+    model = chain([("Max", "x"), ("Add", "val_3")], {"val_3": np.float32(values)}, ("n", 4, 4))
+    assert [(t["trainable"], t["reason"]) for t in onnxfit.inspect(model)["tensors"]] == [(False, reason)]
+
+
+def test_a_norm_in_pieces_is_not_input_normalisation(onnxfit, rng):
+    root = [node("Mul", ["x", "x"], ["s"]), node("ReduceMean", ["s"], ["m"], axes=[1]), node("Sqrt", ["m"], ["r"])]
+    weights = {"scale": floats(rng, 4), "w": floats(rng, 4, 4)}
+    model = chain([*root, ("Div", "r"), ("Mul", "scale"), ("MatMul", "w")], weights)
+    assert onnxfit.inspect(model)["trainable_parameters"] == 20
+
+
+@pytest.mark.parametrize("second", ["w", "other"])
+def test_weights_inside_branches_train(onnxfit, rng, second):
+    w, other, x = floats(rng, 4, 4), floats(rng, 4, 4), floats(rng, 5, 4)
+    result = [declare("z", ["n", 4])]
+    held = [node("Constant", [], [second], value=numpy_helper.from_array(other)), node("MatMul", ["x", second], ["z"])]
+    branches = {
+        "then_branch": helper.make_graph(
+            [node("MatMul", ["x", "w"], ["z"])], "then", [], result, [numpy_helper.from_array(w, "w")]
+        ),
+        "else_branch": helper.make_graph(held, "else", [], result),
+    }
+    nodes = [node("ReduceSum", ["x"], ["sum"], keepdims=0), node("Greater", ["sum", "zero"], ["positive"])]
+    nodes.append(node("If", ["positive"], ["y"], **branches))
+    model = make_model(nodes, [declare("x", ["n", 4])], [declare("y", ["n", 4])], {"zero": np.float32(0)})
+    assert onnxfit.inspect(model)["trainable_parameters"] == 32
+    for data, weight in ((abs(x), w), (-abs(x), other)):
+        tuned = onnxfit.train(model, {"x": data}, loss="output:y", optimizer="sgd", lr=1)
+        onnx.checker.check_model(tuned, full_check=True)
+        expected = data @ (weight - data.mean(0)[:, None] / 4)
+        np.testing.assert_allclose(run_onnxruntime(tuned, {"x": data})["y"], expected, atol=1e-5)
+
+
+def test_a_weight_that_a_branch_returns_trains(onnxfit, rng):
+    branches = {
+        f"{name}_branch": helper.make_graph([node("Identity", [name], ["z"])], name, [], [declare("z", [4, 4])])
+        for name in ("then", "else")
+    }
+    weights = {"then": floats(rng, 4, 4), "else": floats(rng, 4, 4), "which": np.array(True)}
+    model = chain([node("If", ["which"], ["w"], **branches), ("MatMul", "w")], weights)
+    assert onnxfit.inspect(model)["trainable_parameters"] == 32
 
 
 def test_a_transposed_copy_stays_tied(onnxfit, rng):

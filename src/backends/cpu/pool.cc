@@ -5,12 +5,11 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/threads.h"
+#include "base/measures.h"
 #include "ir/window.h"
 
 namespace onnxfit::cpu {
 namespace {
-
-int64_t planeSize(const Shape& shape) { return elementCount(shape, 2, std::ssize(shape)); }
 
 /// For each position of the result, the positions of the operand that it reads.
 std::vector<std::vector<int32_t>> findSources(const Node& node) {
