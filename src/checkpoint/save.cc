@@ -80,7 +80,6 @@ void checkCheckpointFolderIsShared(const std::string& folder, Communicator& comm
   communicator.together([&] {
     if (communicator.rank() == 0) trial.emplace(folder, 0);
     findDraft(folder, trial, communicator);
-    communicator.checkIn(0);  // The trial stays until all have looked.
   });
 }
 
@@ -106,7 +105,6 @@ void saveCheckpoint(const std::string& folder, const CheckpointContents& content
       writeManifest(pathIn(path, kManifestFile), manifestOf(contents, reports));
       draft->publish();
     }
-    communicator.checkIn(0);  // No replica returns before the checkpoint is there.
   });
 }
 
