@@ -91,8 +91,8 @@ void saveCheckpoint(const std::string& folder, const CheckpointContents& content
   communicator.together([&] {
     communicator.checkIn(fingerprintOf(contents));
     if (communicator.rank() == 0) {
+      clearInterruptedSaves(folder);  // First, since they may be what fills the disk.
       prepareCheckpointFolder(folder);
-      clearInterruptedSaves(folder);
       draft.emplace(folder, contents.position.step);
     }
     const std::string path = findDraft(folder, draft, communicator);
