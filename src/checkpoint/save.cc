@@ -80,7 +80,6 @@ void checkCheckpointFolderIsShared(const std::string& folder, Communicator& comm
   communicator.together([&] {
     if (communicator.rank() == 0) trial.emplace(folder, 0);
     findDraft(folder, trial, communicator);
-    communicator.checkIn(0);  // The trial stays until all have looked.
   });
 }
 
@@ -92,8 +91,8 @@ void saveCheckpoint(const std::string& folder, const CheckpointContents& content
   communicator.together([&] {
     communicator.checkIn(fingerprintOf(contents));
     if (communicator.rank() == 0) {
+      clearInterruptedSaves(folder);  // First, since they may be what fills the disk.
       prepareCheckpointFolder(folder);
-      clearInterruptedSaves(folder);
       draft.emplace(folder, contents.position.step);
     }
     const std::string path = findDraft(folder, draft, communicator);
@@ -106,7 +105,6 @@ void saveCheckpoint(const std::string& folder, const CheckpointContents& content
       writeManifest(pathIn(path, kManifestFile), manifestOf(contents, reports));
       draft->publish();
     }
-    communicator.checkIn(0);  // No replica returns before the checkpoint is there.
   });
 }
 
