@@ -55,9 +55,10 @@ class Onnxfit:
         self.folder = Path(folder)
         self.stdout = self.stderr = ""
         self.log = []
+        self.launcher = []  # What goes in front of the command, such as mpirun.
 
     def __call__(self, *arguments, **options):
-        command = [BINARY, *map(str, arguments)]
+        command = [*self.launcher, BINARY, *map(str, arguments)]
         for name, values in options.items():
             flag = "--" + name.replace("_", "-")
             command += [
@@ -89,6 +90,9 @@ class Onnxfit:
 
     def eval(self, model, arrays, **options):
         return json.loads(self("eval", self.model_file(model), data=self.data_file(arrays), json=True, **options))
+
+    def plan(self, model, arrays, **options):
+        return json.loads(self("plan", self.model_file(model), data=self.data_file(arrays), json=True, **options))
 
     def inspect(self, model, **options):
         return json.loads(self("inspect", self.model_file(model), json=True, **options))

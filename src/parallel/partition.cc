@@ -192,16 +192,22 @@ class Partitioner {
 
   Value convert(Value value, const Form& form, const Placement& wanted) {
     if (wanted.kind == Kind::Whole) return toWhole(value, form);
-    if (wanted.kind == Kind::Shard && placementOf(value) == Placement::summed(all_)) {
-      const TensorType type = wanted.localType(value.type(), spec_.replica);
-      const Value shard = communicate({Op::ReduceScatter, wanted.group}, form.local, type, readyAt(value));
-      if (wanted.group == all_) return shard;
-      return communicate({Op::AllReduce, wanted.group.complement()}, shard, type, readyAt(value));
-    }
+    if (wanted.kind == Kind::Shard && placementOf(value) == Placement::summed(all_))
+      return scatter(value, form, wanted);
     if (wanted.kind == Kind::Split && form.placement.kind == Kind::Whole) {
       if (const Value part = computePart(value, wanted.parts)) return part;
     }
     return fromWhole(fetch(value, Placement::whole()), wanted);
+  }
+
+  /// Between groups, shards travel padded, so that the collective has one size on all replicas.
+  Value scatter(Value value, const Form& form, const Placement& wanted) {
+    const TensorType own = wanted.localType(value.type(), spec_.replica);
+    if (wanted.group == all_) return communicate({Op::ReduceScatter, all_}, form.local, own, readyAt(value));
+    const TensorType padded = wanted.localType(value.type(), 0);
+    const Value shard = communicate({Op::ReduceScatter, wanted.group}, form.local, padded, readyAt(value));
+    const Value sum = communicate({Op::AllReduce, wanted.group.complement()}, shard, padded, readyAt(value));
+    return sliceAxis(sum, 0, 0, own.size());
   }
 
   Value toWhole(Value value, const Form& form) {

@@ -53,19 +53,18 @@ std::string withValue(const std::string& flag, const std::string& value) {
   return value.empty() || value == "false" ? "no " + flag : value == "true" ? flag : flag + " " + value;
 }
 
-/// "--lr 0.1, not --lr 0.2", for each flag of a topic that has changed.
+/// A clause about the checkpoint, for each flag of a topic that has changed.
 std::vector<std::string> changedFlags(const Checkpoint& saved, const CheckpointContents& now,
                                       const std::string& topic) {
   std::vector<std::string> changes;
   for (const auto& [flag, value] : now.settings.at(topic)) {
     const std::string before = savedValue(saved, topic, flag);
     if (!flag.starts_with("--") || before == value) continue;
-    changes.push_back(
+    // The other settings follow from the kind of optimizer, so that goes first.
+    changes.insert(
+        flag == "--optimizer" ? changes.begin() : changes.end(),
         fmt::format("was saved with {}, and this run has {}", withValue(flag, before), withValue(flag, value)));
   }
-  // The other settings follow from the kind of optimizer.
-  std::ranges::stable_partition(
-      changes, [](const std::string& change) { return change.find("--optimizer") != std::string::npos; });
   return changes;
 }
 
@@ -155,6 +154,7 @@ void RunCheckpoints::continueFrom(const Checkpoint& saved, const Observer& obser
 }
 
 void RunCheckpoints::restore(Session& session) const {
+  if (!contents_.tensors.empty()) checkCheckpointFolderIsShared(setup_.options().checkpoint, session.communicator());
   if (!resumed_) return;
   for (const auto& [name, type] : contents_.tensors) {
     session.writeHeld(name, type, resumed_->read(name, session.heldChunk(name, type)).bytes());

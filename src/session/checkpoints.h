@@ -11,7 +11,7 @@ class RunCheckpoints {
   RunCheckpoints(const TrainingSetup& setup, const Observer& observer);
 
   const RunState& start() const { return start_; }
-  /// Gives one replica its share of what was saved, if anything.
+  /// Checks that all replicas see one folder, and gives this one its share of what was saved, if anything.
   void restore(Session& session) const;
   /// Saves if `--checkpoint-every` or the run's end calls for it. Every replica must call this after every step.
   void saveIfDue(Session& session, const Trainer& trainer) const;
