@@ -54,9 +54,11 @@ bool looksComputed(const Tensor& value) {
   const auto isSteady = [&](const auto& change) {
     return holdsFrom(2, [&](int64_t i) { return std::abs(change(i) - change(1)) < 0.02 * std::abs(change(1)); });
   };
+  // Unless the number of heads is a power of two, ALiBi joins two progressions of such numbers.
+  const auto isRootOfHalf = [&](int64_t i) { return std::abs(std::remainder(8 * std::log2(value.real(i)), 1)) < 1e-4; };
   if (value.size() < 4 || isUniform(value)) return false;
-  return holdsFrom(0, [&](int64_t i) { return std::fmod(value.real(i), 0.5) == 0; }) || isSteady(step) ||
-         isSteady(growth);
+  return holdsFrom(0, [&](int64_t i) { return std::fmod(value.real(i), 0.5) == 0; }) || holdsFrom(0, isRootOfHalf) ||
+         isSteady(step) || isSteady(growth);
 }
 
 /// PyTorch's newer exporter records the call that a node came from, such as
@@ -233,7 +235,9 @@ bool TensorUses::reaches(const NodeRecord& node, const std::function<bool(const 
 bool TensorUses::isBias(const Use& use) const {
   if (use.node->type != "Add" || use.node->inputs.size() != 2) return false;
   const NodeRecord* layer = producerOf(use.node->inputs[1 - use.position]);
-  return layer != nullptr && isOneOf(layer->type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"});
+  // What is added to a product of queries and keys is more likely a mask.
+  return layer != nullptr && isOneOf(layer->type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}) &&
+         std::ranges::any_of(layer->inputs, [&](const std::string& input) { return !fromInput_.contains(input); });
 }
 
 bool TensorUses::isRawInput(const std::string& name, int depth) const {

@@ -74,3 +74,10 @@ def test_convolutional_features_are_pooled_over_positions_in_either_layout(onnxf
     outputs, head = run_onnxruntime(tuned, data), weights_of(tuned)
     pooled = np.moveaxis(outputs["features"], order.index(1), 1).reshape(4, 5, -1).mean(2)
     np.testing.assert_allclose(outputs["logits"], pooled @ head["head.weight"].T + head["head.bias"], atol=1e-5)
+
+
+def test_a_head_has_the_dtype_of_weights_in_constant_nodes(onnxfit, rng):
+    weight = onnx.numpy_helper.from_array(floats(rng, 4, 5).astype(np.float16))
+    nodes = [node("Constant", [], ["w"], value=weight), node("MatMul", ["x", "w"], ["h"]), node("Tanh", ["h"], ["y"])]
+    model = make_model(nodes, [declare("x", ["n", 4], np.float16)], [declare("y", ["n", 5], np.float16)])
+    onnx.checker.check_model(onnxfit.train(model, classified(rng), head="classifier:3"), full_check=True)

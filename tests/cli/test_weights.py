@@ -69,11 +69,13 @@ def test_regular_values_alone_do_not_make_a_table(onnxfit, operator, values):
         (np.kron(1 - np.eye(2), np.full((2, 2), -100)), "mask"),  # Swin's shifted windows
         ([[0.5, 1.5, 0.5, 1.5], [0.5, 0.5, 1.5, 1.5]] * 2, "grid or progression"),  # A detector's anchors
         (0.5 ** np.arange(2, 10, 2), "grid or progression"),  # ALiBi's slopes
+        (0.5 ** np.array([4, 8, 0.5, 1.5]), "grid or progression"),
         (np.linspace(-1, 1, 4), "grid or progression"),
+        (np.zeros((1, 4, 4)), "filler"),  # A mask that hides nothing
     ],
 )
 def test_computed_tables_do_not_train(onnxfit, values, reason):
-    model = chain([("Max", "x"), ("Add", "val_3")], {"val_3": np.float32(values)}, ("n", 4, 4))
+    model = chain([("MatMul", "x"), ("Add", "val_3")], {"val_3": np.float32(values)}, ("n", 4, 4))
     assert [(t["trainable"], t["reason"]) for t in onnxfit.inspect(model)["tensors"]] == [(False, reason)]
 
 
