@@ -15,3 +15,7 @@ target_link_libraries(onnxfit PRIVATE
 set(cold ${sources})
 list(FILTER cold EXCLUDE REGEX "/src/(backends/cpu/|base/|reference/|comm/combine)")
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+
+if(MPI_CXX_FOUND)
+  add_subdirectory(comm/mpi)
+endif()

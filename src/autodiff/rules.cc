@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "ir/collective.h"
 #include "ir/composites.h"
 
 namespace onnxfit {
@@ -168,9 +169,28 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
   }
 }
 
+/// For a loss that is summed over the replicas. Each tensor gets a node of its own, for the merging pass to join.
+Value collectiveGradient(const Node& node, Value x, Value dy) {
+  if (!dy) return {};
+  const auto [op, grouping, reduction] = Collective::of(node);
+  if (op == Op::AllGather) {
+    const Attributes attributes = Collective{Op::ReduceScatter, grouping}.attributes();
+    return reshape(apply(Op::ReduceScatter, {dy}, attributes, {{x.dtype(), {x.size()}}}), x.shape());
+  }
+  if (op == Op::ReduceScatter && reduction == Reduction::Add) {
+    return apply(Op::AllGather, {dy}, Collective{Op::AllGather, grouping}.attributes(), {x.type()});
+  }
+  if (op == Op::AllReduce && (reduction == Reduction::Add || reduction == Reduction::Mean)) {
+    return apply(op, {dy}, Collective{op, grouping, reduction}.attributes());
+  }
+  reject("{}: {} with the operator \"{}\" has no gradient. Only {} one, so freeze the weights before this node",
+         node.origin, nameOf(op), nameOf(reduction), op == Op::AllReduce ? "\"add\" and \"mean\" have" : "\"add\" has");
+}
+
 }  // namespace
 
 Value operandGradient(const Node& node, size_t position, const Values& dResults) {
+  if (isCollective(node.op)) return collectiveGradient(node, node.operands[position], dResults[position]);
   for (size_t i = 1; i < dResults.size(); ++i) {
     if (dResults[i]) reject("{}: the loss depends on its statistics, which have no gradient", node.origin);
   }

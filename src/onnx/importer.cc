@@ -175,7 +175,9 @@ bool Importer::isConstant(Value value) {
   while (std::ssize(isConstant_) <= value.node().id) {
     const Node& node = *graph_.nodes()[isConstant_.size()];
     const auto isFixed = [&](Value operand) -> bool { return isConstant_[operand.node().id]; };
-    isConstant_.push_back(node.op != Op::Input && node.op != Op::State && std::ranges::all_of(node.operands, isFixed));
+    // What a collective gives also depends on the other replicas, and on which one this is.
+    const bool varies = node.op == Op::Input || node.op == Op::State || isCollective(node.op);
+    isConstant_.push_back(!varies && std::ranges::all_of(node.operands, isFixed));
   }
   return isConstant_[value.node().id];
 }

@@ -32,6 +32,7 @@ Value compactConstant(Graph& graph, const Tensor& value) {
 Value fold(const Node& node) {
   if (node.op == Op::Constant) return compactConstant(*node.graph, node.attributes.tensor("value"));
   if (isLeaf(node.op) || isView(node.op) || node.types.size() != 1) return {};
+  if (isCollective(node.op) || node.op == Op::Place) return {};  // They mean more than one replica's arithmetic.
   const auto isFoldable = [](Value operand) { return isConstant(operand) && operand.size() <= kLargestFold; };
   if (!std::ranges::all_of(node.operands, isFoldable) || node.types[0].size() > kLargestFold) return {};
   return compactConstant(*node.graph, reference::Evaluator(nullptr)(node.result()));

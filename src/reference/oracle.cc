@@ -2,9 +2,11 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "ir/collective.h"
 #include "ir/composites.h"
 #include "ir/index_check.h"
 #include "ir/rewrite.h"
+#include "reference/collectives.h"
 #include "reference/families.h"
 
 namespace onnxfit::reference {
@@ -33,12 +35,22 @@ Tensor random(const Node& node, const Tensor& key) {
   return result;
 }
 
+Tensors evaluateAlone(const Node& collective, const Tensors& operands) {
+  if (Collective::of(collective).grouping.size > 1) {
+    reject("a value that must be known to compile, such as a shape, depends on other replicas through {}",
+           collective.origin.empty() ? nameOf(collective.op) : std::string_view(collective.origin));
+  }
+  return evaluateCollective(collective, {operands}, 0);
+}
+
 }  // namespace
 
 Tensors evaluate(const Node& node, const Tensors& operands) {
   if (isComposite(node.op)) return evaluateComposite(node, operands);
   if (isElementwise(node.op)) return {evaluateElementwise(node, operands)};
+  if (isCollective(node.op)) return evaluateAlone(node, operands);
   switch (node.op) {
+    case Op::Place: return operands;
     case Op::Constant: return {node.attributes.tensor("value")};
     case Op::CheckIndex: return {checkIndices(node, operands[0])};
     case Op::ReduceSum:

@@ -4,7 +4,9 @@
 #include <set>
 
 #include "autodiff/gradients.h"
+#include "ir/collective.h"
 #include "ir/composites.h"
+#include "reference/collectives.h"
 #include "reference/oracle.h"
 #include "support.h"
 
@@ -40,6 +42,20 @@ Value attend(Inputs in, bool masksARow) {
   if (masksARow) bias = select(equal(iota(in.t.graph, {1, 1, 3, 1}, 2), 1.0), -INFINITY, bias);
   const Values operands = {in({1, 2, 3, 2}), in({1, 2, 4, 2}), in({1, 2, 4, 3}), bias};
   return apply(Op::Attention, operands, {{"scale", 0.7}, {"guarded", masksARow ? 1 : 0}});
+}
+
+/// Three tensors in one node, of which the loss reads the last two.
+Value communicate(Inputs in, const Collective& collective) {
+  const Values operands = {in({2}), in({5}), in({2, 2})};
+  const int64_t members = collective.grouping.size;
+  Types declared;
+  for (Value x : operands) {
+    // Both have padding to spare.
+    if (collective.op == Op::ReduceScatter) declared.push_back({DType::F64, {ceilDiv(x.size(), members) + 1}});
+    if (collective.op == Op::AllGather) declared.push_back({DType::F64, {x.size() * members - 1}});
+  }
+  const Node& node = in.t.graph.add(collective.op, operands, collective.attributes(), declared);
+  return sin(concat({node.result(1), reshape(node.result(2), {node.result(2).size()})}, 0));
 }
 
 std::vector<Case> cases() {
@@ -134,6 +150,7 @@ std::vector<Case> cases() {
   addEach({ReduceSum, ReduceMax, ReduceMin, ReduceProd}, [](Op op, Inputs in) {
     return reduce(op, in({2, 3, 2}), {0, 2});
   });
+  addEach({AllReduce, ReduceScatter, AllGather}, [](Op op, Inputs in) { return communicate(in, {op, Grouping()}); });
   return all;
 }
 
@@ -172,6 +189,70 @@ TEST_P(Gradient, MatchesCentralDifferences) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Rules, Gradient, testing::ValuesIn(cases()), [](const auto& info) { return info.param.name; });
+
+/// Each replica's `value`, with every node run on all replicas before the next.
+reference::Tensors onEveryReplica(Value value, const std::vector<NamedTensors>& leaves) {
+  std::vector<reference::Tensors> known(leaves.size());  // By replica, then by the value's id.
+  const auto operandsOf = [&](const Node& node, int64_t replica) {
+    reference::Tensors operands;
+    for (Value operand : node.operands) operands.push_back(known[replica][operand.id()]);
+    return operands;
+  };
+  const auto evaluate = [&](const Node& node, int64_t replica) -> reference::Tensors {
+    if (node.op == Op::Input) return {leaves[replica].at(node.attributes.text("name"))};
+    if (!isCollective(node.op)) return reference::evaluate(node, operandsOf(node, replica));
+    const Grouping grouping = Collective::of(node).grouping;
+    std::vector<reference::Tensors> members;
+    for (int64_t i = 0; i < grouping.size; ++i) members.push_back(operandsOf(node, grouping.peerOf(replica, i)));
+    return reference::evaluateCollective(node, members, grouping.memberOf(replica));
+  };
+  for (const Node* node : std::span(value.graph().nodes()).first(value.node().id + 1)) {
+    for (int64_t replica = 0; replica < std::ssize(leaves); ++replica) {
+      std::ranges::copy(evaluate(*node, replica), back_inserter(known[replica]));
+    }
+  }
+  reference::Tensors results;
+  for (const reference::Tensors& each : known) results.push_back(each[value.id()]);
+  return results;
+}
+
+TEST(CollectiveGradients, AreThoseOfTheLossSummedOverReplicas) {
+  const Grouping grouping = {6, 2, 3};
+  for (const Collective& collective : std::vector<Collective>{{Op::AllReduce, grouping},
+                                                              {Op::AllReduce, grouping, Reduction::Mean},
+                                                              {Op::ReduceScatter, grouping},
+                                                              {Op::AllGather, grouping}}) {
+    TestGraph t;
+    const Value y = communicate({t}, collective);
+    const Value loss = total(y * t.in(y.shape(), DType::F64));
+    const Value x = t.graph.nodes()[1]->result();
+    std::vector<NamedTensors> leaves;
+    for (int64_t replica = 0; replica < grouping.replicas; ++replica) leaves.push_back(randomLeaves(t.graph, replica));
+    const reference::Tensors slopes = onEveryReplica(gradients(loss, {x})[0], leaves);
+
+    constexpr double kStep = 1e-6;
+    for (int64_t place = 0; place < grouping.replicas * x.size(); ++place) {
+      const auto [replica, i] = std::div(place, x.size());
+      Tensor& own = leaves[replica].at("x1");
+      const auto lossAfter = [&, i = i](double step) {
+        own.setReal(i, own.real(i) + step);
+        double sum = 0;
+        for (const Tensor& each : onEveryReplica(loss, leaves)) sum += each.real(0);
+        own.setReal(i, own.real(i) - step);
+        return sum;
+      };
+      ASSERT_NEAR(slopes[replica].real(i), (lossAfter(kStep) - lossAfter(-kStep)) / (2 * kStep), 1e-7)
+          << nameOf(collective.op) << " at " << place;
+    }
+  }
+}
+
+TEST(CollectiveGradients, AreRefusedByNameForOtherOperators) {
+  TestGraph t;
+  const Value loss = total(communicate({t}, {Op::AllReduce, Grouping::all(2), Reduction::Max}));
+  EXPECT_NE(rejectionOf([&] { gradients(loss, {t.graph.nodes()[1]->result()}); }).find("\"max\" has no gradient"),
+            std::string::npos);
+}
 
 // A round trip through float32 is too coarse for differences, and its slope is plainly 1.
 TEST(CastGradient, ComesBackInTheOperandsDType) {

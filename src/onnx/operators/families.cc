@@ -13,9 +13,9 @@ const Operators& allOperators() {
              linearOperators,         logicOperators,         lossOperators,      microsoftAttentionOperators,
              microsoftFusedOperators, normalizationOperators, paddingOperators,   poolingOperators,
              quantizationOperators,   randomOperators,        recurrentOperators, reductionOperators,
-             regionOperators,         resizeOperators,        samplingOperators,  selectionOperators,
-             sequenceOperators,       shapeOperators,         signalOperators,    statefulOperators,
-             trigonometryOperators,
+             regionOperators,         replicatedOperators,    resizeOperators,    samplingOperators,
+             selectionOperators,      sequenceOperators,      shapeOperators,     signalOperators,
+             statefulOperators,       trigonometryOperators,
          }) {
       std::ranges::copy(family(), back_inserter(all));
     }

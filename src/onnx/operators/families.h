@@ -25,6 +25,7 @@ Operators randomOperators();
 Operators recurrentOperators();
 Operators reductionOperators();
 Operators regionOperators();
+Operators replicatedOperators();
 Operators resizeOperators();
 Operators samplingOperators();
 Operators selectionOperators();

@@ -1,0 +1,234 @@
+// The only file that includes MPI. It is built as a module of its own, and uses nothing but point-to-point messages.
+#include <mpi.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "base/error.h"
+#include "comm/mpi_module.h"
+
+namespace onnxfit {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+/// From this size on, a piece travels alone: contiguous memory can be read straight from the sender, whereas MPI packs
+/// a scattered message through a buffer, and only while the sender polls.
+constexpr int64_t kSmallestLonePiece = 32 << 10;
+/// Keeps counts within an int, and lets a long message show that it is still moving.
+constexpr int64_t kLargestParcel = 4 << 20;
+
+/// Open MPI reads from other processes with this call. Where a container forbids it, that prints a line for every
+/// message before falling back.
+void avoidForbiddenCrossMemoryReads() {
+  char byte = 0;
+  const iovec place = {&byte, 1};
+  if (process_vm_readv(getpid(), &place, 1, &place, 1, 0) == 1) return;
+  setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none", /*replace=*/0);
+}
+
+bool isFinalized() {
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  return finalized != 0;
+}
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport() {
+    if (isFinalized()) fail("MPI has already been finalised in this process");
+    int initialized = 0;
+    check(MPI_Initialized(&initialized));
+    ownsMpi_ = initialized == 0;
+    if (ownsMpi_) {
+      avoidForbiddenCrossMemoryReads();
+      int provided = 0;
+      check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+    }
+    // A communicator of our own keeps our tags and our handling of errors apart from a host program's.
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
+    check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
+    check(MPI_Comm_rank(world_, &rank_));
+    check(MPI_Comm_size(world_, &size_));
+  }
+  MpiTransport(const MpiTransport&) = delete;
+  MpiTransport& operator=(const MpiTransport&) = delete;
+
+  /// Finalising waits for every rank. After an error some may never come, and the launcher ends the job instead.
+  ~MpiTransport() override {
+    if (!error_.empty() || isFinalized()) return;
+    MPI_Comm_free(&world_);
+    if (ownsMpi_) MPI_Finalize();
+  }
+
+  int64_t rank() const override { return rank_; }
+  int64_t size() const override { return size_; }
+  MPI_Comm world() const { return world_; }
+
+  std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) override;
+
+  /// MPI moves only while it is polled, so a waiter keeps its core until things have stood still for a while.
+  void pause() override {
+    if (Clock::now() - lastMovement_ < 2ms) return std::this_thread::yield();
+    std::this_thread::sleep_for(50us);
+  }
+  void noteMovement() { lastMovement_ = Clock::now(); }
+
+  /// One error breaks the transport for good, since the ranks no longer agree on which messages are under way.
+  void check(int status) {
+    if (status != MPI_SUCCESS && error_.empty()) {
+      std::array<char, MPI_MAX_ERROR_STRING> text{};
+      int length = 0;
+      MPI_Error_string(status, text.data(), &length);
+      error_ = fmt::format("rank {} has lost touch with the others: {}", rank_, text.data());
+    }
+    if (!error_.empty()) fail("{}", error_);
+  }
+
+  int64_t countRanksOnThisMachine() {
+    MPI_Comm machine = MPI_COMM_NULL;
+    int ranks = 0;
+    check(MPI_Comm_split_type(world_, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
+    check(MPI_Comm_size(machine, &ranks));
+    check(MPI_Comm_free(&machine));
+    return ranks;
+  }
+
+ private:
+  bool ownsMpi_ = false;
+  MPI_Comm world_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  int size_ = 1;
+  Clock::time_point lastMovement_;
+  std::string error_;
+};
+
+/// What one call of MPI moves: a stretch of one piece, or several small pieces whole.
+struct Parcel {
+  std::vector<size_t> pieces;
+  std::vector<int> lengths;
+  int64_t offset = 0;
+  /// For several pieces: the addresses that `type` describes. They are the same at every step.
+  std::vector<MPI_Aint> addresses;
+  MPI_Datatype type = MPI_DATATYPE_NULL;
+};
+
+/// Depends on the sizes alone, so both ends make the same parcels, and MPI keeps those of one tag in order.
+std::vector<Parcel> divideIntoParcels(std::span<const int64_t> pieceBytes) {
+  std::vector<Parcel> bundles;
+  std::vector<Parcel> stretches;
+  int64_t roomInBundle = 0;
+  for (size_t piece = 0; piece < pieceBytes.size(); ++piece) {
+    const int64_t bytes = pieceBytes[piece];
+    if (bytes >= kSmallestLonePiece) {
+      for (int64_t offset = 0; offset < bytes; offset += kLargestParcel) {
+        stretches.push_back({{piece}, {static_cast<int>(std::min(kLargestParcel, bytes - offset))}, offset});
+      }
+      continue;
+    }
+    if (bytes > roomInBundle) {
+      bundles.emplace_back();
+      roomInBundle = kLargestParcel;
+    }
+    roomInBundle -= bytes;
+    bundles.back().pieces.push_back(piece);
+    bundles.back().lengths.push_back(static_cast<int>(bytes));
+    bundles.back().addresses.push_back(0);
+  }
+  bundles.insert(bundles.end(), stretches.begin(), stretches.end());
+  return bundles;
+}
+
+class MpiMessage final : public Message {
+ public:
+  MpiMessage(MpiTransport& transport, Direction direction, int peer, std::span<const int64_t> pieceBytes)
+      : transport_(transport),
+        direction_(direction),
+        peer_(peer),
+        parcels_(divideIntoParcels(pieceBytes)),
+        requests_(parcels_.size(), MPI_REQUEST_NULL),
+        finished_(parcels_.size()) {}
+  MpiMessage(const MpiMessage&) = delete;
+  MpiMessage& operator=(const MpiMessage&) = delete;
+
+  ~MpiMessage() override {
+    for (Parcel& parcel : parcels_) {
+      if (parcel.type != MPI_DATATYPE_NULL && !isFinalized()) MPI_Type_free(&parcel.type);
+    }
+  }
+
+  void post(uint64_t tag, std::byte* const* pieces) override {
+    // Every MPI has tags of 15 bits. One comes round again only after 16384 collectives.
+    const auto shortTag = static_cast<int>(tag & 0x7fff);
+    for (size_t i = 0; i < parcels_.size(); ++i) {
+      const auto [address, count, type] = locate(parcels_[i], pieces);
+      transport_.check(direction_ == Direction::Send
+                           ? MPI_Isend(address, count, type, peer_, shortTag, transport_.world(), &requests_[i])
+                           : MPI_Irecv(address, count, type, peer_, shortTag, transport_.world(), &requests_[i]));
+    }
+    pending_ = std::ssize(parcels_);
+    transport_.noteMovement();
+  }
+
+  bool isDone() override {
+    if (pending_ == 0) return true;
+    int count = 0;
+    transport_.check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, finished_.data(),
+                                  MPI_STATUSES_IGNORE));
+    if (count > 0) transport_.noteMovement();
+    pending_ -= count;
+    return pending_ == 0;
+  }
+
+ private:
+  struct Buffer {
+    void* address;
+    int count;
+    MPI_Datatype type;
+  };
+
+  Buffer locate(Parcel& parcel, std::byte* const* pieces) {
+    if (parcel.pieces.size() == 1) return {pieces[parcel.pieces[0]] + parcel.offset, parcel.lengths[0], MPI_BYTE};
+    bool hasMoved = false;
+    for (size_t i = 0; i < parcel.pieces.size(); ++i) {
+      const MPI_Aint before = parcel.addresses[i];
+      transport_.check(MPI_Get_address(pieces[parcel.pieces[i]], &parcel.addresses[i]));
+      hasMoved |= parcel.addresses[i] != before;
+    }
+    if (hasMoved) {
+      if (parcel.type != MPI_DATATYPE_NULL) transport_.check(MPI_Type_free(&parcel.type));
+      transport_.check(MPI_Type_create_hindexed(static_cast<int>(parcel.pieces.size()), parcel.lengths.data(),
+                                                parcel.addresses.data(), MPI_BYTE, &parcel.type));
+      transport_.check(MPI_Type_commit(&parcel.type));
+    }
+    return {MPI_BOTTOM, 1, parcel.type};
+  }
+
+  MpiTransport& transport_;
+  Direction direction_;
+  int peer_;
+  std::vector<Parcel> parcels_;
+  std::vector<MPI_Request> requests_;
+  std::vector<int> finished_;  ///< Room for MPI's answer.
+  int64_t pending_ = 0;
+};
+
+std::unique_ptr<Message> MpiTransport::open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) {
+  return std::make_unique<MpiMessage>(*this, direction, static_cast<int>(peer), pieceBytes);
+}
+
+}  // namespace
+}  // namespace onnxfit
+
+void onnxfitJoinMpiJob1(onnxfit::Job& job) {
+  auto transport = std::make_unique<onnxfit::MpiTransport>();
+  job.ranksOnThisMachine = transport->countRanksOnThisMachine();
+  job.transport = std::move(transport);
+}
