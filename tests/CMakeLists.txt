@@ -6,3 +6,17 @@ target_include_directories(onnxfit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
 target_compile_options(onnxfit_tests PRIVATE -O0)
 add_test(NAME unit COMMAND onnxfit_tests)
+
+if(MPI_CXX_FOUND)
+  # The tests that have this many replicas, and in which each replica checks its own results.
+  function(add_mpi_test ranks filter)
+    add_test(NAME mpi_${ranks}
+      COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:onnxfit_tests> --gtest_brief=1 --gtest_filter=${filter})
+    # Open MPI keeps memory until the process ends, which is no leak of ours.
+    set(environment OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+      OMPI_MCA_btl=self,vader ASAN_OPTIONS=detect_leaks=0)
+    set_tests_properties(mpi_${ranks} PROPERTIES TIMEOUT 300 ENVIRONMENT "${environment}")
+  endfunction()
+  add_mpi_test(3 "*InEveryDType:*LongAndShortPieces*:*MergedOrApart:*GatherTexts*")
+  add_mpi_test(4 "*ChunksWithoutPadding:*OverlapAndFinish*")
+endif()

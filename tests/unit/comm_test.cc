@@ -1,9 +1,11 @@
 // The communicator on in-process replicas, against the oracle and against arithmetic done by hand.
+// tests/CMakeLists.txt runs some of these again under mpirun, where each process is one of the replicas.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <set>
 
 #include "base/cores.h"
@@ -191,6 +193,28 @@ TEST(Collectives, MatchTheOracleInEveryDType) {
   }
   addCollective(t, {Op::AllReduce, Grouping::all(3), Reduction::Mean}, DType::F32, {20011});  // Several tiles.
   expectAllMatchOracle(t.graph, 3);
+}
+
+// MPI cuts a long piece up, and bundles short ones.
+TEST(Collectives, CarryLongAndShortPiecesInOneMessage) {
+  Ints sizes(140, 93'000);
+  sizes.insert(sizes.begin() + 1, {13'000'001, 2, 100'000});
+  TestGraph t;
+  const Node& node = addCollective(t, {Op::AllGather, Grouping::all(3)}, DType::U8, sizes);
+  // Each tensor is a stretch of one text that has no short period, so a misplaced byte shows.
+  Tensor text({DType::U8, {13'001'000}});
+  for (uint32_t i = 0; i < 4099; ++i) text.setInteger(i, i * i * 2654435761U >> 24);
+  for (int64_t i = 4099; i < text.size(); i *= 2)
+    std::memcpy(text.data() + i, text.data(), std::min(i, text.size() - i));
+  const auto stretch = [&](int64_t first, int64_t count) { return text.strided({count}, {1}, first); };
+  onReplicas(3, [&](Communicator& communicator) {
+    Tensors chunks;
+    for (int64_t i = 0; i < std::ssize(sizes); ++i) {
+      chunks.push_back(stretch(i + chunkOf(sizes[i], 3, communicator.rank()).first, node.operands[i].size()));
+    }
+    const Tensors results = Running(communicator, node, chunks).finish();
+    for (int64_t i = 0; i < std::ssize(sizes); ++i) EXPECT_TRUE(results[i] == stretch(i, sizes[i])) << i;
+  });
 }
 
 TEST(Collectives, TakeChunksWithoutPadding) {
