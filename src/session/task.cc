@@ -16,15 +16,22 @@ namespace {
 
 constexpr const char* kLabelsInput = "onnxfit::labels";
 
-/// The Softmax or Sigmoid that `name` is the result of, if any.
-const onnx::NodeRecord* finalActivation(const onnx::GraphRecord& graph, const std::string& name) {
+/// The Softmax or Sigmoid that `name` is the result of, but for nodes of the `passing` types.
+const onnx::NodeRecord* finalActivation(const onnx::GraphRecord& graph, const std::string& name,
+                                        const std::set<std::string>& passing) {
   const onnx::NodeRecord* node = graph.producerOf(name);
-  for (size_t hops = 0; node && !node->inputs.empty() && hops < graph.nodes.size(); ++hops) {
+  for (; node != nullptr && !node->inputs.empty(); node = graph.producerOf(node->inputs[0])) {
     if (node->type == "Softmax" || node->type == "Sigmoid") return node;
-    if (node->type != "Identity" && node->type != "Cast") break;
-    node = graph.producerOf(node->inputs[0]);
+    if (!passing.contains(node->type)) break;
   }
   return nullptr;
+}
+
+/// Rearranges the logits as `y` rearranges their softmax or sigmoid.
+Value withoutActivation(Value y) {
+  if (y.op() == Op::Softmax || y.op() == Op::Sigmoid) return y.operand(0);
+  if (y.node().operands.size() != 1) return y;
+  return y.graph().addLike(y.node(), {withoutActivation(y.operand(0))}).result();
 }
 
 void checkTargets(const LossSpec& loss, const Tensor& labels) {
@@ -83,20 +90,32 @@ Task::Task(const onnx::Model& model, const EvalOptions& options, int64_t replica
   if (batchSize_ < 1) reject("--batch-size must be at least 1");
   loss_.classAxis = options.class_axis;
   tensor_ = chooseOutput(model, loss_.output.empty() ? options.model_output : loss_.output);
-  const onnx::NodeRecord* activation = finalActivation(model.graph, tensor_);
-  if (activation != nullptr && loss_.wantsLogits() &&
+  if (loss_.wantsLogits() &&
       (options.model_output.empty() || std::ranges::count(model.graph.outputNames(), tensor_) > 0)) {
-    notify(observer, fmt::format("The output \"{}\" comes from a {}, so the loss reads that node's input, \"{}\".",
-                                 tensor_, activation->type, activation->inputs[0]));
-    tensor_ = activation->inputs[0];
-    if (!loss_.classAxis && activation->type == "Softmax" && model.opset() >= 13) {
-      loss_.classAxis = activation->integer("axis", -1);
-    }
+    findLogits();
   }
   requireSupported(model, {tensor_});
   inputs_ = neededInputs(model, {tensor_});
+  if (inputs_.empty()) {
+    reject("{}: \"{}\" depends on none of the model's inputs, so the data cannot change it. The outputs are {}.",
+           model.path, tensor_, quotedList(model.graph.outputNames()));
+  }
   ragged_ = raggedInputs(model, {tensor_});
   fixedBatch_ = fixedBatchSize(inputs_);
+}
+
+void Task::findLogits() {
+  const onnx::NodeRecord* activation = finalActivation(
+      model_.graph, tensor_, {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"});
+  if (activation == nullptr) return;
+  notify(observer_, fmt::format("The output \"{}\" comes from a {}, so the loss reads that node's input, \"{}\".",
+                                tensor_, activation->type, activation->inputs[0]));
+  isRearrangedActivation_ = finalActivation(model_.graph, tensor_, {"Identity", "Cast"}) == nullptr;
+  if (isRearrangedActivation_) return;
+  tensor_ = activation->inputs[0];
+  if (!loss_.classAxis && activation->type == "Softmax" && model_.opset() >= 13) {
+    loss_.classAxis = activation->integer("axis", -1);
+  }
 }
 
 Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
@@ -137,7 +156,8 @@ Recipe Task::recipe(std::string name, onnx::ImportSettings settings) const {
     const auto fed = [&](const char* input) {
       return batch.arrays.contains(input) ? onnxfit::input(graph, input, batch.typeOf(input)) : Value();
     };
-    const Objective objective = buildLoss(loss_, values[0], fed(kLabelsInput), fed(kIsRealInput), batch.examples);
+    const Value output = isRearrangedActivation_ ? withoutActivation(values[0]) : values[0];
+    const Objective objective = buildLoss(loss_, output, fed(kLabelsInput), fed(kIsRealInput), batch.examples);
     graph.outputs = {{kLossSumOutput, objective.sum}, {kCountOutput, objective.count}};
     if (objective.correct && mode != onnx::Mode::Training) graph.outputs.push_back({kCorrectOutput, objective.correct});
   };

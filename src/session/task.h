@@ -43,10 +43,14 @@ class Task {
   Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples) const;
 
  private:
+  /// Makes the loss read what goes into a final Softmax or Sigmoid.
+  void findLogits();
+
   const onnx::Model& model_;
   Observer observer_;
   LossSpec loss_;
   std::string tensor_;
+  bool isRearrangedActivation_ = false;  ///< `tensor_` is a Softmax or Sigmoid that was reshaped or transposed.
   std::string labels_;
   int64_t batchSize_;
   int64_t replicas_;

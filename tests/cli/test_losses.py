@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import declare, make_model, node, weights_of
+from harness import Refused, declare, make_model, node, weights_of
 from models import classified, encoder, floats, linear, log_softmax, texts
 
 
@@ -83,3 +83,25 @@ def test_a_batch_in_which_no_label_counts_changes_nothing(onnxfit, rng):
     gradients = onnxfit.gradients(linear(rng), data, loss="cross-entropy")
     assert onnxfit.losses == [0]
     assert not gradients["w"].any()
+
+
+def test_a_squeezed_sigmoid_is_not_applied_twice(onnxfit, rng):
+    x, w, labels = floats(rng, 6, 4), floats(rng, 4, 1), np.float32([0, 1, 1, 0, 1, 0])
+    nodes = [node("MatMul", ["x", "w"], ["z"]), node("Sigmoid", ["z"], ["p"]), node("Squeeze", ["p"], ["y"], axes=[1])]
+    model = make_model(nodes, [declare("x", ["n", 4])], [declare("y", ["n"])], {"w": w}, opset=11)
+    expected = np.mean(np.logaddexp(0, x @ w[:, 0]) - labels * (x @ w[:, 0]))
+    assert onnxfit.eval(model, {"x": x, "labels": labels}, loss="bce")["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_softmax_between_transposes_is_not_applied_twice(onnxfit, rng):
+    x, labels, swap = floats(rng, 2, 3, 4, 5), rng.integers(3, size=(2, 4, 5)), {"perm": [0, 3, 2, 1]}
+    nodes = [node("Transpose", ["x"], ["t"], **swap), node("Softmax", ["t"], ["p"], axis=3)]
+    nodes.append(node("Transpose", ["p"], ["y"], **swap))
+    model = make_model(nodes, [declare("x", ["n", 3, 4, 5])], [declare("y", ["n", 3, 4, 5])], opset=11)
+    loss = onnxfit.eval(model, {"x": x, "labels": labels}, loss="cross-entropy")["loss"]
+    assert loss == pytest.approx(-np.take_along_axis(log_softmax(x, 1), labels[:, None], 1).mean(), rel=1e-5)
+
+
+def test_the_loss_cannot_read_a_weight(onnxfit, rng):
+    with pytest.raises(Refused, match="depends on none of the model's inputs"):
+        onnxfit.train(linear(rng), classified(rng), loss="cross-entropy", model_output="w")
