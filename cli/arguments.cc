@@ -86,6 +86,7 @@ void declareOptimizer(Declarations& add, OptimizerOptions& options) {
   add.value("--weight-decay", "X", options.weight_decay, "(0)");
   add.repeatable("--no-decay", "GLOB", options.no_decay, "Except these tensors from weight decay");
   add.value("--clip-norm", "X", options.clip_norm, "Limit the norm of all gradients together (off)");
+  add.flag("--sparse-updates", options.sparse_updates, "Update only the rows of a table that the batch looks up");
   add.value("--momentum", "X", options.momentum, "For sgd (0)");
   add.flag("--nesterov", options.nesterov, "For sgd: Nesterov's form of momentum");
   add.value("--beta1", "X", options.beta1, "For adamw and lamb (0.9)");
@@ -131,6 +132,8 @@ void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
   add.flag("--profile", options.profile, "Print the time spent in each kind of kernel");
   declareMachine(add, options);
   declareSharding(add, options);
+  add.value("--layouts", "WHICH", options.layouts,
+            "What gets the layout that its readers want: all, activations or none (all)");
 }
 
 std::string asLines(const std::vector<std::string>& items) {

@@ -87,11 +87,32 @@ struct Plan {
     std::string origin;  ///< What its first tensor is for.
   };
 
+  /// How a weight, and with it its gradient, moments and shards, lies in memory.
+  struct Layout {
+    struct Part {
+      std::string region;             ///< "[0:768, 0:768]"
+      std::string order;              ///< The axes from the outermost in; "1:16" is a block of 16 along axis 1.
+      std::string creator;            ///< The consumer that asked for it. Empty if none did.
+      std::vector<std::string> path;  ///< The operations between the weight and that consumer.
+    };
+    std::string tensor;
+    std::vector<Part> parts;
+  };
+  /// A copy that only changes a layout.
+  struct Copy {
+    std::string type;
+    std::string origin;
+    int64_t bytes = 0;
+    int64_t per_step = 0;
+  };
+
   int64_t replicas = 1;
   std::string shard;
   int64_t trainable_parameters = 0;
   Memory memory;
   std::vector<Collective> collectives;  ///< In the order in which they start.
+  std::vector<Layout> layouts;
+  std::vector<Copy> copies;
 };
 
 TrainResult train(const TrainOptions& options, const Observer& observer = {});

@@ -56,6 +56,7 @@ struct OptimizerOptions {
   bool no_bias_correction = false;
   std::optional<double> max_weight_norm;
   std::optional<double> clip_norm;
+  bool sparse_updates = false;
   std::string schedule = "constant";
   int64_t warmup = 0;
 };
@@ -81,6 +82,7 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   std::string eval_data;
   std::string log;
   bool profile = false;
+  std::string layouts = "all";
   std::string checkpoint;
   std::optional<int64_t> checkpoint_every;  ///< Absent: only at the end.
   bool resume = false;

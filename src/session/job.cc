@@ -125,6 +125,8 @@ Settings describe(const TrainOptions& options) {
                        {"--no-bias-correction", textOf(options.no_bias_correction)},
                        {"--max-weight-norm", textOf(options.max_weight_norm)},
                        {"--clip-norm", textOf(options.clip_norm)},
+                       {"--sparse-updates", textOf(options.sparse_updates)},
+                       {"--layouts", options.layouts},
                        {"--schedule", options.schedule},
                        {"--warmup", textOf(options.warmup)},
                        {"--shard", options.shard},
