@@ -159,7 +159,7 @@ Command parseArguments(int argc, const char* const* argv) {
                      "model.onnx --data train.npz --head classifier:10 --epochs 3 --out tuned.onnx");
   declareTrain(train, trainOptions, /*writes=*/true);
 
-  Declarations plan(app, "plan", "Show the memory and the collectives of `train` with the same options",
+  Declarations plan(app, "plan", "Show the memory, collectives and layouts of `train` with the same options",
                     "model.onnx --data train.npz --loss next-token --replicas 64 --shard weights");
   plan.flag("--json", json, "Print JSON");
   declareTrain(plan, trainOptions, /*writes=*/false);

@@ -82,11 +82,24 @@ Json toJson(const Plan& plan) {
                            {"per_step", each.per_step},
                            {"origin", each.origin}});
   }
-  return {{"replicas", plan.replicas},
-          {"shard", plan.shard},
-          {"trainable_parameters", plan.trainable_parameters},
-          {"memory", memory},
-          {"collectives", collectives}};
+  Json layouts = Json::array();
+  for (const auto& [tensor, parts] : plan.layouts) {
+    layouts.push_back({{"tensor", tensor}, {"parts", Json::array()}});
+    for (const auto& [region, order, creator, path] : parts) {
+      layouts.back()["parts"].push_back({{"region", region},
+                                         {"order", order},
+                                         {"creator", creator.empty() ? Json() : Json(creator)},
+                                         {"path", path}});
+    }
+  }
+  Json copies = Json::array();
+  for (const auto& [kind, type, origin, bytes, times] : plan.copies) {
+    copies.push_back({{"kind", kind}, {"type", type}, {"origin", origin}, {"bytes", bytes}, {"per_step", times}});
+  }
+  return {
+      {"replicas", plan.replicas}, {"shard", plan.shard},        {"trainable_parameters", plan.trainable_parameters},
+      {"memory", memory},          {"collectives", collectives}, {"layouts", layouts},
+      {"copies", copies}};
 }
 
 std::string inUnits(int64_t bytes) {
@@ -113,6 +126,28 @@ std::string collectivesSection(const std::vector<Plan::Collective>& collectives)
   return section(fmt::format("Collectives: {} per step, in which each rank sends {}", count, inUnits(sent)), rows);
 }
 
+std::string layoutsSection(const std::vector<Plan::Layout>& layouts) {
+  Table rows = {{"tensor", "region", "order of axes", "chosen by"}};
+  for (const auto& [tensor, parts] : layouts) {
+    for (const auto& [region, order, creator, path] : parts) {
+      const std::string way = path.empty() ? "" : fmt::format(", through {}", fmt::join(path, ", "));
+      rows.push_back({tensor, region, order, creator.empty() ? "default" : creator + way});
+    }
+  }
+  return section("Layouts", rows);
+}
+
+std::string copiesSection(const std::vector<Plan::Copy>& copies) {
+  if (copies.empty()) return "\nThere are no copies.\n";
+  Table rows = {{"kind", "times", "type", "size", "for"}};
+  int64_t total = 0;
+  for (const auto& [kind, type, origin, bytes, times] : copies) {
+    total += times * bytes;
+    rows.push_back({kind, std::to_string(times), type, inUnits(bytes), origin});
+  }
+  return section(fmt::format("Copies: {} per step", inUnits(total)), rows);
+}
+
 }  // namespace
 
 std::string report(const Plan& plan, bool json) {
@@ -121,7 +156,8 @@ std::string report(const Plan& plan, bool json) {
   for (const auto& [kind, bytes] : byKind(plan.memory)) memory.push_back({kind, fmt::format("{:>9}", inUnits(bytes))});
   return fmt::format("{} trainable parameters, --replicas {}, --shard {}\n", plan.trainable_parameters, plan.replicas,
                      plan.shard) +
-         section("Memory per rank", memory) + collectivesSection(plan.collectives);
+         section("Memory per rank", memory) + collectivesSection(plan.collectives) + layoutsSection(plan.layouts) +
+         copiesSection(plan.copies);
 }
 
 std::string summary(const Evaluation& evaluation) {

@@ -72,6 +72,13 @@ def untrained_model() -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def accuracy_in_onnxruntime(model: Path, data: Path) -> float:
+    test = np.load(data)
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    logits = np.concatenate([session.run(None, {"image": part})[0] for part in np.array_split(test["image"], 20)])
+    return float((logits.argmax(1) == test["labels"]).mean())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -83,21 +90,21 @@ def main() -> int:
     write_split(arguments.data, "t10k", folder / "test.npz")
     onnx.save(untrained_model(), folder / "model.onnx")
 
-    options = shlex.split(
-        "train model.onnx --data train.npz --eval-data test.npz --loss cross-entropy"
-        " --epochs 3 --batch-size 64 --lr 0.003 --schedule cosine --out tuned.onnx"
-    )
-    print(f"$ cd {folder}\n$ onnxfit {shlex.join(options)}", flush=True)
-    start = time.perf_counter()
-    if status := subprocess.run([ROOT / "build/bin/onnxfit", *options], cwd=folder, check=False).returncode:
-        return status
-    seconds = time.perf_counter() - start
-
-    test = np.load(folder / "test.npz")
-    session = onnxruntime.InferenceSession(folder / "tuned.onnx", providers=["CPUExecutionProvider"])
-    logits = np.concatenate([session.run(None, {"image": part})[0] for part in np.array_split(test["image"], 20)])
-    accuracy = (logits.argmax(1) == test["labels"]).mean()
-    print(f"Training took {seconds:.0f} s. ONNX Runtime gets {accuracy:.1%} test accuracy from the tuned file.")
+    common = "train model.onnx --data train.npz --eval-data test.npz --loss cross-entropy --schedule cosine"
+    runs = {
+        "tuned.onnx": "--epochs 3 --batch-size 64 --lr 0.003",
+        "lamb.onnx": "--epochs 1 --batch-size 256 --lr 0.02 --warmup 20 --optimizer lamb --replicas 2 --shard gradients",
+    }
+    print(f"$ cd {folder}")
+    for tuned, options in runs.items():
+        command = shlex.split(f"{common} {options} --out {tuned}")
+        print(f"$ onnxfit {shlex.join(command)}", flush=True)
+        start = time.perf_counter()
+        if status := subprocess.run([ROOT / "build/bin/onnxfit", *command], cwd=folder, check=False).returncode:
+            return status
+        seconds = time.perf_counter() - start
+        accuracy = accuracy_in_onnxruntime(folder / tuned, folder / "test.npz")
+        print(f"Training took {seconds:.0f} s. ONNX Runtime gets {accuracy:.1%} test accuracy from {tuned}.")
     return 0
 
 

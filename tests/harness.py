@@ -44,6 +44,13 @@ def run_onnxruntime(model, arrays):
     return {declared.name: value for declared, value in zip(session.get_outputs(), outputs, strict=True)}
 
 
+def mpirun(ranks):
+    """A launcher for ranks on this machine, which talk through shared memory."""
+    options = ["--allow-run-as-root", "--oversubscribe", "--quiet", "--timeout", "120", "--mca", "btl", "self,vader"]
+    # Open MPI keeps memory until the process ends, which is no leak of ours.
+    return ["mpirun", *options, "-x", "ASAN_OPTIONS=detect_leaks=0", "-n", str(ranks)]
+
+
 class Refused(Exception):
     """onnxfit ended with status 2, for a fault in its input. The text is its message."""
 

@@ -98,8 +98,9 @@ struct Plan {
     std::string tensor;
     std::vector<Part> parts;
   };
-  /// A copy that only changes a layout.
+  /// A kernel that only moves elements.
   struct Copy {
+    std::string kind;  ///< "copy", "concat" or "pad".
     std::string type;
     std::string origin;
     int64_t bytes = 0;

@@ -71,28 +71,50 @@ class Assigner {
     if (!result_.views[value.id()].storage) result_.views[value.id()] = std::move(view);
   }
 
+  Value reshaped(Value value, const Shape& shape) {
+    if (value.shape() == shape) return value;
+    const Value other = apply(Op::Reshape, {value}, {}, {{value.dtype(), shape}});
+    record(other, viewThrough(other.node(), result_.viewOf(value)));
+    return other;
+  }
+
   Value copy(Value value, const Ints& order) {
-    const Value copied = apply(Op::Copy, {value}, {{"order", order}});
+    const Value copied = apply(Op::Copy, {unblocked(value)}, {{"order", order}});
     record(copied, {copied, stridesInOrder(value.shape(), order)});
     return copied;
   }
 
+  /// The value with strides for its own shape, copied if need be.
+  Value unblocked(Value value) {
+    const std::optional<Shape> blocked = result_.viewOf(value).blockedShape;
+    return blocked ? reshaped(copy(reshaped(value, *blocked), range(0, std::ssize(*blocked))), value.shape()) : value;
+  }
+
   Value inForm(Value value, Form form) {
+    value = unblocked(value);
     if (satisfies(value.shape(), result_.viewOf(value).strides, form)) return value;
     return copy(value, orderOf(form, value.rank()).value_or(range(0, value.rank())));
   }
 
+  Value inPacking(Value value, const Packing& packing) {
+    const Shape shape = packing.digitShape();
+    const Value digits = unblocked(reshaped(value, shape));
+    const bool isPacked =
+        sameStrides(shape, result_.viewOf(digits).strides, stridesInOrder(shape, packing.digitOrder()));
+    return reshaped(isPacked ? digits : copy(digits, packing.digitOrder()), value.shape());
+  }
+
   Value whole(Value value) {
+    value = unblocked(value);
     const Value storage = result_.viewOf(value).storage;
     if (isLeaf(storage.op()) || storage.size() != value.size()) return copy(value, range(0, value.rank()));
     return inForm(value, Form::RowMajor);
   }
 
   void addView(const Node& old) {
-    Value operand = copier_[old.operands[0]];
-    if (!viewThrough(old, result_.viewOf(operand))) operand = inForm(operand, Form::RowMajor);
+    const Value operand = old.op == Op::Reshape ? copier_[old.operands[0]] : unblocked(copier_[old.operands[0]]);
     const Value value = result_.graph.addLike(old, {operand}).result();
-    record(value, viewThrough(old, result_.viewOf(operand)).value());
+    record(value, viewThrough(old, result_.viewOf(operand)));
     copier_.bind(old.result(), value);
   }
 
@@ -102,26 +124,35 @@ class Assigner {
     int64_t largest = 0;
     for (Value operand : node.operands) {
       const Ints& strides = result_.viewOf(operand).strides;
-      if (operand.rank() != rank || operand.size() <= largest || contains(strides, 0)) continue;
+      if (std::ssize(strides) != rank || result_.viewOf(operand).blockedShape || operand.size() <= largest ||
+          contains(strides, 0))
+        continue;
       largest = operand.size();
       order = memoryOrder(strides);
     }
     return order;
   }
 
+  View viewOfResult(const Node& old, Value value) const {
+    if (const std::optional<Packing> packing = rules_.packing(old, old.operands.size() + value.index())) {
+      const Shape shape = packing->digitShape();
+      return reshapedView({value, stridesInOrder(shape, packing->digitOrder())}, shape, value.shape());
+    }
+    const Form form = isLeaf(old.op) ? Form::RowMajor : rules_.result(old, value.index());
+    const Order& wish = wishes_[old.firstValueId + value.index()];
+    const Ints strides = stridesInOrder(value.shape(), wish ? *wish : inheritedOrder(value.node(), value.rank()));
+    if (rules_.followsReaders && satisfies(value.shape(), strides, form)) return {value, strides};
+    return {value, stridesInOrder(value.shape(), orderOf(form, value.rank()).value_or(range(0, value.rank())))};
+  }
+
   void addStored(const Node& old) {
     Values operands = copier_[old.operands];
-    for (size_t i = 0; i < operands.size(); ++i) operands[i] = inForm(operands[i], rules_.operand(old, i));
-    const Node& node = result_.graph.addLike(old, operands);
-    for (Value value : node.results()) {
-      const Form form = isLeaf(node.op) ? Form::RowMajor : rules_.result(old, value.index());
-      const Order& wish = wishes_[old.firstValueId + value.index()];
-      Ints strides = stridesInOrder(value.shape(), wish ? *wish : inheritedOrder(node, value.rank()));
-      if (!satisfies(value.shape(), strides, form)) {
-        strides = stridesInOrder(value.shape(), orderOf(form, value.rank()).value_or(range(0, value.rank())));
-      }
-      record(value, {value, strides});
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const std::optional<Packing> packing = rules_.packing(old, i);
+      operands[i] = packing ? inPacking(operands[i], *packing) : inForm(operands[i], rules_.operand(old, i));
     }
+    const Node& node = result_.graph.addLike(old, operands);
+    for (Value value : node.results()) record(value, viewOfResult(old, value));
     copier_.bind(old, node.results());
   }
 

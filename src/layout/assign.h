@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "layout/creators.h"
 #include "layout/view.h"
 
 namespace onnxfit {
@@ -18,6 +19,13 @@ enum class Form {
 struct LayoutRules {
   std::function<Form(const Node&, size_t position)> operand;
   std::function<Form(const Node&, size_t position)> result;
+  /// For a kernel that needs more than a Form can say: the exact packing of an operand, or, counting on, of a result.
+  std::function<std::optional<Packing>(const Node&, size_t slot)> packing = [](const Node&, size_t) {
+    return std::nullopt;
+  };
+  CreatorRule creator = [](const Node&, size_t) { return std::nullopt; };
+  /// If false, every result is row-major unless its kernel needs another form.
+  bool followsReaders = true;
 };
 
 struct LaidOutGraph {

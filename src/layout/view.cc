@@ -28,14 +28,19 @@ std::optional<Ints> reshapedStrides(const Shape& from, const Ints& strides, cons
 
 }  // namespace
 
-std::optional<View> viewThrough(const Node& node, const View& operand) {
+View reshapedView(View view, const Shape& from, const Shape& to) {
+  const Shape strided = view.blockedShape.value_or(from);
+  const std::optional<Ints> strides = reshapedStrides(strided, view.strides, to);
+  view.strides = strides.value_or(view.strides);
+  view.blockedShape = strides ? std::nullopt : std::optional(strided);
+  return view;
+}
+
+View viewThrough(const Node& node, const View& operand) {
   const Shape& from = node.operands[0].shape();
+  if (node.op == Op::Reshape) return reshapedView(operand, from, node.types[0].shape);
   View view = operand;
-  if (node.op == Op::Reshape) {
-    const std::optional<Ints> strides = reshapedStrides(from, operand.strides, node.types[0].shape);
-    if (!strides) return std::nullopt;
-    view.strides = *strides;
-  } else if (node.op == Op::Transpose) {
+  if (node.op == Op::Transpose) {
     view.strides = permuted(operand.strides, node.attributes.ints("order"));
   } else if (node.op == Op::Broadcast) {
     for (size_t axis = 0; axis < from.size(); ++axis) view.strides[axis] *= from[axis] == 1 ? 0 : 1;

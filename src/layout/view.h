@@ -11,10 +11,16 @@ struct View {
   Value storage;
   Ints strides;
   int64_t offset = 0;
+  /// Set if no strides fit the value's own shape. They are then those of the value reshaped to this one.
+  std::optional<Shape> blockedShape;
 };
 
-/// The view that a Reshape, Transpose, Broadcast or Slice makes of its operand's. A Reshape may have none.
-std::optional<View> viewThrough(const Node& node, const View& operand);
+/// The view that a Reshape, Transpose, Broadcast or Slice makes of its operand's. Only a Reshape can take a blocked
+/// one.
+View viewThrough(const Node& node, const View& operand);
+
+/// The view of a value of shape `from` as one of shape `to`.
+View reshapedView(View view, const Shape& from, const Shape& to);
 
 /// Whether two sets of strides address a tensor of this shape alike.
 bool sameStrides(const Shape& shape, const Ints& a, const Ints& b);

@@ -1,6 +1,7 @@
 #include "parallel/merge.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "ir/collective.h"
 #include "ir/rewrite.h"
@@ -29,18 +30,43 @@ std::vector<int> countFollowers(const Graph& graph) {
   return followers;
 }
 
+bool canShareBucket(const Node& a, const Node& b) {
+  return a.types[0].dtype == b.types[0].dtype && Collective::of(a) == Collective::of(b);
+}
+
+/// A collective that none follows, such as the loss's, can go with any that comes after all that it needs. If it would
+/// otherwise travel alone, it counts as having that one's followers.
+void findCompany(const Graph& graph, const std::vector<const Node*>& collectives, std::vector<int>& followers) {
+  std::vector<int> fewestBefore(graph.nodes().size(), std::numeric_limits<int>::max());
+  for (const Node* node : graph.nodes()) {
+    for (Value operand : node->operands) {
+      const int source = operand.node().id;
+      fewestBefore[node->id] =
+          std::min(fewestBefore[node->id], isCollective(operand.op()) ? followers[source] : fewestBefore[source]);
+    }
+  }
+  for (const Node* node : collectives) {
+    if (followers[node->id] > 0) continue;
+    int fewest = fewestBefore[node->id];
+    for (const Node* other : collectives) {
+      if (other != node && followers[other->id] < fewest && canShareBucket(*node, *other))
+        fewest = followers[other->id];
+    }
+    if (fewest < fewestBefore[node->id]) followers[node->id] = fewest;
+  }
+}
+
 /// In the order in which their last members are due.
 std::vector<Bucket> fillBuckets(const Graph& graph, int64_t bucketBytes) {
   std::vector<const Node*> collectives = graph.nodes();
   std::erase_if(collectives, [](const Node* node) { return !isCollective(node->op); });
   std::ranges::sort(collectives, {}, dueOf);
-  const std::vector<int> followers = countFollowers(graph);
+  std::vector<int> followers = countFollowers(graph);
+  findCompany(graph, collectives, followers);
   std::vector<Bucket> buckets;
   for (const Node* node : collectives) {
     const auto latest = std::find_if(buckets.rbegin(), buckets.rend(), [&](const Bucket& bucket) {
-      const Node& member = *bucket.members[0];
-      return bucket.followers == followers[node->id] && member.types[0].dtype == node->types[0].dtype &&
-             Collective::of(member) == Collective::of(*node);
+      return bucket.followers == followers[node->id] && canShareBucket(*bucket.members[0], *node);
     });
     const bool fits = latest != buckets.rend() && bucketBytes > 0 && latest->bytes + wholeBytes(*node) <= bucketBytes;
     Bucket& bucket = fits ? *latest : buckets.emplace_back(Bucket{.followers = followers[node->id]});

@@ -132,6 +132,23 @@ Value simplifyView(const Node& node) {
   return transpose(x, node.attributes.ints("order"));
 }
 
+/// Looks rows up where a transposed table lies, and transposes the rows instead, which spares a copy of the table.
+Value lookUpInPlace(const Node& node) {
+  const Value table = node.operands[0];
+  const Value indices = node.operands[1];
+  if (table.op() != Op::Transpose || !isLeaf(table.operand(0).op())) return {};
+  const Ints& order = table.node().attributes.ints("order");
+  const int64_t axis = order[node.attributes.integer("axis")];
+  Ints rowOrder;
+  for (int64_t each : order) {
+    const int64_t first = each <= axis ? each : each + indices.rank() - 1;
+    rowOrder = joined(rowOrder, range(first, first + (each == axis ? indices.rank() : 1)));
+  }
+  if (node.op == Op::Gather) return transpose(gather(table.operand(0), indices, axis), rowOrder);
+  const Value rows = transpose(node.operands[2], inversePermutation(rowOrder));
+  return transpose(scatterAdd(table.operand(0), indices, rows, axis), order);
+}
+
 /// A better way to compute a node's only result, or the result itself.
 Value simplified(Value value) {
   const Node& node = value.node();
@@ -140,6 +157,7 @@ Value simplified(Value value) {
   if (!better) better = fold(node);
   if (!better && isElementwise(node.op)) better = simplifyElementwise(node);
   if (!better && isView(node.op)) better = simplifyView(node);
+  if (!better && (node.op == Op::Gather || node.op == Op::ScatterAdd)) better = lookUpInPlace(node);
   return better ? better : value;
 }
 

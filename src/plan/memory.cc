@@ -108,10 +108,11 @@ class Planner {
       const Value operand = node.operands[i];
       const View& view = program_.viewOf(operand);
       if (view.storage != tenant) continue;
+      if (!canOverwrite(node, i, result.index())) return false;
       const bool coincide = operand.shape() == result.shape() && view.offset == 0 &&
                             byteSize(operand.dtype()) == byteSize(result.dtype()) &&
                             sameStrides(result.shape(), view.strides, program_.viewOf(result).strides);
-      if (!coincide || !canOverwrite(node, i, result.index())) return false;
+      if (!coincide) return false;
     }
     return !isNeededAfter(buffer, node, step);
   }

@@ -9,11 +9,13 @@ namespace onnxfit {
 namespace {
 
 /// Collectives are not the back end's to run. They send plain stretches of memory.
-LayoutRules withCollectives(const LayoutRules& rules) {
+LayoutRules withCollectives(LayoutRules rules) {
   const auto extended = [](const auto& rule) {
     return [rule](const Node& node, size_t slot) { return isCollective(node.op) ? Form::RowMajor : rule(node, slot); };
   };
-  return {extended(rules.operand), extended(rules.result)};
+  rules.operand = extended(rules.operand);
+  rules.result = extended(rules.result);
+  return rules;
 }
 
 KernelSpec specOf(const Node& node, const LaidOutGraph& laidOut, const MemoryPlan& memory) {

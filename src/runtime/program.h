@@ -26,4 +26,7 @@ struct Program {
   int64_t scratchBytes = 0;  ///< For the kernel that needs the most. It lies after the arena.
 };
 
+/// Whether a kernel only puts elements in another place.
+constexpr bool onlyCopies(Op op) { return op == Op::Copy || op == Op::Concat || op == Op::Pad; }
+
 }  // namespace onnxfit

@@ -157,7 +157,7 @@ void RunCheckpoints::restore(Session& session) const {
   if (!contents_.tensors.empty()) checkCheckpointFolderIsShared(setup_.options().checkpoint, session.communicator());
   if (!resumed_) return;
   for (const auto& [name, type] : contents_.tensors) {
-    session.writeHeld(name, type, resumed_->read(name, session.heldChunk(name, type)).bytes());
+    session.write(name, type, std::bind_front(&Checkpoint::read, &*resumed_, name));
   }
 }
 
@@ -169,21 +169,10 @@ void RunCheckpoints::saveIfDue(Session& session, const Trainer& trainer) const {
   CheckpointContents contents = contents_;
   contents.position = position;
   contents.settings["schedule"]["total steps"] = std::to_string(trainer.totalSteps());
-
-  // Of the replicas that hold the same elements, the first writes them.
-  const auto writes = [&](const std::string& name) {
-    const Placement placement = session.compiler().placeState(name, contents.tensors.at(name));
-    return session.communicator().rank() < (placement.kind == Placement::Kind::Shard ? placement.group.size : 1);
-  };
   saveCheckpoint(
       options.checkpoint, contents, session.communicator(),
-      [&](const std::string& name) {
-        return writes(name) ? session.heldChunk(name, contents.tensors.at(name)) : Chunk();
-      },
-      [&](const std::string& name) {
-        const TensorType& type = contents.tensors.at(name);
-        return writes(name) ? session.readHeld(name, type) : Tensor({type.dtype, {0}});
-      });
+      [&](const std::string& name) { return session.ownChunk(name, contents.tensors.at(name)); },
+      [&](const std::string& name) { return session.readOwnChunk(name, contents.tensors.at(name)); });
 }
 
 }  // namespace onnxfit

@@ -1,5 +1,6 @@
 #include "session/compiler.h"
 
+#include "autodiff/gradients.h"
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "base/error.h"
@@ -9,11 +10,11 @@
 namespace onnxfit {
 namespace {
 
-std::unique_ptr<Backend> makeBackend(const CommonOptions& options, int threads) {
+std::unique_ptr<Backend> makeBackend(const CommonOptions& options, int threads, const LayoutChoice& layouts) {
   constexpr int kMostThreads = 4096;
   if (options.threads < 0 || options.threads > kMostThreads) reject("--threads must be from 1 to {}", kMostThreads);
   if (options.precision != "fp32") reject("--precision \"{}\" is not available. Use fp32.", options.precision);
-  if (options.device == "cpu") return makeCpuBackend(threads);
+  if (options.device == "cpu") return makeCpuBackend(threads, layouts.ofActivations);
   if (options.device == "reference") return makeReferenceBackend();
   reject("--device \"{}\" is not available. Use cpu.", options.device);
 }
@@ -21,13 +22,14 @@ std::unique_ptr<Backend> makeBackend(const CommonOptions& options, int threads) 
 }  // namespace
 
 Compiler::Compiler(const onnx::Model& model, const StoredTensors& tensors, const CommonOptions& options, int threads,
-                   const Distribution& distribution)
-    : model_(model), tensors_(tensors), distribution_(distribution), backend_(makeBackend(options, threads)) {
+                   const Distribution& distribution, LayoutChoice layouts)
+    : model_(model), tensors_(tensors), distribution_(distribution), backend_(makeBackend(options, threads, layouts)) {
+  layouts_ = std::move(layouts.ofStates);
   for (const StoredTensor& tensor : tensors) roles_[tensor.name] = tensor.role;
 }
 
 Graph Compiler::compile(const Recipe& recipe, const Batch& batch, NamedTensors* knownInputs) const {
-  Graph graph = optimiseForward(importGraph(model_, tensors_, recipe, batch, knownInputs), *backend_);
+  Graph graph = optimiseForward(importGraph(model_, tensors_, recipe, batch, knownInputs), *backend_, layouts_);
   if (recipe.complete) recipe.complete(graph);
   const auto placeLeaf = [&](Op leaf, const std::string& name, const TensorType& type) {
     if (leaf == Op::State) return placeState(name, type);
@@ -35,6 +37,24 @@ Graph Compiler::compile(const Recipe& recipe, const Batch& batch, NamedTensors* 
   };
   const PartitionSpec spec{distribution_.replica, distribution_.shardGroup, placeLeaf};
   return optimiseStep(distribute(std::move(graph), spec, distribution_.bucketBytes, *backend_), *backend_);
+}
+
+WeightLayouts Compiler::chooseLayouts(const Recipe& loss, const Batch& batch) const {
+  Graph graph = optimiseForward(importGraph(model_, tensors_, loss, batch), *backend_);
+  std::set<std::string> weights;
+  Values trained;
+  for (const Node* node : graph.nodes()) {
+    if (node->op != Op::State) continue;
+    const std::string& name = node->attributes.text("name");
+    if (roles_.at(name) != StoredTensor::Role::Statistic) weights.insert(name);
+    if (roles_.at(name) == StoredTensor::Role::Trained) trained.push_back(node->result());
+  }
+  gradients(graph.outputs.at(0).value, trained);
+  return onnxfit::chooseLayouts(graph, weights, backend_->layoutRules().creator);
+}
+
+WeightLayout Compiler::layoutOf(const std::string& state, const Shape& shape) const {
+  return layouts_.contains(state) ? layouts_.at(state) : WeightLayout{shape};
 }
 
 Placement Compiler::placeState(const std::string& name, const TensorType& type) const {

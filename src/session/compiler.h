@@ -7,12 +7,18 @@
 
 namespace onnxfit {
 
+/// What `--layouts` leaves to the consumers.
+struct LayoutChoice {
+  bool ofActivations = true;
+  WeightLayouts ofStates;
+};
+
 /// Makes one replica's graphs of a model, and knows which States they share with the others. It takes no device memory.
 class Compiler {
  public:
   /// The model and its tensors must outlive the compiler.
   Compiler(const onnx::Model& model, const StoredTensors& tensors, const CommonOptions& options, int threads,
-           const Distribution& distribution);
+           const Distribution& distribution, LayoutChoice layouts = {});
 
   const onnx::Model& model() const { return model_; }
   const StoredTensors& tensors() const { return tensors_; }
@@ -22,13 +28,18 @@ class Compiler {
   /// A graph that the back end can run. `knownInputs` is as for `importGraph`.
   Graph compile(const Recipe& recipe, const Batch& batch, NamedTensors* knownInputs = nullptr) const;
 
+  /// Layouts for the weights, judging by a recipe that computes a loss, and by its backward pass.
+  WeightLayouts chooseLayouts(const Recipe& loss, const Batch& batch) const;
+
   Placement placeState(const std::string& name, const TensorType& type) const;
+  WeightLayout layoutOf(const std::string& state, const Shape& shape) const;
 
  private:
   const onnx::Model& model_;
   const StoredTensors& tensors_;
   std::map<std::string, StoredTensor::Role> roles_;
   Distribution distribution_;
+  WeightLayouts layouts_;
   std::unique_ptr<Backend> backend_;
 };
 

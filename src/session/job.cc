@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/checksum.h"
 #include "base/error.h"
 #include "comm/launch.h"
@@ -64,6 +66,12 @@ void requireAgreement(const std::function<Settings()>& describe) {
     }
     reject("rank {} runs another command than rank 0. Give every rank the same one.", other);
   }
+}
+
+bool isSameOnAllRanks(const std::string& text) {
+  if (!findLaunch()) return true;
+  const std::vector<std::string> all = jobCommunicator().gatherText(std::to_string(checksum(asBytes(text))));
+  return std::ranges::count(all, all[0]) == std::ssize(all);
 }
 
 std::string fingerprint(const onnx::Model& model) {

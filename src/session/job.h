@@ -15,6 +15,8 @@ Observer onRankZero(const Observer& observer, int64_t replica = rank());
 /// if there are several processes.
 void requireAgreement(const std::function<Settings()>& describe);
 
+bool isSameOnAllRanks(const std::string& text);
+
 /// Checksums as text, of a model's files and of arrays.
 std::string fingerprint(const onnx::Model& model);
 std::string fingerprint(const NamedTensors& arrays);

@@ -48,10 +48,11 @@ Graph runPasses(Graph graph, const Backend& backend, std::initializer_list<Pass>
 
 }  // namespace
 
-Graph optimiseForward(Graph graph, const Backend& backend) {
+Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& layouts) {
   return runPasses(std::move(graph), backend,
                    {
                        {"import", withoutDeadNodes, kRequired},
+                       {"store", [&](const Graph& imported) { return storeInLayouts(imported, layouts); }, kRequired},
                        {"simplify", simplify},
                        {"recognise", recognise},
                    });

@@ -6,8 +6,9 @@
 
 namespace onnxfit {
 
-/// Tidies an imported graph, and finds the composites in it. Autodiff comes after this.
-Graph optimiseForward(Graph graph, const Backend& backend);
+/// Puts an imported graph's weights in their layouts, tidies it, and finds the composites in it. Autodiff comes after
+/// this.
+Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& layouts = {});
 
 /// Gives one replica its share of a step, and merges the collectives.
 Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, const Backend& backend);

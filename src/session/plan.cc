@@ -82,18 +82,47 @@ Plan::Collective describeCollective(const Node& node, int64_t runs) {
           .origin = node.origin};
 }
 
+Plan::Layout describeLayout(const std::string& name, const WeightLayout& layout) {
+  Plan::Layout described{name};
+  for (const auto& [packing, creator, path] : layout.parts) {
+    described.parts.push_back({toString(packing.box()), toString(packing), creator, path});
+  }
+  return described;
+}
+
+Plan describePlan(const TrainingSetup& setup) {
+  const Compiler compiler = setup.compiler(0, setup.options().threads);
+  const auto programs = compileStep(setup, compiler);
+  Plan plan{.replicas = setup.distribution().replicas(),
+            .shard = setup.options().shard,
+            .memory = measureMemory(programs, compiler)};
+  for (const TrainedWeight& weight : setup.weights()) plan.trainable_parameters += weight.type.size();
+  for (const StoredTensor& tensor : setup.tensors()) {
+    if (!tensor.isState()) continue;
+    WeightLayout layout = compiler.layoutOf(tensor.name, tensor.value.shape());
+    if (layout.parts.empty()) layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
+    plan.layouts.push_back(describeLayout(tensor.name, layout));
+  }
+  for (const auto& [program, runs] : programs) {
+    for (const auto& [kind, node, kernel] : program.steps) {
+      if (kind == Program::Step::Kind::Start) plan.collectives.push_back(describeCollective(*node, runs));
+      if (!onlyCopies(node->op)) continue;
+      const TensorType& type = node->types[0];
+      plan.copies.push_back({std::string(nameOf(node->op)), toString(type), node->origin, type.bytes(), runs});
+    }
+  }
+  return plan;
+}
+
 }  // namespace
 
 Plan plan(const TrainOptions& options, const Observer& observer) {
-  const TrainingSetup setup(options, onRankZero(observer));
-  const Compiler compiler = setup.compiler(0, options.threads);
-  const auto programs = compileStep(setup, compiler);
-  Plan result{
-      .replicas = setup.distribution().replicas(), .shard = options.shard, .memory = measureMemory(programs, compiler)};
-  for (const TrainedWeight& weight : setup.weights()) result.trainable_parameters += weight.type.size();
-  for (const auto& [program, runs] : programs) {
-    for (const Node* node : program.collectives()) result.collectives.push_back(describeCollective(*node, runs));
-  }
+  Plan result;
+  together([&] {
+    TrainingSetup setup(options, onRankZero(observer));
+    setup.chooseLayouts();
+    result = describePlan(setup);
+  });
   return result;
 }
 

@@ -55,13 +55,14 @@ std::string profileTable(const std::vector<const Executable*>& executables, int6
   constexpr size_t kMostRows = 40;
   std::map<std::string, Row> byKernel;
   Row total{"all"};
+  Row copies{"in copies"};
   Row oracle{"on the scalar oracle"};
   for (const Executable* executable : executables) {
     for (const auto& [node, seconds] : executable->timings()) {
       const bool hasKernel = isCollective(node->op) || backend.hasKernel(*node);
       const std::string kernel = (hasKernel ? "" : "(oracle) ") + describe(*node);
-      for (Row* row :
-           {&byKernel.try_emplace(kernel, Row{kernel}).first->second, &total, hasKernel ? nullptr : &oracle}) {
+      for (Row* row : {&byKernel.try_emplace(kernel, Row{kernel}).first->second, &total, hasKernel ? nullptr : &oracle,
+                       onlyCopies(node->op) ? &copies : nullptr}) {
         if (row == nullptr) continue;
         row->count += executable->timedRuns();
         row->seconds += seconds;
@@ -75,7 +76,7 @@ std::string profileTable(const std::vector<const Executable*>& executables, int6
   }
   std::ranges::sort(rows, std::greater(), &Row::seconds);
   rows.resize(std::min(rows.size(), kMostRows));
-  rows.insert(rows.end(), {oracle, total});
+  rows.insert(rows.end(), {copies, oracle, total});
 
   const auto perStep = [&](auto amount) { return static_cast<double>(amount) / static_cast<double>(steps); };
   std::string table = fmt::format("{:>9} {:>6} {:>7} {:>8}  kernel\n", "ms/step", "share", "calls", "GFLOP/s");

@@ -23,8 +23,7 @@ Session::Session(Compiler compiler, Communicator& communicator)
   for (const StoredTensor& tensor : compiler_.tensors()) {
     if (!tensor.isState()) continue;
     const TensorType type = stateType(tensor);
-    const Tensor held = chunkOf(tensor.value, heldChunk(tensor.name, type));
-    writeHeld(tensor.name, type, held.converted(type.dtype).bytes());
+    write(tensor.name, type, [&](Chunk chunk) { return chunkOf(tensor.value, chunk).converted(type.dtype); });
   }
   for (const auto& [path, file] : compiler_.model().files) file->releasePages();
 }
@@ -61,7 +60,8 @@ void Session::releaseExecutables() {
 }
 
 std::byte* Session::memoryOf(const std::string& name, const TensorType& type) {
-  return workspace_.state(name, compiler_.placeState(name, type).localType(type, communicator_.rank()));
+  const TensorType stored{type.dtype, compiler_.layoutOf(name, type.shape).storedShape()};
+  return workspace_.state(name, compiler_.placeState(name, type).localType(stored, communicator_.rank()));
 }
 
 Chunk Session::heldChunk(const std::string& name, const TensorType& type) const {
@@ -76,15 +76,32 @@ Tensor Session::readHeld(const std::string& name, const TensorType& type) {
   return held;
 }
 
-void Session::writeHeld(const std::string& name, const TensorType& type, Bytes elements) {
-  if (std::ssize(elements) != heldChunk(name, type).count * byteSize(type.dtype)) fail("\"{}\" has another size", name);
-  compiler_.backend().upload(memoryOf(name, type), elements);
-}
-
 Tensor Session::read(const std::string& name, const TensorType& type) {
   const Placement placement = compiler_.placeState(name, type);
-  if (placement.kind != Placement::Kind::Shard) return readHeld(name, type).reshaped(type.shape);
-  return communicator_.gatherChunks(readHeld(name, type), type, placement.group);
+  Tensor stored = readHeld(name, type);
+  if (placement.kind == Placement::Kind::Shard) stored = communicator_.gatherChunks(stored, type, placement.group);
+  return compiler_.layoutOf(name, type.shape).unpack(stored).reshaped(type.shape);
+}
+
+Chunk Session::ownChunk(const std::string& name, const TensorType& type) const {
+  // Of the replicas that hold the same elements, the first answers for them.
+  const Placement placement = compiler_.placeState(name, type);
+  const int64_t holders = placement.kind == Placement::Kind::Shard ? placement.group.size : 1;
+  return communicator_.rank() < holders ? heldChunk(name, type) : Chunk();
+}
+
+Tensor Session::readOwnChunk(const std::string& name, const TensorType& type) {
+  const Chunk chunk = ownChunk(name, type);
+  if (!compiler_.layoutOf(name, type.shape).isRowMajor()) return chunkOf(read(name, type), chunk);
+  return chunk.count > 0 ? readHeld(name, type) : Tensor({type.dtype, {0}});
+}
+
+void Session::write(const std::string& name, const TensorType& type, const std::function<Tensor(Chunk)>& source) {
+  const WeightLayout layout = compiler_.layoutOf(name, type.shape);
+  const Chunk chunk = heldChunk(name, type);
+  const Tensor held = layout.isRowMajor() ? source(chunk) : chunkOf(layout.pack(source({0, type.size()})), chunk);
+  if (held.type() != TensorType{type.dtype, {chunk.count}}) fail("\"{}\" was given another type", name);
+  compiler_.backend().upload(memoryOf(name, type), held.bytes());
 }
 
 }  // namespace onnxfit

@@ -22,13 +22,15 @@ class Session {
   /// Drops the executables and their arena, to make room.
   void releaseExecutables();
 
-  /// The stretch of a State that this replica holds: all of it, or its shard.
-  Chunk heldChunk(const std::string& name, const TensorType& type) const;
-  /// That stretch, as a vector. A State that was never written is zeros.
-  Tensor readHeld(const std::string& name, const TensorType& type);
-  void writeHeld(const std::string& name, const TensorType& type, Bytes elements);
-  /// A whole State, gathered if it is sharded.
+  // These speak of a State's logical type and order, whatever its layout. One that was never written is zeros.
+
+  /// The whole of it, gathered if it is sharded.
   Tensor read(const std::string& name, const TensorType& type);
+  /// A stretch that this replica answers for. All replicas' stretches together cover the flattened State once.
+  Chunk ownChunk(const std::string& name, const TensorType& type) const;
+  Tensor readOwnChunk(const std::string& name, const TensorType& type);
+  /// Asks `source` for as little as this replica needs.
+  void write(const std::string& name, const TensorType& type, const std::function<Tensor(Chunk)>& source);
 
  private:
   struct Compiled {
@@ -39,6 +41,9 @@ class Session {
     std::unique_ptr<Executable> executable;
   };
 
+  /// The stretch of the stored order that this replica has: all of it, or its shard.
+  Chunk heldChunk(const std::string& name, const TensorType& type) const;
+  Tensor readHeld(const std::string& name, const TensorType& type);
   std::byte* memoryOf(const std::string& name, const TensorType& type);
 
   Compiler compiler_;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "onnx/reader.h"
 #include "session/feeds.h"
+#include "session/job.h"
 #include "session/ragged_inputs.h"
 #include "train/dropout.h"
 #include "train/head.h"
@@ -72,7 +73,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
     : options_(options), distribution_(options, options), optimizer_(options) {
   if (options.head.empty() && options.pool != TrainOptions().pool) reject("--pool must be used with --head");
   const int64_t replicas = distribution_.replicas();
-  const onnx::ImportSettings settings{.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
+  settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
   model_ = onnx::readModel(options.model);
   ArrayFile file = ArrayFile::read(options.data);
 
@@ -90,14 +91,14 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   if (!options.eval_data.empty()) heldOut_ = task.load(ArrayFile::read(options.eval_data), tensors_);
   trainingModel_ = withDropout(model_, task.lossTensor(), options.dropout, std::bind_front(notify, observer));
 
-  const bool isCoupled = (options.accumulate > 1 || task.fixedBatch()) && couplesExamples(settings);
+  const bool isCoupled = (options.accumulate > 1 || task.fixedBatch()) && couplesExamples();
   batcher_ = task.batcher(isCoupled);
   const LossScope scope = replicas == 1           ? LossScope::OneDevice
                           : batcher_.isPerReplica ? LossScope::OneReplica
                                                   : LossScope::AllReplicas;
   for (const StepPhase phase : {StepPhase::Whole, StepPhase::Accumulate, StepPhase::Finish}) {
     Recipe& recipe = recipes_[static_cast<size_t>(phase)];
-    recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings);
+    recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings_);
     recipe.complete = [=, this](Graph& graph) { appendTrainingStep(graph, phase, weights_, optimizer_, scope); };
   }
   if (isCoupled && microBatches(fullBatchSize()).size() > 1) {
@@ -108,16 +109,41 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   }
 }
 
-bool TrainingSetup::couplesExamples(const onnx::ImportSettings& settings) const {
+bool TrainingSetup::couplesExamples() const {
   if (task_->loss().kind == LossSpec::Kind::Output) return true;
   if (std::ranges::count(tensors_, StoredTensor::Role::Statistic, &StoredTensor::role) == 0) return false;
   Dataset data = data_->share();
-  return !importGraph(model_, tensors_, task_->recipe("", settings), probeBatch(data, task_->fixedBatch()))
+  return !importGraph(model_, tensors_, task_->recipe("", settings_), probeBatch(data, task_->fixedBatch()))
               .updates.empty();
 }
 
+void TrainingSetup::chooseLayouts() {
+  const std::string& which = options_.layouts;
+  if (which != "all" && which != "activations" && which != "none") {
+    reject("--layouts must be all, activations or none, not \"{}\"", which);
+  }
+  layouts_.ofActivations = which != "none";
+  WeightLayouts chosen;
+  if (which == "all") {
+    Dataset data = data_->share();
+    const Batch batch = batcher_.batch(data, range(0, microBatches(fullBatchSize())[0].count));
+    chosen = compiler(0, options_.threads).chooseLayouts(task_->recipe("", settings_), batch);
+  }
+  // Other processors may want other packings, but shards only add up if every rank has the same.
+  if (!isSameOnAllRanks(toString(chosen))) return;
+  for (TrainedWeight& weight : weights_) {
+    if (!chosen.contains(weight.name)) continue;
+    WeightLayout& layout = chosen[weight.name];
+    if (!weight.fixedRows.empty() && !layout.isRowMajor())
+      layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
+    weight.type.shape = layout.storedShape();
+    for (const std::string& name : optimizer_.stateNames(weight.name)) chosen[name] = layout;
+  }
+  layouts_.ofStates = std::move(chosen);
+}
+
 Compiler TrainingSetup::compiler(int64_t replica, int threads) const {
-  return {trainingModel_, tensors_, options_, threads, distribution_.seenFrom(replica)};
+  return {trainingModel_, tensors_, options_, threads, distribution_.seenFrom(replica), layouts_};
 }
 
 Batcher TrainingSetup::batcher(int64_t replica) const {

@@ -15,6 +15,9 @@ class TrainingSetup {
   TrainingSetup(const TrainingSetup&) = delete;
   TrainingSetup& operator=(const TrainingSetup&) = delete;
 
+  /// Once, before any compiler is made. Under mpirun, it talks to the other ranks.
+  void chooseLayouts();
+
   /// With the loss that a head implies.
   const TrainOptions& options() const { return options_; }
   const Distribution& distribution() const { return distribution_; }
@@ -40,11 +43,12 @@ class TrainingSetup {
   int64_t fullBatchSize() const { return std::min(options_.batch_size, data_->size()); }
 
  private:
-  bool couplesExamples(const onnx::ImportSettings& settings) const;
+  bool couplesExamples() const;
 
   TrainOptions options_;
   Distribution distribution_;
   Optimizer optimizer_;
+  onnx::ImportSettings settings_;
   onnx::Model model_;
   onnx::Model trainingModel_;
   std::optional<Task> task_;
@@ -53,6 +57,7 @@ class TrainingSetup {
   std::optional<Dataset> data_;
   std::optional<Dataset> heldOut_;
   Batcher batcher_;
+  LayoutChoice layouts_;
   std::array<Recipe, 3> recipes_;  // By StepPhase.
 };
 

@@ -88,10 +88,11 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
   const Observer observer = onRankZero(givenObserver);
   TrainResult result;
   together([&] {
-    const TrainingSetup setup(options, observer);
+    TrainingSetup setup(options, observer);
     if (rank() == 0) checkOutputs(setup.model(), options);
     const RunCheckpoints checkpoints(setup, observer);
     requireAgreement([&] { return describeRun(setup, checkpoints); });
+    setup.chooseLayouts();
 
     onnx::Model tuned = setup.model();
     runReplicas(setup.distribution().replicas(), options.threads, [&](Communicator& communicator, int threads) {

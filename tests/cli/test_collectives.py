@@ -1,12 +1,8 @@
 """Files that name collectives themselves, against NumPy, on threads and under mpirun."""
 
-import shlex
-import shutil
-
-import harness
 import numpy as np
 import pytest
-from harness import Refused, declare, make_model, node, weights_of
+from harness import Refused, declare, make_model, mpirun, node, weights_of
 from models import floats
 
 DOMAINS = {"ai.graphcore": 1, "ai.onnxfit": 1}
@@ -61,26 +57,6 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
-@pytest.fixture
-def use_mpirun(monkeypatch, tmp_path):
-    """A function after which the command runs as that many ranks."""
-    if not shutil.which("mpirun"):
-        pytest.skip("there is no mpirun")
-
-    def use(ranks):
-        options = ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader", "--timeout", "120"]
-        script = tmp_path / "launch"
-        script.write_text(
-            f'#!/bin/sh\nexec {shlex.join(["mpirun", *options, "-n", str(ranks), harness.BINARY])} "$@"\n'
-        )
-        script.chmod(0o755)
-        monkeypatch.setattr(harness, "BINARY", str(script))
-        # Open MPI keeps memory until the process ends.
-        monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
-
-    return use
-
-
 @pytest.mark.parametrize("replicas", [1, 3])
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 @pytest.mark.parametrize("kind", ["AllReduce", "ReduceScatter"])
@@ -131,10 +107,10 @@ def test_multi_forms_equal_separate_calls(onnxfit, rng):
             assert_close(outputs[kind + name], definition(x))
 
 
-def test_mpi_gives_the_same_bits_as_threads(onnxfit, rng, use_mpirun):
+def test_mpi_gives_the_same_bits_as_threads(onnxfit, rng):
     arrays = mixed_tensors(rng, 3)
     on_threads = run_per_replica(onnxfit, multi_forms(arrays), arrays)
-    use_mpirun(3)
+    onnxfit.launcher = mpirun(3)
     np.testing.assert_equal(run_per_replica(onnxfit, multi_forms(arrays), arrays), on_threads)
 
 
@@ -237,8 +213,8 @@ def test_gradients_do_not_depend_on_sharding(onnxfit, rng, shard):
     check_gradient(onnxfit, rng, "ReplicatedAllGather", ADD, shard=shard, shard_min_elements=1)
 
 
-def test_gradients_under_mpirun(onnxfit, rng, use_mpirun):
-    use_mpirun(4)
+def test_gradients_under_mpirun(onnxfit, rng):
+    onnxfit.launcher = mpirun(4)
     check_gradient(onnxfit, rng, "ReplicatedReduceScatter", ADD)
 
 
@@ -260,8 +236,8 @@ def test_a_weight_trains_through_a_collective(onnxfit):
     assert weights_of(tuned)["w"].tolist() == [-8, -10]
 
 
-def test_a_launch_without_the_module_is_refused(onnxfit, monkeypatch, use_mpirun):
-    use_mpirun(2)
+def test_a_launch_without_the_module_is_refused(onnxfit, monkeypatch):
+    onnxfit.launcher = mpirun(2)
     monkeypatch.setenv("ONNXFIT_MPI_MODULE", str(onnxfit.folder / "missing.so"))
     with pytest.raises(Refused, match="the MPI module did not load"):
         run_per_replica(onnxfit, [collective("ReplicatedAllReduce", ["x"], ["y"])], {"x": np.ones((2, 1), np.float32)})

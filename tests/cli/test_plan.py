@@ -68,6 +68,8 @@ def test_any_number_of_replicas_and_nothing_written(plan, onnxfit):
     assert plan(replicas=4096, shard="weights")["memory"]["weights"] == LAYERS * (LAYER_BYTES / 4096 + 4 * WIDTH)
     assert plan(out=onnxfit.folder / "out.onnx", checkpoint=onnxfit.folder / "saved")["collectives"] == []
     assert sorted(path.name for path in onnxfit.folder.iterdir()) == ["data.npz", "model.onnx"]
-    text = onnxfit("plan", onnxfit.folder / "model.onnx", data=onnxfit.folder / "data.npz", loss="cross-entropy", replicas=2)
+    text = onnxfit(
+        "plan", onnxfit.folder / "model.onnx", data=onnxfit.folder / "data.npz", loss="cross-entropy", replicas=2
+    )
     assert "Memory per rank" in text
     assert "all_reduce (add)" in text

@@ -4,19 +4,7 @@ import numpy as np
 import pytest
 from harness import Refused, declare, make_model, node, run_onnxruntime
 from models import classified, linear
-from replica_models import EXACT, EXAMPLES, LEVELS, assert_same_run, convnet, tagger
-
-# 23 examples make batches of 10, 10 and 3, so some replicas have fewer examples than others, or none.
-TEN_STEPS = {"loss": "cross-entropy", "steps": 10, "batch_size": 10, "no_shuffle": True, "lr": 0.02}
-OPTIMIZERS = {
-    "sgd": {"optimizer": "sgd", "momentum": 0.9, "weight_decay": 0.01},
-    "adamw": {"optimizer": "adamw", "weight_decay": 0.1},
-    "lamb": {"optimizer": "lamb", "weight_decay": 0.1},
-}
-
-
-def spreads(counts, levels=LEVELS, **options):
-    return [{"replicas": n, "shard": level, "shard_min_elements": 0, **options} for n in counts for level in levels]
+from replica_models import EXACT, EXAMPLES, LEVELS, OPTIMIZERS, TEN_STEPS, assert_same_run, convnet, spreads, tagger
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

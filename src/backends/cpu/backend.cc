@@ -24,9 +24,33 @@ const KernelFamily* familyOf(const Node& node) {
   return nullptr;
 }
 
+std::optional<Packing> packingOf(const Node& node, size_t slot, int threads) {
+  if (familyOf(node) != &kConvolutionKernels) return std::nullopt;
+  // oneDNN's choice of kernel may depend on the number of threads.
+  const ThreadCountScope scope(threads);
+  return convolutionPacking(node, slot);
+}
+
+std::optional<Creator> creatorOf(const Node& node, size_t operand, int threads) {
+  const Box whole = Box::whole(node.operands[operand].shape());
+  if (familyOf(node) == &kConvolutionKernels) {
+    const bool isActivation = kConvolutionKernels.form(node, operand) == Form::ChannelsLast;
+    const Packing plain =
+        Packing::inOrder(whole, isActivation ? channelsLastOrder(whole.rank()) : range(0, whole.rank()));
+    return Creator{Creator::Kind::Convolution, packingOf(node, operand, threads).value_or(plain)};
+  }
+  // Packing a panel is a plain copy if the rows are contiguous, and a transposition if not.
+  if (node.op == Op::MatMul) return Creator{Creator::Kind::Product, Packing::rowMajor(whole)};
+  if ((node.op != Op::Gather && node.op != Op::ScatterAdd) || operand != 0) return std::nullopt;
+  const int64_t axis = node.attributes.integer("axis");
+  const Ints order = joined(joined({axis}, range(0, axis)), range(axis + 1, whole.rank()));
+  return Creator{Creator::Kind::Lookup, Packing::inOrder(whole, order)};
+}
+
 class CpuBackend final : public HostBackend {
  public:
-  explicit CpuBackend(int threads) : threads_(threads > 0 ? threads : usableCores()) {}
+  CpuBackend(int threads, bool followsReaders)
+      : threads_(threads > 0 ? threads : usableCores()), followsReaders_(followsReaders) {}
 
   bool wantsOptimisation() const override { return true; }
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }
@@ -45,7 +69,11 @@ class CpuBackend final : public HostBackend {
       const KernelFamily* family = familyOf(node);
       return family != nullptr && family->form != nullptr ? family->form(node, slot) : Form::Any;
     };
-    return {formOf, [=](const Node& node, size_t result) { return formOf(node, node.operands.size() + result); }};
+    return {.operand = formOf,
+            .result = [=](const Node& node, size_t result) { return formOf(node, node.operands.size() + result); },
+            .packing = [this](const Node& node, size_t slot) { return packingOf(node, slot, threads_); },
+            .creator = [this](const Node& node, size_t operand) { return creatorOf(node, operand, threads_); },
+            .followsReaders = followsReaders_};
   }
 
   std::unique_ptr<Kernel> compile(const KernelSpec& spec) override {
@@ -67,6 +95,7 @@ class CpuBackend final : public HostBackend {
 
  private:
   int threads_;
+  bool followsReaders_;
   std::optional<ThreadCountScope> running_;
 };
 
@@ -78,6 +107,8 @@ bool isAllFloat32(const Node& node) {
 
 }  // namespace cpu
 
-std::unique_ptr<Backend> makeCpuBackend(int threads) { return std::make_unique<cpu::CpuBackend>(threads); }
+std::unique_ptr<Backend> makeCpuBackend(int threads, bool activationsFollowReaders) {
+  return std::make_unique<cpu::CpuBackend>(threads, activationsFollowReaders);
+}
 
 }  // namespace onnxfit

@@ -5,6 +5,6 @@
 namespace onnxfit {
 
 /// `threads` of 0 means every core that the process may use.
-std::unique_ptr<Backend> makeCpuBackend(int threads);
+std::unique_ptr<Backend> makeCpuBackend(int threads, bool activationsFollowReaders = true);
 
 }  // namespace onnxfit

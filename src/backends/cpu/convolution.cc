@@ -1,5 +1,6 @@
-// Convolution and its gradients through oneDNN 2.x or 3.x. Activations are channels-last. Weights stay in their
-// logical order, and are repacked around each call into the order that oneDNN asks for.
+// Convolution and its gradients through oneDNN 2.x or 3.x. Activations are channels-last. Weights come in the order
+// that oneDNN asks for. Only if that has padding do they come row-major, to be repacked around the call.
+#include <algorithm>
 #include <array>
 #include <oneapi/dnnl/dnnl.hpp>
 
@@ -31,7 +32,7 @@ struct Problem {
   explicit Problem(const Node& node) : window(node) {
     const int64_t groups = node.attributes.integer("groups");
     const Shape channels = {window.outputShape[1] / groups, window.inputShape[1] / groups};
-    const Shape weightShape = joined(groups > 1 ? joined({groups}, channels) : channels, window.window);
+    weightShape = joined(groups > 1 ? joined({groups}, channels) : channels, window.window);
     const auto channelsLast = [](const Shape& shape) {
       return Descriptor(shape, kFloat, stridesInOrder(shape, channelsLastOrder(std::ssize(shape))));
     };
@@ -66,7 +67,15 @@ struct Problem {
     }
   }
 
+  Descriptor weightsFor(Op op) const {
+    const auto forward = describe<dnnl::convolution_forward>();
+    if (op == Op::Conv) return forward.weights_desc();
+    if (op == Op::ConvInputGrad) return describe<dnnl::convolution_backward_data>(forward).weights_desc();
+    return describe<dnnl::convolution_backward_weights>(forward).diff_weights_desc();
+  }
+
   SlidingWindow window;
+  Shape weightShape;  ///< With an axis for the groups, if there are several.
   Descriptor x;
   Descriptor y;
   Descriptor plainWeights;
@@ -75,31 +84,74 @@ struct Problem {
   Ints padEnd;
 };
 
+struct Blocking {
+  Ints paddedShape;
+  Ints strides;  ///< Between the blocks.
+  Ints blockSizes;
+  Ints blockAxes;
+};
+
+std::optional<Blocking> blockingOf(const Descriptor& descriptor) {
+#if DNNL_VERSION_MAJOR >= 3
+  if (descriptor.get_format_kind() != dnnl::memory::format_kind::blocked) return std::nullopt;
+  return Blocking{descriptor.get_padded_dims(), descriptor.get_strides(), descriptor.get_inner_blks(),
+                  descriptor.get_inner_idxs()};
+#else
+  const dnnl_memory_desc_t& data = descriptor.data;
+  if (data.format_kind != dnnl_blocked) return std::nullopt;
+  const dnnl_blocking_desc_t& blocking = data.format_desc.blocking;
+  const auto first = [](const dnnl_dims_t& numbers, int count) { return Ints(numbers, numbers + count); };
+  return Blocking{first(data.padded_dims, data.ndims), first(blocking.strides, data.ndims),
+                  first(blocking.inner_blks, blocking.inner_nblks), first(blocking.inner_idxs, blocking.inner_nblks)};
+#endif
+}
+
+size_t weightSlot(const Node& node) { return node.op == Op::ConvWeightGrad ? 2 : 1; }
+
+std::optional<Packing> packingOf(const Descriptor& weights, const Problem& problem, const Node& node) {
+  const Shape& shape = problem.weightShape;
+  const std::optional<Blocking> blocking = blockingOf(weights);
+  if (!blocking || blocking->paddedShape != shape || weights.get_size() != problem.plainWeights.get_size()) {
+    return std::nullopt;
+  }
+  std::vector<Packing::Digit> digits;
+  Ints steps(shape.size(), 1);
+  for (int64_t i = std::ssize(blocking->blockAxes) - 1; i >= 0; --i) {
+    const int64_t axis = blocking->blockAxes[i];
+    digits.insert(digits.begin(), {axis, blocking->blockSizes[i], steps[axis]});
+    steps[axis] *= blocking->blockSizes[i];
+  }
+  auto next = digits.begin();
+  for (int64_t axis : memoryOrder(blocking->strides)) {
+    next = digits.insert(next, {axis, shape[axis] / steps[axis], steps[axis]}) + 1;
+  }
+  const Shape& own = node.op == Op::ConvWeightGrad ? node.types[0].shape : node.operands[1].shape();
+  return Packing(Box::whole(shape), digits).reshaped(shape, own);
+}
+
 class ConvolutionKernel final : public Kernel {
  public:
   ConvolutionKernel(const KernelSpec& spec, int /*threads*/) try {
     const Problem problem(spec.node);
     const auto forward = problem.describe<dnnl::convolution_forward>();
+    const Descriptor weights = problem.weightsFor(spec.node.op);
+    const size_t slot = weightSlot(spec.node);
+    const size_t packed = packingOf(weights, problem, spec.node) ? slot : kPacked;
+    if (packed != slot && spec.node.op != Op::ConvWeightGrad) addReorder(problem.plainWeights, slot, weights, packed);
     if (spec.node.op == Op::Conv) {
-      addReorder(problem.plainWeights, 1, forward.weights_desc(), kPacked);
       addCall(dnnl::convolution_forward(forward), forward,
-              {{DNNL_ARG_SRC, problem.x, 0},
-               {DNNL_ARG_WEIGHTS, forward.weights_desc(), kPacked},
-               {DNNL_ARG_DST, problem.y, 2}});
+              {{DNNL_ARG_SRC, problem.x, 0}, {DNNL_ARG_WEIGHTS, weights, packed}, {DNNL_ARG_DST, problem.y, 2}});
     } else if (spec.node.op == Op::ConvInputGrad) {
       const auto backward = problem.describe<dnnl::convolution_backward_data>(forward);
-      addReorder(problem.plainWeights, 1, backward.weights_desc(), kPacked);
-      addCall(dnnl::convolution_backward_data(backward), backward,
-              {{DNNL_ARG_DIFF_DST, problem.y, 0},
-               {DNNL_ARG_WEIGHTS, backward.weights_desc(), kPacked},
-               {DNNL_ARG_DIFF_SRC, problem.x, 2}});
+      addCall(
+          dnnl::convolution_backward_data(backward), backward,
+          {{DNNL_ARG_DIFF_DST, problem.y, 0}, {DNNL_ARG_WEIGHTS, weights, packed}, {DNNL_ARG_DIFF_SRC, problem.x, 2}});
     } else {
       const auto backward = problem.describe<dnnl::convolution_backward_weights>(forward);
-      addCall(dnnl::convolution_backward_weights(backward), backward,
-              {{DNNL_ARG_SRC, problem.x, 0},
-               {DNNL_ARG_DIFF_DST, problem.y, 1},
-               {DNNL_ARG_DIFF_WEIGHTS, backward.diff_weights_desc(), kPacked}});
-      addReorder(backward.diff_weights_desc(), kPacked, problem.plainWeights, 2);
+      addCall(
+          dnnl::convolution_backward_weights(backward), backward,
+          {{DNNL_ARG_SRC, problem.x, 0}, {DNNL_ARG_DIFF_DST, problem.y, 1}, {DNNL_ARG_DIFF_WEIGHTS, weights, packed}});
+      if (packed != slot) addReorder(weights, packed, problem.plainWeights, slot);
     }
   } catch (const dnnl::error& error) {
     fail("{}: oneDNN has no kernel for it: {}", spec.node.origin, error.what());
@@ -163,11 +215,17 @@ bool accepts(const Node& node) {
   return node.op >= Op::Conv && node.op <= Op::ConvWeightGrad && isAllFloat32(node) && node.types[0].rank() <= 5;
 }
 
-Form form(const Node& node, size_t slot) {
-  return slot == (node.op == Op::ConvWeightGrad ? 2 : 1) ? Form::RowMajor : Form::ChannelsLast;
-}
+Form form(const Node& node, size_t slot) { return slot == weightSlot(node) ? Form::RowMajor : Form::ChannelsLast; }
 
 }  // namespace
+
+std::optional<Packing> convolutionPacking(const Node& node, size_t slot) try {
+  if (slot != weightSlot(node)) return std::nullopt;
+  const Problem problem(node);
+  return packingOf(problem.weightsFor(node.op), problem, node);
+} catch (const dnnl::error& error) {
+  fail("{}: oneDNN has no kernel for it: {}", node.origin, error.what());
+}
 
 const KernelFamily kConvolutionKernels = {accepts, makeKernel<ConvolutionKernel>, form};
 

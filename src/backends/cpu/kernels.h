@@ -23,6 +23,9 @@ extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
 extern const KernelFamily kRowKernels;
 
+/// The packing in which a convolution reads its weights or writes their gradient, unless that has padding.
+std::optional<Packing> convolutionPacking(const Node& node, size_t slot);
+
 bool isAllFloat32(const Node& node);
 
 template <Form kForm>

@@ -1,11 +1,25 @@
 """Models that are awkward to spread over replicas, in float64 unless asked otherwise, and a way to compare runs."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 from harness import declare, make_model, node, weights_of
 
 EXAMPLES = 23
 EXACT = {"device": "reference"}
 LEVELS = ["none", "optimizer", "gradients", "weights"]
+# 23 examples make batches of 10, 10 and 3, so some replicas have fewer examples than others, or none.
+TEN_STEPS = {"loss": "cross-entropy", "steps": 10, "batch_size": 10, "no_shuffle": True, "lr": 0.02}
+OPTIMIZERS = {
+    "sgd": {"optimizer": "sgd", "momentum": 0.9, "weight_decay": 0.01},
+    "adamw": {"optimizer": "adamw", "weight_decay": 0.1},
+    "lamb": {"optimizer": "lamb", "weight_decay": 0.1},
+}
+
+
+def spreads(counts, levels=LEVELS, **options):
+    return [{"replicas": n, "shard": level, "shard_min_elements": 0, **options} for n in counts for level in levels]
 
 
 def tagger(dtype=np.float64, batch="n"):
@@ -64,14 +78,17 @@ def assert_same_weights(actual, expected, tolerance=1e-9):
         np.testing.assert_allclose(value, expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
 
 
-def assert_same_run(onnxfit, model, arrays, common, spreads, tolerance=1e-9):
+def assert_same_run(onnxfit, model, arrays, common, spreads, tolerance=1e-9, launcher=None):
     """Each of `spreads`, added to the `common` options, gives the losses and the weights of the run without it."""
     expected = onnxfit.train(model, arrays, **common)
     losses = onnxfit.losses
-    assert any(not np.array_equal(value, weights_of(model)[name]) for name, value in weights_of(expected).items())
+    before = weights_of(onnx.load(model) if isinstance(model, Path) else model)
+    assert any(not np.array_equal(value, before.get(name)) for name, value in weights_of(expected).items())
     for spread in spreads:
+        onnxfit.launcher = launcher(spread["replicas"]) if launcher else []
         try:
             assert_same_weights(onnxfit.train(model, arrays, **common | spread), expected, tolerance)
             np.testing.assert_allclose(onnxfit.losses, losses, rtol=tolerance, atol=tolerance)
         except AssertionError as error:
             raise AssertionError(f"with {spread}") from error
+    onnxfit.launcher = []
