@@ -207,7 +207,7 @@ Value operandGradient(const Node& node, size_t position, const Values& dResults)
     case Op::Slice: return pad(dy, attributes.ints("start"), attributes.ints("step"), x.shape());
     case Op::Pad: return slice(dy, attributes.ints("start"), attributes.ints("step"), x.shape());
     case Op::Concat: return concatGradient(node, position, dy);
-    case Op::Gather: return scatterAdd(fullLike(x, 0), in[1], dy, attributes.integer("axis"));
+    case Op::Gather: return apply(Op::ScatterAdd, {fullLike(x, 0), in[1], dy}, attributes);
     case Op::ScatterAdd: return position == 0 ? dy : gather(dy, in[1], attributes.integer("axis"));
     case Op::Scatter: return scatterGradient(node, position, dy);
     case Op::ReduceSum: return broadcast(dy, x.shape());

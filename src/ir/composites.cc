@@ -1,5 +1,6 @@
 #include "ir/composites.h"
 
+#include <algorithm>
 #include <limits>
 #include <numbers>
 
@@ -92,6 +93,25 @@ Values decomposeAttentionGrad(const Values& in, const Attributes& attributes) {
           matmul(transposeMatrix(recomputedWeights(in, attributes)), in[7])};
 }
 
+Value decomposeBagSum(const Values& in) {
+  const Value rows = gather(in[2], in[3], 0);
+  return scatterAdd(in[0], in[1], in.size() == 5 ? rows * unsqueeze(in[4], 1) : rows, 0);
+}
+
+Value decomposeGatherConcat(const Values& in) {
+  Values parts;
+  for (size_t i = 0; i < in.size(); i += 2) parts.push_back(gather(in[i], in[i + 1], 0));
+  return concat(parts, 1);
+}
+
+Values decomposeScatterFused(const Values& in, const Graph& body) {
+  const TensorType& whole = (*std::ranges::find(body.nodes(), Op::Input, &Node::op))->types[0];
+  const Value zeros = full(in[0].graph(), {whole.dtype, {whole.size() / in[1].dim(1), in[1].dim(1)}}, 0);
+  Values arguments(in.begin() + 1, in.end());
+  arguments[0] = reshape(scatterAdd(zeros, in[0], in[1], 0), whole.shape);
+  return inlineGraph(body, zeros.graph(), arguments);
+}
+
 }  // namespace
 
 Value gelu(Value x, bool tanhForm) { return apply(Op::Gelu, {x}, {{"tanh", int64_t{tanhForm}}}); }
@@ -142,6 +162,9 @@ Values decompose(const Node& composite, const Values& operands) {
     case Op::BatchNorm: return decomposeBatchNorm(in[0], in[1], in[2], attributes.real("epsilon"));
     case Op::Attention: return decomposeAttention(in, attributes);
     case Op::AttentionGrad: return decomposeAttentionGrad(in, attributes);
+    case Op::BagSum: return {decomposeBagSum(in)};
+    case Op::GatherConcat: return {decomposeGatherConcat(in)};
+    case Op::ScatterFused: return decomposeScatterFused(in, attributes.graph("body"));
     case Op::Fused: return inlineGraph(attributes.graph("body"), in.at(0).graph(), in);
     default: fail("{} is not a composite", nameOf(composite.op));
   }

@@ -57,10 +57,13 @@ enum class Op : uint8_t {
   Pad,         ///< Declared. {start, step}: the adjoint of Slice, zero elsewhere.
   Concat,      ///< {axis}
   Gather,      ///< data, int64 indices {axis}: numpy.take, giving zeros for an index outside [0, size).
-  ScatterAdd,  ///< base, indices, updates {axis}: base plus the adjoint of Gather.
+  ScatterAdd,  ///< base, indices, updates {axis}: base plus the adjoint of Gather. Both take a {scratch} hint.
   /// base, indices, updates {axis, combine}: like ScatterAdd, but by "mul", "max" or "min", or keeping the "last".
   Scatter,
   CheckIndex,  ///< {low, high, noun, optional except}: its int64 operand, or an error unless low <= it < high.
+  /// int64 indices {size, capacity} -> the distinct ones in [0, size), rising and then -1 up to the capacity, which
+  /// must suffice; and the place of each index in that list, or -1.
+  Unique,
 
   // Along axes. Reduced axes stay, with size 1.
   ReduceSum,  ///< {axes}, like the next three.
@@ -108,6 +111,13 @@ enum class Op : uint8_t {
   /// When guarded, a row whose scores are all -inf gives zeros instead of NaN.
   Attention,
   AttentionGrad,  ///< q, k, v, bias, y, rowMax, rowSum, dy {scale, guarded} -> dq, dk, dv
+  /// base [M, C], targets [N], table [R, C], sources [N], optional weights [N]: base, with each weighted source row of
+  /// the table added to its target row. That is an embedding bag, and with the indices swapped its gradient.
+  BagSum,
+  GatherConcat,  ///< Pairs of a table [R, C] and indices [N]: the rows that each pair gathers, side by side.
+  /// indices [N], updates [N, C], operands... {body}: a Fused whose first Input is zero but for those updates, added to
+  /// its rows of C elements.
+  ScatterFused,
 
   Fused,  ///< {body}: a graph run as one kernel. Its Inputs are the operands, in order, and its outputs the results.
 };

@@ -152,6 +152,8 @@ Types checkIndex(const Candidate& c) {
   return {c[0].type()};
 }
 
+Types unique(const Candidate& c) { return {{DType::I64, {c.attributes.integer("capacity")}}, checkIndex(c)[0]}; }
+
 Types reduce(const Candidate& c) {
   TensorType type = c[0].type();
   for (int64_t axis : c.attributes.ints("axes")) {
@@ -293,11 +295,38 @@ Types attentionGrad(const Candidate& c) {
   return {c[0].type(), c[1].type(), c[2].type()};
 }
 
+Types bagSum(const Candidate& c) {
+  c.require(c.operands.size() == 4 || c.operands.size() == 5, "four operands, or five with weights");
+  c.require(c[0].rank() == 2 && c[2].rank() == 2, "two matrices");
+  const TensorType indices{DType::I64, {c[1].size()}};
+  c.requireTypes(1, {indices, withDim(c[0].type(), 0, c[2].dim(0)), indices});
+  if (c.operands.size() == 5) c.requireTypes(4, {{c[0].dtype(), indices.shape}});
+  return {c[0].type()};
+}
+
+Types gatherConcat(const Candidate& c) {
+  c.require(!c.operands.empty() && c.operands.size() % 2 == 0, "pairs of operands");
+  int64_t columns = 0;
+  for (size_t i = 0; i < c.operands.size(); i += 2) {
+    c.require(c[i].rank() == 2 && c[i].dtype() == c[0].dtype(), "matrices of one dtype");
+    c.requireTypes(i + 1, {{DType::I64, {c[1].size()}}});
+    columns += c[i].dim(1);
+  }
+  return {{c[0].dtype(), {c[1].size(), columns}}};
+}
+
 Types fused(const Candidate& c) {
   const Graph& body = c.attributes.graph("body");
   Types inputs;
   for (const Node* node : body.nodes()) {
     if (node->op == Op::Input) inputs.push_back(node->types[0]);
+  }
+  if (c.op == Op::ScatterFused) {
+    c.require(!inputs.empty() && c.operands.size() >= 2 && c[1].rank() == 2 && c[1].dim(1) > 0 &&
+                  inputs[0].size() % c[1].dim(1) == 0,
+              "updates that are rows of its body's first input");
+    inputs[0].shape = c[1].shape();
+    inputs.insert(inputs.begin(), {DType::I64, {c[1].dim(0)}});
   }
   c.require(inputs.size() == c.operands.size(), "an operand for each input of its body");
   c.requireTypes(0, inputs);
@@ -363,6 +392,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::ScatterAdd, "scatter_add", 3, scatterAdd},
     {Op::Scatter, "scatter", 3, scatter},
     {Op::CheckIndex, "check_index", 1, checkIndex},
+    {Op::Unique, "unique", 1, unique},
     {Op::ReduceSum, "reduce_sum", 1, reduce},
     {Op::ReduceMax, "reduce_max", 1, reduce},
     {Op::ReduceMin, "reduce_min", 1, reduce},
@@ -392,6 +422,9 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::BatchNorm, "batch_norm", 3, batchNorm},
     {Op::Attention, "attention", 4, attention},
     {Op::AttentionGrad, "attention_grad", 8, attentionGrad},
+    {Op::BagSum, "bag_sum", kAny, bagSum},
+    {Op::GatherConcat, "gather_concat", kAny, gatherConcat},
+    {Op::ScatterFused, "scatter_fused", kAny, fused},
     {Op::Fused, "fused", kAny, fused},
 }};
 

@@ -1,5 +1,7 @@
 #include "reference/oracle.h"
 
+#include <map>
+
 #include "base/error.h"
 #include "base/random.h"
 #include "ir/collective.h"
@@ -25,6 +27,23 @@ Tensor checkIndices(const Node& node, const Tensor& indices) {
   const IndexCheck rule(node);
   for (int64_t i = 0; i < indices.size(); ++i) rule.check(indices.integer(i));
   return indices;
+}
+
+Tensors unique(const Node& node, const Tensor& indices) {
+  std::map<int64_t, int64_t> placeOf;
+  for (const int64_t index : indices.integers()) {
+    if (index >= 0 && index < node.attributes.integer("size")) placeOf[index] = 0;
+  }
+  Ints distinct;
+  for (auto& [index, place] : placeOf) {
+    place = std::ssize(distinct);
+    distinct.push_back(index);
+  }
+  if (std::ssize(distinct) > node.types[0].size()) fail("{}: the distinct indices exceed their capacity", node.origin);
+  distinct.resize(node.types[0].size(), -1);
+  Ints places;
+  for (const int64_t index : indices.integers()) places.push_back(placeOf.contains(index) ? placeOf[index] : -1);
+  return {Tensor::ofInts(node.types[0], distinct), Tensor::ofInts(node.types[1], places)};
 }
 
 Tensor random(const Node& node, const Tensor& key) {
@@ -53,6 +72,7 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
     case Op::Place: return operands;
     case Op::Constant: return {node.attributes.tensor("value")};
     case Op::CheckIndex: return {checkIndices(node, operands[0])};
+    case Op::Unique: return unique(node, operands[0]);
     case Op::ReduceSum:
     case Op::ReduceMax:
     case Op::ReduceMin:

@@ -266,10 +266,10 @@ TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
   using enum Op;
   std::set<Op> seen = {Cast,
                        // These have no float operand or no float result.
-                       State, And, Or, Xor, LessEqual, CheckIndex, ArgMax, ArgSort, Random,
+                       State, And, Or, Xor, LessEqual, CheckIndex, Unique, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
-                       Place, Fused};
+                       Place, BagSum, GatherConcat, ScatterFused, Fused};
   for (const Case& each : cases()) {
     TestGraph t;
     each.build({t});

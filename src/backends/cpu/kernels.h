@@ -17,11 +17,14 @@ extern const KernelFamily kAxisKernels;
 extern const KernelFamily kConvolutionKernels;
 extern const KernelFamily kElementwiseKernels;
 extern const KernelFamily kGatherKernels;
+extern const KernelFamily kIndexKernels;
 extern const KernelFamily kMatMulKernels;
 extern const KernelFamily kMovementKernels;
 extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
 extern const KernelFamily kRowKernels;
+extern const KernelFamily kScatterFusedKernels;
+extern const KernelFamily kScatterKernels;
 
 bool isAllFloat32(const Node& node);
 

@@ -128,6 +128,11 @@ void addTo(float* sums, const float* x, int64_t count) {
   forEachVector(count, [&](auto part) HWY_ATTR { part.store(hn::Add(part.load(sums), part.load(x)), sums); });
 }
 
+void addScaledTo(float* sums, const float* x, float factor, int64_t count) {
+  forEachVector(
+      count, [&](auto part) HWY_ATTR { part.store(hn::MulAdd(part.load(x), splat(factor), part.load(sums)), sums); });
+}
+
 void takeMaxima(float* maxima, int32_t* positions, const float* x, int32_t position, int64_t count) {
   // The positions are only moved, so they can travel as the bits of floats.
   auto* places = reinterpret_cast<float*>(positions);
@@ -152,7 +157,7 @@ void fillUniform(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_
 const RowRoutines* rowRoutinesHere() {
   static constexpr RowRoutines kRoutines = {softmax,   softmaxGrad, attentionGrad, logSumExp,
                                             scaledExp, layerNorm,   layerNormGrad, dot,
-                                            addTo,     takeMaxima,  fillUniform};
+                                            addTo,     addScaledTo, takeMaxima,    fillUniform};
   return &kRoutines;
 }
 

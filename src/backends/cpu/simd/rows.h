@@ -37,6 +37,7 @@ struct RowRoutines {
 
   float (*dot)(const float* a, const float* b, int64_t count);
   void (*addTo)(float* sums, const float* x, int64_t count);
+  void (*addScaledTo)(float* sums, const float* x, float factor, int64_t count);
   /// Where x beats `maxima`, or is the first NaN, takes it and records `position`.
   void (*takeMaxima)(float* maxima, int32_t* positions, const float* x, int32_t position, int64_t count);
   void (*fillUniform)(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_t count);
