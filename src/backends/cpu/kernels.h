@@ -17,11 +17,14 @@ extern const KernelFamily kAxisKernels;
 extern const KernelFamily kConvolutionKernels;
 extern const KernelFamily kElementwiseKernels;
 extern const KernelFamily kGatherKernels;
+extern const KernelFamily kIndexKernels;
 extern const KernelFamily kMatMulKernels;
 extern const KernelFamily kMovementKernels;
 extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
 extern const KernelFamily kRowKernels;
+extern const KernelFamily kScatterFusedKernels;
+extern const KernelFamily kScatterKernels;
 
 /// The packing in which a convolution reads its weights or writes their gradient, unless that has padding.
 std::optional<Packing> convolutionPacking(const Node& node, size_t slot);
