@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -70,11 +71,11 @@ class Peer:
 class Onnxfit:
     """The command, started afresh for each round."""
 
-    def __init__(self, arguments: list[str], folder: Path) -> None:
+    def __init__(self, arguments: list[str], folder: Path, launcher: Sequence[str] = ()) -> None:
         self.measured = Measurements()
         self.log = folder / "log.jsonl"
-        self.command = [str(BINARIES / "onnxfit"), "train", *arguments, "--lr=1e-5", "--weight-decay=0.01", "--profile"]
-        self.command += [f"--out={folder / 'tuned.onnx'}", f"--log={self.log}"]
+        self.command = [*launcher, str(BINARIES / "onnxfit"), "train", *arguments, "--lr=1e-5", "--weight-decay=0.01"]
+        self.command += ["--profile", f"--out={folder / 'tuned.onnx'}", f"--log={self.log}"]
         self.profile = ""
 
     def round(self, steps: int) -> None:
@@ -102,23 +103,27 @@ def fma_peak(threads: int) -> float:
     return float(subprocess.check_output([BINARIES / "bench_fma_peak", str(threads)]))
 
 
-def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
-    def peer_command(mode: str) -> list[str]:
-        return [
-            sys.executable,
-            str(HERE / "peer.py"),
-            mode,
-            workload,
-            f"--folder={folder}",
-            f"--threads={options.threads}",
-        ]
+def ratio_to(side: Measurements, base: Measurements) -> str:
+    ratios = [theirs / ours for theirs, ours in zip(side.seconds, base.seconds, strict=True)]
+    return "" if side is base else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
 
-    prepared = subprocess.run(peer_command("prepare"), capture_output=True, text=True, check=False)
+
+def peer_command(mode: str, workload: str, folder: Path, threads: int = 1) -> list[str]:
+    return [sys.executable, str(HERE / "peer.py"), mode, workload, f"--folder={folder}", f"--threads={threads}"]
+
+
+def prepare(workload: str, folder: Path) -> list[str]:
+    """Writes a workload's files, and returns onnxfit's arguments for it."""
+    prepared = subprocess.run(peer_command("prepare", workload, folder), capture_output=True, text=True, check=False)
     if prepared.returncode != 0:
         sys.exit(f"error: could not prepare {workload}:\n{prepared.stderr}")
-    ours = Onnxfit([*json.loads(prepared.stdout.splitlines()[-1]), f"--threads={options.threads}"], folder)
+    return list(json.loads(prepared.stdout.splitlines()[-1]))
+
+
+def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
+    ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}"], folder)
     modes = ["eager"] if options.no_compile else ["eager", "compile"]
-    peers = {mode: Peer(peer_command(mode), folder / f"{mode}.log") for mode in modes}
+    peers = {mode: Peer(peer_command(mode, workload, folder, options.threads), folder / f"{mode}.log") for mode in modes}
 
     peaks = []
     for _ in range(options.rounds):
@@ -131,13 +136,11 @@ def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
 
     sides = {"onnxfit": ours.measured} | {f"PyTorch {mode}": peer.measured for mode, peer in peers.items()}
     for name, side in sides.items():
-        ratios = [theirs / mine for theirs, mine in zip(side.seconds, ours.measured.seconds, strict=True)]
         share = median(
             ours.gigaflops_per_step() / seconds / peak for seconds, peak in zip(side.seconds, peaks, strict=True)
         )
-        ratio = "" if side is ours.measured else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
         print(
-            f"| {workload} | {name} | {median(side.seconds):.3f} s | {ratio} | {side.peak_bytes / 1e9:.2f} GB"
+            f"| {workload} | {name} | {median(side.seconds):.3f} s | {ratio_to(side, ours.measured)} | {side.peak_bytes / 1e9:.2f} GB"
             f" | {side.first_step:.1f} s | {share:.0%} of {median(peaks):.0f} GFLOP/s |",
             flush=True,
         )
