@@ -29,6 +29,7 @@ int64_t countLongAxes(const Shape& shape) {
 /// For each value, the order of axes that spares its first reader with an opinion a copy.
 std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
   std::vector<Order> wishes(graph.valueCount());
+  std::vector<bool> isPackedView(graph.nodes().size());
   for (Value root : graph.roots()) wishes[root.id()] = range(0, root.rank());
   for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
     const Node& node = **place;
@@ -36,9 +37,15 @@ std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
     for (size_t position = 0; position < node.operands.size(); ++position) {
       const Value operand = node.operands[position];
       Order wish;
-      if (node.op == Op::Transpose && ofResult) {
+      if (const std::optional<Packing> packing = rules.packing(node, position)) {
+        // A packing speaks of the axes before the Reshape that joins its blocks.
+        isPackedView[operand.node().id] = operand.op() == Op::Reshape;
+        const Value digits = operand.op() == Op::Reshape ? operand.operand(0) : operand;
+        if (digits.shape() == packing->digitShape()) wishes[digits.id()] = packing->digitOrder();
+      } else if (node.op == Op::Transpose && ofResult) {
         wish = permuted(node.attributes.ints("order"), *ofResult);
-      } else if (node.op == Op::Reshape && countLongAxes(node.types[0].shape) < countLongAxes(operand.shape())) {
+      } else if (node.op == Op::Reshape && !isPackedView[node.id] &&
+                 countLongAxes(node.types[0].shape) < countLongAxes(operand.shape())) {
         wish = range(0, operand.rank());
       } else if (!isView(node.op)) {
         wish = orderOf(rules.operand(node, position), operand.rank());
@@ -52,7 +59,11 @@ std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
 class Assigner {
  public:
   Assigner(const Graph& graph, const LayoutRules& rules)
-      : graph_(graph), rules_(rules), wishes_(findWishes(graph, rules)), copier_(graph, result_.graph) {}
+      : graph_(graph),
+        rules_(rules),
+        users_(findUsers(graph)),
+        wishes_(findWishes(graph, rules)),
+        copier_(graph, result_.graph) {}
 
   LaidOutGraph run() {
     for (const Node* node : graph_.nodes()) {
@@ -71,12 +82,19 @@ class Assigner {
     if (!result_.views[value.id()].storage) result_.views[value.id()] = std::move(view);
   }
 
-  Value reshaped(Value value, const Shape& shape) {
-    if (value.shape() == shape) return value;
-    const Value other = apply(Op::Reshape, {value}, {}, {{value.dtype(), shape}});
-    record(other, viewThrough(other.node(), result_.viewOf(value)));
-    return other;
+  /// Unlike the builder, this never merges views, so that each has its operand's at hand.
+  Value viewOf(Value operand, Op op, const Attributes& attributes, const TensorType& type) {
+    if (!canViewThrough(op, operand.shape(), result_.viewOf(operand))) operand = unblocked(operand);
+    const Value value = apply(op, {operand}, attributes, {type});
+    record(value, viewThrough(value.node(), result_.viewOf(operand)));
+    return value;
   }
+
+  Value reshaped(Value value, const Shape& shape) {
+    return value.shape() == shape ? value : viewOf(value, Op::Reshape, {}, {value.dtype(), shape});
+  }
+
+  Value transposed(Value value, const Ints& order) { return viewOf(value, Op::Transpose, {{"order", order}}, {}); }
 
   Value copy(Value value, const Ints& order) {
     const Value copied = apply(Op::Copy, {unblocked(value)}, {{"order", order}});
@@ -97,11 +115,9 @@ class Assigner {
   }
 
   Value inPacking(Value value, const Packing& packing) {
-    const Shape shape = packing.digitShape();
-    const Value digits = unblocked(reshaped(value, shape));
-    const bool isPacked =
-        sameStrides(shape, result_.viewOf(digits).strides, stridesInOrder(shape, packing.digitOrder()));
-    return reshaped(isPacked ? digits : copy(digits, packing.digitOrder()), value.shape());
+    const Value packed =
+        inForm(transposed(reshaped(value, packing.digitShape()), packing.digitOrder()), Form::RowMajor);
+    return reshaped(transposed(packed, inversePermutation(packing.digitOrder())), value.shape());
   }
 
   Value whole(Value value) {
@@ -112,10 +128,10 @@ class Assigner {
   }
 
   void addView(const Node& old) {
-    const Value operand = old.op == Op::Reshape ? copier_[old.operands[0]] : unblocked(copier_[old.operands[0]]);
-    const Value value = result_.graph.addLike(old, {operand}).result();
-    record(value, viewThrough(old, result_.viewOf(operand)));
-    copier_.bind(old.result(), value);
+    Value operand = copier_[old.operands[0]];
+    // Its other readers would need a copy of their own, whereas here they all share one.
+    if (old.op != Op::Reshape && users_[old.operands[0].id()].size() > 1) operand = unblocked(operand);
+    copier_.bind(old.result(), viewOf(operand, old.op, old.attributes, old.types[0]));
   }
 
   /// The order of the largest operand of that rank that is not a broadcast.
@@ -158,6 +174,7 @@ class Assigner {
 
   const Graph& graph_;
   const LayoutRules& rules_;
+  std::vector<std::vector<const Node*>> users_;
   std::vector<Order> wishes_;
   LaidOutGraph result_;
   GraphCopier copier_;

@@ -26,19 +26,52 @@ std::optional<Ints> reshapedStrides(const Shape& from, const Ints& strides, cons
   return result;
 }
 
+/// The shape with the fewest axes that only splits those of both `a` and `b`, if there is one.
+std::optional<Shape> commonRefinement(const Shape& a, const Shape& b) {
+  Ints cuts = joined(joined(rowMajorStrides(a), rowMajorStrides(b)), {elementCount(a)});
+  std::ranges::sort(cuts, std::greater());
+  Shape shape;
+  for (size_t i = 1; i < cuts.size(); ++i) {
+    if (cuts[i - 1] % cuts[i] != 0) return std::nullopt;
+    if (cuts[i - 1] > cuts[i]) shape.push_back(cuts[i - 1] / cuts[i]);
+  }
+  return shape;
+}
+
+/// Moves each axis with all its blocks.
+View transposedBlocks(View view, const Shape& shape, const Ints& order) {
+  const Shape blocked = view.blockedShape.value();
+  std::vector<Ints> blocksOf(shape.size());
+  for (int64_t axis = 0, block = 0; axis < std::ssize(shape); ++axis) {
+    for (int64_t size = 1; size < shape[axis]; size *= blocked[block++]) blocksOf[axis].push_back(block);
+  }
+  Ints blockOrder;
+  for (int64_t axis : order) blockOrder = joined(blockOrder, blocksOf[axis]);
+  view.strides = permuted(view.strides, blockOrder);
+  view.blockedShape = permuted(blocked, blockOrder);
+  return view;
+}
+
 }  // namespace
 
-View reshapedView(View view, const Shape& from, const Shape& to) {
+View reshapedView(const View& view, const Shape& from, const Shape& to) {
   const Shape strided = view.blockedShape.value_or(from);
-  const std::optional<Ints> strides = reshapedStrides(strided, view.strides, to);
-  view.strides = strides.value_or(view.strides);
-  view.blockedShape = strides ? std::nullopt : std::optional(strided);
-  return view;
+  if (const std::optional<Ints> strides = reshapedStrides(strided, view.strides, to)) {
+    return {view.storage, *strides, view.offset};
+  }
+  const Shape blocked = commonRefinement(strided, to).value_or(strided);
+  return {view.storage, reshapedStrides(strided, view.strides, blocked).value(), view.offset, blocked};
+}
+
+bool canViewThrough(Op op, const Shape& shape, const View& operand) {
+  if (!operand.blockedShape || op == Op::Reshape) return true;
+  return op == Op::Transpose && commonRefinement(*operand.blockedShape, shape) == operand.blockedShape;
 }
 
 View viewThrough(const Node& node, const View& operand) {
   const Shape& from = node.operands[0].shape();
   if (node.op == Op::Reshape) return reshapedView(operand, from, node.types[0].shape);
+  if (operand.blockedShape) return transposedBlocks(operand, from, node.attributes.ints("order"));
   View view = operand;
   if (node.op == Op::Transpose) {
     view.strides = permuted(operand.strides, node.attributes.ints("order"));

@@ -15,12 +15,13 @@ struct View {
   std::optional<Shape> blockedShape;
 };
 
-/// The view that a Reshape, Transpose, Broadcast or Slice makes of its operand's. Only a Reshape can take a blocked
-/// one.
+/// The view that a Reshape, Transpose, Broadcast or Slice makes of its operand's.
 View viewThrough(const Node& node, const View& operand);
+/// A blocked view passes only a Reshape, or a Transpose that keeps its blocks whole.
+bool canViewThrough(Op op, const Shape& shape, const View& operand);
 
 /// The view of a value of shape `from` as one of shape `to`.
-View reshapedView(View view, const Shape& from, const Shape& to);
+View reshapedView(const View& view, const Shape& from, const Shape& to);
 
 /// Whether two sets of strides address a tensor of this shape alike.
 bool sameStrides(const Shape& shape, const Ints& a, const Ints& b);

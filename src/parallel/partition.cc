@@ -68,9 +68,9 @@ class Partitioner {
       for (Value operand : node->operands) readyAt_[node->id] = std::max(readyAt_[node->id], readyAt(operand));
       add(*node);
     }
-    for (const auto& [name, value] : graph_.outputs) local_.outputs.push_back({name, fetch(value, Placement::whole())});
-    for (const auto& [name, value] : graph_.updates) {
-      local_.updates.push_back({name, fetch(value, spec_.placeLeaf(Op::State, name, value.type()))});
+    for (const NamedValue& output : graph_.outputs) local_.outputs.push_back(placeRoot(output, Placement::whole()));
+    for (const NamedValue& update : graph_.updates) {
+      local_.updates.push_back(placeRoot(update, spec_.placeLeaf(Op::State, update.name, update.value.type())));
     }
     return withoutDeadNodes(local_);
   }
@@ -120,6 +120,11 @@ class Partitioner {
     if (std::ranges::any_of(strategy.operands, isSplit) || isCollective(node.op)) readyAt_[node.id] = node.id;
     const Node& local = follow(node, strategy);
     for (Value result : node.results()) record(result, strategy.results[result.index()], local.result(result.index()));
+  }
+
+  NamedValue placeRoot(const NamedValue& root, const Placement& placement) {
+    local_.setOrigin(root.value.node().origin);
+    return {root.name, fetch(root.value, placement)};
   }
 
   void addLeaf(const Node& leaf) {

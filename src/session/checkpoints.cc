@@ -41,12 +41,16 @@ CheckpointContents contentsOf(const TrainingSetup& setup) {
   return contents;
 }
 
-std::string savedValue(const Checkpoint& saved, const std::string& topic, const std::string& name) {
+std::optional<std::string> findSaved(const Checkpoint& saved, const std::string& topic, const std::string& name) {
   const auto& settings = saved.contents().settings;
-  if (!settings.contains(topic) || !settings.at(topic).contains(name)) {
-    reject("{}: the checkpoint is damaged: it does not give the {}'s {}", saved.path(), topic, name);
-  }
+  if (!settings.contains(topic) || !settings.at(topic).contains(name)) return std::nullopt;
   return settings.at(topic).at(name);
+}
+
+std::string savedValue(const Checkpoint& saved, const std::string& topic, const std::string& name) {
+  const std::optional<std::string> value = findSaved(saved, topic, name);
+  if (!value) reject("{}: the checkpoint is damaged: it does not give the {}'s {}", saved.path(), topic, name);
+  return *value;
 }
 
 std::string withValue(const std::string& flag, const std::string& value) {
@@ -58,7 +62,8 @@ std::vector<std::string> changedFlags(const Checkpoint& saved, const CheckpointC
                                       const std::string& topic) {
   std::vector<std::string> changes;
   for (const auto& [flag, value] : now.settings.at(topic)) {
-    const std::string before = savedValue(saved, topic, flag);
+    // A checkpoint may be older than a flag.
+    const std::string before = findSaved(saved, topic, flag).value_or(value);
     if (!flag.starts_with("--") || before == value) continue;
     // The other settings follow from the kind of optimizer, so that goes first.
     changes.insert(

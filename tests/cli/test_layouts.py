@@ -39,7 +39,7 @@ def test_the_plan_names_each_winner_and_its_path(onnxfit, subject):
     layouts = {each["tensor"]: each["parts"] for each in plan["layouts"]}
     assert layouts["first"][0]["creator"] == 'conv of Conv "first"'
     assert layouts["first"][0]["order"] != "0 1 2 3"
-    assert [(part["order"], part["creator"]) for part in layouts["table"]] == [("1 0", 'gather of Gather "lookup"')]
+    assert [(part["order"], part["creator"]) for part in layouts["table"]] == [("1 0", 'gather of "table" (Gather "lookup")')]
     # Only the half that no backward product reads gains from a packing.
     assert layouts["fused"] == [
         {"region": "[5:10, 0:32]", "order": "1 0", "creator": 'matmul of Gemm "right"', "path": ["slice", "transpose"]},

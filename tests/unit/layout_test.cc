@@ -271,7 +271,7 @@ TEST(Creators, RandomOnesChangeNoResultOnTheCpu) {
   }
 }
 
-TEST(Creators, AConvolutionsMaskedWeightIsRepackedAtMostOnceInAStep) {
+TEST(Creators, AConvolutionsMaskedWeightIsRepackedOnlyForTheOtherDirections) {
   TestGraph t;
   const TensorType type{DType::F32, {32, 32, 3, 3}};
   const Attributes window = {
@@ -291,7 +291,10 @@ TEST(Creators, AConvolutionsMaskedWeightIsRepackedAtMostOnceInAStep) {
   const auto repacks = [&](const Program::Step& each) {
     return onlyCopies(each.node->op) && each.node->types[0].size() == type.size();
   };
-  EXPECT_LE(std::ranges::count_if(program.steps, repacks), 1);
+  // At most one each for the input's gradient and the weight's, and none before the forward convolution.
+  EXPECT_LE(std::ranges::count_if(program.steps, repacks), 2);
+  EXPECT_GT(std::ranges::find_if(program.steps, repacks),
+            std::ranges::find(program.steps, Op::Conv, [](const Program::Step& each) { return each.node->op; }));
 }
 
 }  // namespace

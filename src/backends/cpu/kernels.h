@@ -22,6 +22,7 @@ extern const KernelFamily kMatMulKernels;
 extern const KernelFamily kMovementKernels;
 extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
+extern const KernelFamily kRepackKernels;
 extern const KernelFamily kRowKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;

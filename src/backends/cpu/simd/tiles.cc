@@ -114,7 +114,7 @@ void multiply(const Strip& strip) {
 #if HWY_TARGET == HWY_SCALAR
 constexpr int64_t kTransposeDepth = 1;
 
-HWY_INLINE void transposeBlock(float* to, const float* from, int64_t /*stride*/) { *to = *from; }
+HWY_INLINE void transposeBlock(float* to, int64_t /*toStride*/, const float* from, int64_t /*stride*/) { *to = *from; }
 #else
 constexpr int64_t kTransposeDepth = 4;
 
@@ -130,9 +130,9 @@ HWY_INLINE hn::Vec<Tag> loadQuads(Tag tag, const float* from, int64_t stride) {
   }
 }
 
-/// Turns four elements from each of `kLanes` columns into four rows of a panel. The loads do the part of the
+/// Turns four elements from each of `kLanes` columns into four rows. The loads do the part of the
 /// transposition that would cross 128-bit lanes, where shuffles are slow.
-HWY_INLINE void transposeBlock(float* to, const float* from, int64_t stride) {
+HWY_INLINE void transposeBlock(float* to, int64_t toStride, const float* from, int64_t stride) {
   const hn::Repartition<uint64_t, Floats> pairs;
   const Vector v0 = loadQuads(kFloats, from, 4 * stride);
   const Vector v1 = loadQuads(kFloats, from + stride, 4 * stride);
@@ -143,9 +143,9 @@ HWY_INLINE void transposeBlock(float* to, const float* from, int64_t stride) {
   const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(kFloats, v0, v1));
   const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(kFloats, v2, v3));
   hn::StoreU(hn::BitCast(kFloats, hn::InterleaveLower(pairs, low01, low23)), kFloats, to);
-  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveUpper(pairs, low01, low23)), kFloats, to + kPanel);
-  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveLower(pairs, high01, high23)), kFloats, to + 2 * kPanel);
-  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveUpper(pairs, high01, high23)), kFloats, to + 3 * kPanel);
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveUpper(pairs, low01, low23)), kFloats, to + toStride);
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveLower(pairs, high01, high23)), kFloats, to + 2 * toStride);
+  hn::StoreU(hn::BitCast(kFloats, hn::InterleaveUpper(pairs, high01, high23)), kFloats, to + 3 * toStride);
 }
 #endif
 
@@ -176,7 +176,7 @@ void packPanels(float* packed, Matrix b, int64_t depth, int64_t columns) {
     int64_t k = 0;
     if (b.rowStride == 1 && first + kLanes <= columns) {
       for (; k + kTransposeDepth <= depth; k += kTransposeDepth) {
-        transposeBlock(to + k * kPanel, b.at(k, first), b.columnStride);
+        transposeBlock(to + k * kPanel, kPanel, b.at(k, first), b.columnStride);
       }
     }
     for (; k < depth; ++k) {
@@ -195,6 +195,25 @@ void packStrips(float* packed, Matrix a, int64_t rows, int64_t depth) {
     for (int64_t row = whole; row < rows; ++row) {
       packed[row / kRows * kRows * depth + k * kRows + row % kRows] = column[row * a.rowStride];
     }
+  }
+}
+
+void copyBlock(float* to, int64_t toStride, Matrix from, int64_t rows, int64_t columns) {
+  const bool transposes = from.rowStride == 1 && from.columnStride != 1;
+  const int64_t wholeRows = transposes ? rows / kTransposeDepth * kTransposeDepth : 0;
+  const int64_t wholeColumns = columns / kLanes * kLanes;
+  for (int64_t column = 0; column < wholeColumns; column += kLanes) {
+    for (int64_t row = 0; row < wholeRows; row += kTransposeDepth) {
+      transposeBlock(to + row * toStride + column, toStride, from.at(row, column), from.columnStride);
+    }
+  }
+  for (int64_t row = 0; row < rows; ++row, to += toStride) {
+    const float* source = from.at(row, 0);
+    int64_t column = row < wholeRows ? wholeColumns : 0;
+    for (; column < wholeColumns && (from.columnStride == 0 || from.columnStride == 1); column += kLanes) {
+      hn::StoreU(from.columnStride == 0 ? splat(*source) : hn::LoadU(kFloats, source + column), kFloats, to + column);
+    }
+    for (; column < columns; ++column) to[column] = source[column * from.columnStride];
   }
 }
 
@@ -218,7 +237,7 @@ int64_t spin(int64_t rounds) {
 }  // namespace
 
 const TileRoutines* tileRoutinesHere() {
-  static constexpr TileRoutines kRoutines = {kRows, kPanel, packPanels, packStrips, multiply, spin};
+  static constexpr TileRoutines kRoutines = {kRows, kPanel, packPanels, packStrips, copyBlock, multiply, spin};
   return &kRoutines;
 }
 

@@ -46,6 +46,8 @@ struct TileRoutines {
   void (*packPanels)(float* packed, Matrix b, int64_t depth, int64_t columns);
   /// Copies `a` into strips of `stripRows`, each column by column.
   void (*packStrips)(float* packed, Matrix a, int64_t rows, int64_t depth);
+  /// Copies a block at any strides into rows that are `toStride` apart.
+  void (*copyBlock)(float* to, int64_t toStride, Matrix from, int64_t rows, int64_t columns);
   void (*multiply)(const Strip& strip);
   /// Does nothing but multiply and add, and returns the number of operations. Its speed is the core's peak.
   int64_t (*spin)(int64_t rounds);
