@@ -24,7 +24,9 @@ def main() -> None:
     for workload in options.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as name:
             arguments = prepare(workload, Path(name))
-            sides = {each: Onnxfit([*arguments, f"--layouts={each}"], Path(name)) for each in ("all", "activations", "none")}
+            sides = {
+                each: Onnxfit([*arguments, f"--layouts={each}"], Path(name)) for each in ("all", "activations", "none")
+            }
             shares: dict[str, list[float]] = {setting: [] for setting in sides}
             for _ in range(options.rounds):
                 for setting, side in sides.items():

@@ -40,7 +40,9 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=0)
     arguments = parser.parse_args()
     rank = arguments.rank
-    other = None if rank else subprocess.Popen([sys.executable, *sys.argv, "--rank=1"], stdin=subprocess.PIPE, text=True)
+    other = (
+        None if rank else subprocess.Popen([sys.executable, *sys.argv, "--rank=1"], stdin=subprocess.PIPE, text=True)
+    )
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     meeting = (arguments.folder / f"{arguments.mode}.meeting").as_uri()

@@ -123,7 +123,9 @@ def prepare(workload: str, folder: Path) -> list[str]:
 def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
     ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}"], folder)
     modes = ["eager"] if options.no_compile else ["eager", "compile"]
-    peers = {mode: Peer(peer_command(mode, workload, folder, options.threads), folder / f"{mode}.log") for mode in modes}
+    peers = {
+        mode: Peer(peer_command(mode, workload, folder, options.threads), folder / f"{mode}.log") for mode in modes
+    }
 
     peaks = []
     for _ in range(options.rounds):

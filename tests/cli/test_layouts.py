@@ -39,17 +39,24 @@ def test_the_plan_names_each_winner_and_its_path(onnxfit, subject):
     layouts = {each["tensor"]: each["parts"] for each in plan["layouts"]}
     assert layouts["first"][0]["creator"] == 'conv of Conv "first"'
     assert layouts["first"][0]["order"] != "0 1 2 3"
-    assert [(part["order"], part["creator"]) for part in layouts["table"]] == [("1 0", 'gather of "table" (Gather "lookup")')]
+    assert [(part["order"], part["creator"]) for part in layouts["table"]] == [
+        ("1 0", 'gather of "table" (Gather "lookup")')
+    ]
     # Only the half that no backward product reads gains from a packing.
     assert layouts["fused"] == [
         {"region": "[5:10, 0:32]", "order": "1 0", "creator": 'matmul of Gemm "right"', "path": ["slice", "transpose"]},
         {"region": "[0:5, 0:32]", "order": "0 1", "creator": None, "path": []},
     ]
-    copied = [sum(each["bytes"] for each in onnxfit.plan(*subject, **RUN, layouts=which)["copies"]) for which in ("all", "activations", "none")]
+    copied = [
+        sum(each["bytes"] for each in onnxfit.plan(*subject, **RUN, layouts=which)["copies"])
+        for which in ("all", "activations", "none")
+    ]
     assert copied[0] < copied[1] < copied[2]
 
 
-@pytest.mark.parametrize("optimizer", [{}, {"optimizer": "lamb", "momentum": [], "eps": 1e-3, "clip_norm": 0.1}], ids=["sgd", "lamb"])
+@pytest.mark.parametrize(
+    "optimizer", [{}, {"optimizer": "lamb", "momentum": [], "eps": 1e-3, "clip_norm": 0.1}], ids=["sgd", "lamb"]
+)
 def test_every_setting_matches_the_oracle_also_when_sharded(onnxfit, subject, optimizer):
     # The last batch is shorter, so a second executable shares the weights.
     each = [{"layouts": which} for which in ("all", "activations", "none")] + spreads([3]) + spreads([2], accumulate=2)
