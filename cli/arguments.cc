@@ -71,6 +71,10 @@ void declareLoss(Declarations& add, EvalOptions& options) {
   add.value("--class-axis", "N", options.class_axis, "The axis of the classes (the last, or 1 if only that fits)");
 }
 
+void declarePadding(Declarations& add, EvalOptions& options) {
+  add.flag("--keep-padding", options.keep_padding, "Do not cut batches of text to their longest sequence");
+}
+
 void declareWeights(Declarations& add, WeightOptions& options) {
   add.heading("What trains");
   add.repeatable("--train", "GLOB", options.train, "Train only these tensors");
@@ -122,6 +126,7 @@ void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
   add.value("--seed", "N", options.seed, "For shuffling, dropout and a new head (0)")
       ->check(CLI::NonNegativeNumber.description(""));
   add.flag("--no-shuffle", options.no_shuffle, "Take the examples in the file's order");
+  declarePadding(add, options);
   add.heading("Checkpoints");
   add.value("--checkpoint", "DIR", options.checkpoint, "Save the run in this folder, at its end at least");
   add.value("--checkpoint-every", "STEPS", options.checkpoint_every, "Save this often too");
@@ -129,7 +134,8 @@ void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
   add.heading("Reports");
   add.value("--eval-data", "FILE", options.eval_data, "Held-out data, evaluated after each epoch and at the end");
   add.value("--log", "FILE", options.log, "Write a line of JSON for each step");
-  add.flag("--profile", options.profile, "Print the time spent in each kind of kernel");
+  add.flag("--profile", options.profile, "Print the time spent in each kind of kernel and each ONNX node");
+  add.value("--trace", "FILE", options.trace, "Write a timeline of the first steps, as JSON that Perfetto opens");
   declareMachine(add, options);
   declareSharding(add, options);
   add.value("--layouts", "WHICH", options.layouts,
@@ -169,6 +175,7 @@ Command parseArguments(int argc, const char* const* argv) {
                     "tuned.onnx --data test.npz --loss cross-entropy");
   declareFiles(eval, evalOptions);
   eval.value("--batch-size", "N", evalOptions.batch_size, "Examples computed at once (32)");
+  declarePadding(eval, evalOptions);
   eval.flag("--json", json, "Print JSON");
   declareLoss(eval, evalOptions);
   declareMachine(eval, evalOptions);

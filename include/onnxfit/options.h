@@ -31,6 +31,7 @@ struct EvalOptions : CommonOptions {
   std::string model_output;  ///< Empty: the first output.
   std::optional<int64_t> class_axis;
   int64_t batch_size = 32;
+  bool keep_padding = false;
 };
 
 /// Globs that choose among a model's tensors.
@@ -82,6 +83,7 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   std::string eval_data;
   std::string log;
   bool profile = false;
+  std::string trace;
   std::string layouts = "all";
   std::string checkpoint;
   std::optional<int64_t> checkpoint_every;  ///< Absent: only at the end.

@@ -108,6 +108,7 @@ Settings describe(const EvalOptions& options) {
                    {"--labels", options.labels},
                    {"--model-output", options.model_output},
                    {"--class-axis", textOf(options.class_axis)},
+                   {"--keep-padding", textOf(options.keep_padding)},
                    {"--batch-size", textOf(options.batch_size)}});
   return settings;
 }
