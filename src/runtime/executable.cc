@@ -1,7 +1,6 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -108,7 +107,6 @@ void Executable::run() {
     std::ranges::transform(addresses_, arguments_.begin(), [&](Address address) { return resolve(address); });
     boundArena_ = workspace_.arena();
   }
-  using Clock = std::chrono::steady_clock;
   timedRuns_ += timed_ ? 1 : 0;
   const RunScope scope(workspace_.backend());
   const bool communicates = !transfers_.empty();
@@ -118,15 +116,18 @@ void Executable::run() {
   for (size_t i = 0; i < calls_.size(); ++i) {
     const Program::Step& step = program_.steps[i];
     if (failure && step.kernel) continue;
-    const Clock::time_point start = timed_ ? Clock::now() : Clock::time_point();
+    Call& call = calls_[i];
+    if (timed_) call.start = Clock::now();
     try {
-      runStep(step, calls_[i]);
+      runStep(step, call);
     } catch (...) {
       if (!step.kernel) throw;
       failure = std::current_exception();
     }
     if (communicates) communicator_->progress();
-    if (timed_) calls_[i].seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    if (!timed_) continue;
+    call.end = Clock::now();
+    call.seconds += std::chrono::duration<double>(call.end - call.start).count();
   }
   if (failure) std::rethrow_exception(failure);
   // Otherwise a replica could go on with what a failed one sent.
@@ -156,6 +157,13 @@ std::vector<std::pair<const Node*, double>> Executable::timings() const {
   timings.reserve(calls_.size());
   for (size_t i = 0; i < calls_.size(); ++i) timings.emplace_back(program_.steps[i].node, calls_[i].seconds);
   return timings;
+}
+
+std::vector<Executable::Span> Executable::lastRun() const {
+  std::vector<Span> spans;
+  spans.reserve(calls_.size());
+  for (size_t i = 0; i < calls_.size(); ++i) spans.push_back({program_.steps[i], calls_[i].start, calls_[i].end});
+  return spans;
 }
 
 }  // namespace onnxfit

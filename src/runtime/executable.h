@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "comm/communicator.h"
 #include "runtime/program.h"
 #include "runtime/workspace.h"
@@ -9,6 +11,8 @@ namespace onnxfit {
 /// A graph compiled to a flat list of kernel calls on fixed addresses.
 class Executable {
  public:
+  using Clock = std::chrono::steady_clock;
+
   /// `offset` bytes into `base`, or into the arena if that is null.
   struct Address {
     std::byte* base;
@@ -44,6 +48,14 @@ class Executable {
   /// Each step's node, in the order in which they run, with the seconds that it has taken in all.
   std::vector<std::pair<const Node*, double>> timings() const;
 
+  struct Span {
+    const Program::Step& step;
+    Clock::time_point start;
+    Clock::time_point end;
+  };
+  /// When each step of the last timed run began and ended.
+  std::vector<Span> lastRun() const;
+
  private:
   /// What one of the program's steps runs on.
   struct Call {
@@ -51,6 +63,8 @@ class Executable {
     size_t lastArgument;
     Transfer* transfer;
     double seconds = 0;
+    Clock::time_point start;  ///< In the last timed run, like the next.
+    Clock::time_point end;
   };
   /// An update that could not be written in place.
   struct LateUpdate {

@@ -5,14 +5,13 @@
 #include "base/error.h"
 #include "ir/builder.h"
 #include "onnx/importer.h"
+#include "session/padding.h"
 
 namespace onnxfit {
 namespace {
 
 using onnx::ValueRecord;
 using InputValues = std::map<std::string, Value>;
-
-constexpr const char* kMask = "attention_mask";
 
 int64_t rankOf(const ValueRecord& input) { return input.shape ? std::ssize(*input.shape) : -1; }
 
@@ -43,7 +42,7 @@ const ValueRecord* findTokens(const InputRecords& inputs) {
     if (found != inputs.end() && rankOf(*found) >= 2) return &*found;
   }
   const auto found = std::ranges::find_if(inputs, [](const ValueRecord& input) {
-    return rankOf(input) >= 2 && !isCache(input) && !isPositions(input) && input.name != kMask;
+    return rankOf(input) >= 2 && !isCache(input) && !isPositions(input) && input.name != kMaskInput;
   });
   return found == inputs.end() ? nullptr : &*found;
 }
@@ -97,7 +96,7 @@ void addDecoderInputs(const InputRecords& inputs, InputValues& values) {
   const ValueRecord* tokensRecord = findTokens(inputs);
   if (tokensRecord == nullptr || !values.contains(tokensRecord->name)) return;
   const Value tokens = values.at(tokensRecord->name);
-  const Value mask = values.contains(kMask) ? values.at(kMask) : Value();
+  const Value mask = values.contains(kMaskInput) ? values.at(kMaskInput) : Value();
   const int64_t cached = cachedTokens(inputs, values);
   for (const ValueRecord& input : inputs) {
     if (values.contains(input.name) || !isOptionalDecoderInput(input, inputs)) continue;
@@ -120,7 +119,7 @@ std::string describeDecoderInputs(const InputRecords& inputs, const NamedTensors
     if (isCache(input)) caches.push_back(input.name);
     if (!isPositions(input)) continue;
     add(fmt::format("There is no array \"{}\", so it counts the tokens{}.", input.name,
-                    arrays.contains(kMask) && rankOf(input) == 2 ? " under \"attention_mask\"" : ""));
+                    arrays.contains(kMaskInput) && rankOf(input) == 2 ? " under \"attention_mask\"" : ""));
   }
   if (!caches.empty())
     add(fmt::format("There are no arrays for the caches {}, so they are empty.", quotedList(caches)));

@@ -19,7 +19,8 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
       Session session({model, tensors, options, threads, distribution.seenFrom(communicator.rank())}, communicator);
       Batcher batcher = task.batcher(/*isCoupled=*/task.loss().kind == LossSpec::Kind::Output);
       batcher.replica = communicator.rank();
-      const Evaluation own = task.evaluate(session, batcher, data);
+      const Padding padding = task.confirmPadding(session, task.findPadding(data), data, {onnx::Mode::Inference});
+      const Evaluation own = task.evaluate(session, batcher, data, padding);
       if (communicator.rank() == rank()) result = own;
     });
   });

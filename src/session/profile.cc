@@ -3,89 +3,95 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "ir/window.h"
+#include "session/kernel_cost.h"
 
 namespace onnxfit {
 namespace {
 
-/// The multiplications and additions of matrix products and convolutions, without any that are recomputed.
-double operationsOf(const Node& node) {
-  const auto product = [](int64_t outputs, int64_t depth) {
-    return 2 * static_cast<double>(outputs) * static_cast<double>(depth);
-  };
-  if (node.op == Op::MatMul) return product(node.types[0].size(), node.operands[0].dim(-1));
-  if (node.op == Op::Attention || node.op == Op::AttentionGrad) {
-    const int64_t depths = node.operands[0].dim(3) + node.operands[2].dim(3);
-    return product(node.operands[3].size(), node.op == Op::Attention ? depths : 2 * depths);
-  }
-  if (node.op >= Op::Conv && node.op <= Op::ConvWeightGrad) {
-    const SlidingWindow geometry(node);
-    const int64_t channels = geometry.inputShape[1] / node.attributes.integer("groups");
-    return product(elementCount(geometry.outputShape), channels * elementCount(geometry.window));
-  }
-  double total = 0;
-  if (node.op == Op::Fused) {
-    for (const Node* inner : node.attributes.graph("body").nodes()) total += operationsOf(*inner);
-  }
-  return total;
-}
-
-std::string describe(const Node& node) {
-  if (isCollective(node.op)) return fmt::format("{}: starts and waits", nameOf(node.op));
-  constexpr size_t kMostListed = 5;
-  std::vector<std::string_view> names;
-  for (const Node* inner : node.op == Op::Fused ? node.attributes.graph("body").nodes() : std::vector{&node}) {
-    if (inner->op != Op::Input && std::ranges::count(names, nameOf(inner->op)) == 0) names.push_back(nameOf(inner->op));
-  }
-  std::string text;
-  for (size_t i = 0; i < names.size() && i < kMostListed; ++i) text += fmt::format("{}{}", i ? "+" : "", names[i]);
-  return fmt::format("{} {} -> {}", text, toString(node.operands[0].shape()), toString(node.types[0].shape));
-}
-
-struct Row {
-  std::string kernel;
-  int64_t count = 0;
+struct Cost {
+  double calls = 0;
   double seconds = 0;
   double operations = 0;
+  double bytes = 0;
+  double secondsAtLimit = 0;  ///< If only arithmetic or only memory held each kernel up, whichever is slower.
+
+  void add(const Cost& other) {
+    calls += other.calls;
+    seconds += other.seconds;
+    operations += other.operations;
+    bytes += other.bytes;
+    secondsAtLimit += other.secondsAtLimit;
+  }
 };
+
+using Costs = std::map<std::string, Cost>;
+
+Cost costOf(const Node& node, double calls, double seconds, const cpu::Limits& limits) {
+  const double operations = calls * operationsOf(node);
+  const double bytes = calls * bytesMovedBy(node);
+  return {calls, seconds, operations, bytes,
+          std::max(operations / limits.operationsPerSecond, bytes / limits.bytesPerSecond)};
+}
+
+/// A name from a file could otherwise break a row, or steer the terminal.
+std::string printable(std::string name) {
+  std::ranges::replace_if(
+      name, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  return name.empty() ? "(none)" : name;
+}
+
+std::string row(const std::string& name, const Cost& cost, double stepSeconds) {
+  const auto rate = [&](double amount, double unit, std::string_view suffix = "") {
+    return amount > 0 ? fmt::format("{:.1f}{}", amount / cost.seconds / unit, suffix) : "";
+  };
+  return fmt::format("{:9.2f} {:5.1f}% {:7.4g} {:>8} {:>7} {:>8}  {}\n", cost.seconds * 1e3,
+                     100 * cost.seconds / stepSeconds, cost.calls, rate(cost.operations, 1e9), rate(cost.bytes, 1e9),
+                     rate(cost.secondsAtLimit, 0.01, "%"), name);
+}
+
+std::string table(std::string_view subject, const Costs& costs, size_t mostRows, double stepSeconds) {
+  std::vector<std::pair<std::string, Cost>> rows(costs.begin(), costs.end());
+  std::ranges::stable_sort(rows, std::greater(), [](const auto& entry) { return entry.second.seconds; });
+  rows.resize(std::min(rows.size(), mostRows));
+  std::string text = fmt::format("\n{:>9} {:>6} {:>7} {:>8} {:>7} {:>8}  {}\n", "ms/step", "share", "calls", "GFLOP/s",
+                                 "GB/s", "of limit", subject);
+  for (const auto& [name, cost] : rows) text += row(name, cost, stepSeconds);
+  return text;
+}
 
 }  // namespace
 
-std::string profileTable(const std::vector<const Executable*>& executables, int64_t steps, const Backend& backend) {
-  constexpr size_t kMostRows = 40;
-  std::map<std::string, Row> byKernel;
-  Row total{"all"};
-  Row copies{"in copies"};
-  Row oracle{"on the scalar oracle"};
+std::string profileTables(const std::vector<const Executable*>& executables, int64_t steps, const Backend& backend,
+                          const cpu::Limits& limits) {
+  constexpr size_t kMostNodes = 20;
+  constexpr size_t kMostKernels = 40;
+  const auto perStep = [&](auto amount) { return static_cast<double>(amount) / static_cast<double>(steps); };
+  Costs byNode;
+  Costs byKernel;
+  Cost total;
+  Cost copies;
+  Cost oracle;
   for (const Executable* executable : executables) {
+    if (executable->timedRuns() == 0) continue;
     for (const auto& [node, seconds] : executable->timings()) {
       const bool hasKernel = isCollective(node->op) || backend.hasKernel(*node);
-      const std::string kernel = (hasKernel ? "" : "(oracle) ") + describe(*node);
-      for (Row* row : {&byKernel.try_emplace(kernel, Row{kernel}).first->second, &total, hasKernel ? nullptr : &oracle,
-                       onlyCopies(node->op) ? &copies : nullptr}) {
-        if (row == nullptr) continue;
-        row->count += executable->timedRuns();
-        row->seconds += seconds;
-        row->operations += operationsOf(*node) * static_cast<double>(executable->timedRuns());
-      }
+      const std::string kernel = isCollective(node->op) ? kernelName(*node) + ": starts and waits"
+                                                        : kernelName(*node) + " " + kernelShapes(*node);
+      const Cost cost = costOf(*node, perStep(executable->timedRuns()), perStep(seconds), limits);
+      byNode[printable(node->origin)].add(cost);
+      byKernel[(hasKernel ? "" : "(oracle) ") + kernel].add(cost);
+      total.add(cost);
+      if (onlyCopies(node->op)) copies.add(cost);
+      if (!hasKernel) oracle.add(cost);
     }
   }
-  std::vector<Row> rows;
-  for (const auto& [kernel, row] : byKernel) {
-    if (row.count > 0) rows.push_back(row);
-  }
-  std::ranges::sort(rows, std::greater(), &Row::seconds);
-  rows.resize(std::min(rows.size(), kMostRows));
-  rows.insert(rows.end(), {copies, oracle, total});
-
-  const auto perStep = [&](auto amount) { return static_cast<double>(amount) / static_cast<double>(steps); };
-  std::string table = fmt::format("{:>9} {:>6} {:>7} {:>8}  kernel\n", "ms/step", "share", "calls", "GFLOP/s");
-  for (const Row& row : rows) {
-    const std::string speed = row.operations > 0 ? fmt::format("{:.1f}", row.operations / row.seconds / 1e9) : "";
-    table += fmt::format("{:9.2f} {:5.1f}% {:7.4g} {:>8}  {}\n", perStep(row.seconds * 1e3),
-                         100 * row.seconds / total.seconds, perStep(row.count), speed, row.kernel);
-  }
-  return table;
+  return fmt::format("The limits are {:.1f} GFLOP/s and {:.1f} GB/s. A step runs at {:.1f}% of them.\n",
+                     limits.operationsPerSecond / 1e9, limits.bytesPerSecond / 1e9,
+                     100 * total.secondsAtLimit / total.seconds) +
+         table("ONNX node", byNode, kMostNodes, total.seconds) +
+         table("kernel", byKernel, kMostKernels, total.seconds) + row("in copies", copies, total.seconds) +
+         row("on the scalar oracle", oracle, total.seconds) +
+         row("all", {total.calls, total.seconds, total.operations}, total.seconds);
 }
 
 }  // namespace onnxfit

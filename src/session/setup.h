@@ -22,6 +22,7 @@ class TrainingSetup {
   const TrainOptions& options() const { return options_; }
   const Distribution& distribution() const { return distribution_; }
   const Optimizer& optimizer() const { return optimizer_; }
+  const onnx::ImportSettings& importSettings() const { return settings_; }
   const Task& task() const { return *task_; }
   /// As it will be written.
   const onnx::Model& model() const { return model_; }

@@ -8,13 +8,12 @@
 #include "onnx/collectives.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
+#include "session/padding_probe.h"
 #include "session/ragged_inputs.h"
 #include "train/step.h"
 
 namespace onnxfit {
 namespace {
-
-constexpr const char* kLabelsInput = "onnxfit::labels";
 
 /// The Softmax or Sigmoid that `name` is the result of, but for nodes of the `passing` types.
 const onnx::NodeRecord* finalActivation(const onnx::GraphRecord& graph, const std::string& name,
@@ -86,6 +85,7 @@ Task::Task(const onnx::Model& model, const EvalOptions& options, int64_t replica
       loss_(LossSpec::parse(options.loss)),
       labels_(options.labels),
       batchSize_(options.batch_size),
+      keepsPadding_(options.keep_padding),
       replicas_(replicas) {
   if (batchSize_ < 1) reject("--batch-size must be at least 1");
   loss_.classAxis = options.class_axis;
@@ -139,6 +139,10 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
       arrays[kLabelsInput] = convertLosslessly(labels, dtype);
       checkTargets(loss_, arrays[kLabelsInput]);
     });
+    const bool areTokens = labels_.empty() && labelsName == "input_ids";
+    if (areTokens && file.arrays.contains(kMaskInput) && file.arrays.at(kMaskInput).shape() == labels.shape()) {
+      arrays[kLabelsInput] = withoutPaddedLabels(arrays[kLabelsInput], file.arrays.at(kMaskInput));
+    }
   }
   Dataset data(file.path, std::move(arrays), ragged_);
   Recipe full = recipe("", {.mode = onnx::Mode::Inference});
@@ -170,7 +174,33 @@ Batcher Task::batcher(bool isCoupled) const {
   return {.replicas = replicas_, .fixedSize = fixedBatch_, .isPerReplica = isPerReplica && replicas_ > 1};
 }
 
-Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples) const {
+Padding Task::findPadding(const Dataset& data) const {
+  if (keepsPadding_) return {};
+  const bool hasClasses = loss_.countsClasses() && !isFloat(data.arrays().at(kLabelsInput).dtype());
+  return Padding::find(data, inputs_, hasClasses ? kLabelsInput : "");
+}
+
+Padding Task::confirmPadding(Session& session, Padding padding, const Dataset& data,
+                             onnx::ImportSettings settings) const {
+  if (padding.isEmpty()) return {};
+  Recipe probe = recipe(fmt::format("probe {}", static_cast<int>(settings.mode)), settings);
+  if (!padding.arrays.contains(kLabelsInput)) {
+    // A large loss would drown a small change in what it reads.
+    probe.addOutputs = [addLoss = probe.addOutputs](Graph& graph, const Values& values, const Batch& batch) {
+      addLoss(graph, values, batch);
+      graph.outputs.push_back({"onnxfit::prediction", values[0]});
+    };
+  }
+  if (ignoresPadding(session, probe, data, padding, fixedBatch_.value_or(2))) return padding;
+  if (session.communicator().rank() == 0) {
+    notify(observer_, fmt::format("{}: the loss depends on the padding, so batches keep all {} positions.", data.path(),
+                                  padding.paddedLength));
+  }
+  return {};
+}
+
+Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples,
+                          const Padding& padding) const {
   Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
   if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
   Dataset data = examples.share();
@@ -178,7 +208,8 @@ Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Datase
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
     const int64_t end = std::min(first + size, data.size());
-    const Batch batch = batcher.batch(data, range(first, end));
+    const Ints chosen = range(first, end);
+    const Batch batch = padding.cut(batcher.batch(data, chosen), padding.lengthFor(chosen));
     Executable& executable = session.executable(evaluation, batch);
     totals.add(within(data.path(), [&] { return executable(batch.inputs(RandomStream(0), first)); }));
     if (!std::isfinite(totals.lossSum)) {

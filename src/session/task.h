@@ -3,10 +3,13 @@
 #include "data/arrays.h"
 #include "data/dataset.h"
 #include "onnxfit/onnxfit.h"
+#include "session/padding.h"
 #include "session/session.h"
 #include "train/loss.h"
 
 namespace onnxfit {
+
+inline constexpr const char* kLabelsInput = "onnxfit::labels";
 
 /// What the outputs of a loss add up to over some batches.
 struct Totals {
@@ -40,7 +43,12 @@ class Task {
   /// For replica 0. `isCoupled` says that an example's loss depends on the others in its batch.
   Batcher batcher(bool isCoupled) const;
 
-  Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples) const;
+  /// The padding that the data seems to have. None with `--keep-padding`.
+  Padding findPadding(const Dataset& data) const;
+  /// That padding if the session's model proves to ignore it, and otherwise none.
+  Padding confirmPadding(Session& session, Padding padding, const Dataset& data, onnx::ImportSettings settings) const;
+
+  Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding) const;
 
  private:
   /// Makes the loss read what goes into a final Softmax or Sigmoid.
@@ -53,6 +61,7 @@ class Task {
   bool isRearrangedActivation_ = false;  ///< `tensor_` is a Softmax or Sigmoid that was reshaped or transposed.
   std::string labels_;
   int64_t batchSize_;
+  bool keepsPadding_;
   int64_t replicas_;
   std::vector<onnx::ValueRecord> inputs_;
   RaggedGroups ragged_;

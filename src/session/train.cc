@@ -21,6 +21,9 @@ void checkOutputs(const onnx::Model& model, const TrainOptions& options) {
   refuseOverwrite(options.out, {options.data, options.eval_data});
   refuseOverwrite(options.log, {options.data, options.eval_data, options.out});
   refuseOverwrite(options.log, model.paths());
+  refuseOverwrite(options.trace, {options.data, options.eval_data, options.out, options.log});
+  refuseOverwrite(options.trace, model.paths());
+  if (!options.trace.empty()) checkWritable(options.trace);
 }
 
 Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoints) {
@@ -64,8 +67,8 @@ void collectWeights(Session& session, onnx::Model& model) {
 }
 
 TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
-                      const Observer& observer) {
-  Trainer trainer(session, setup, checkpoints.start());
+                      const RunPadding& padding, const cpu::Limits& limits, const Observer& observer) {
+  Trainer trainer(session, setup, checkpoints.start(), padding);
   const bool isRankZero = session.communicator().rank() == 0;
   StepLog log(isRankZero ? setup.options().log : "", checkpoints.start().position.step);
   notify(observer, announce(setup, trainer));
@@ -76,8 +79,8 @@ TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunChe
     checkpoints.saveIfDue(session, trainer);
     if (observer.step) observer.step(result.last_step);
   }
-  if (trainer.timedSteps() > 0) {
-    result.profile = profileTable(session.executables(), trainer.timedSteps(), session.compiler().backend());
+  if (setup.options().profile && trainer.timedSteps() > 0) {
+    result.profile = profileTables(session.executables(), trainer.timedSteps(), session.compiler().backend(), limits);
   }
   return result;
 }
@@ -96,9 +99,12 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
 
     onnx::Model tuned = setup.model();
     runReplicas(setup.distribution().replicas(), options.threads, [&](Communicator& communicator, int threads) {
+      const cpu::Limits limits = options.profile ? cpu::measureLimits(threads) : cpu::Limits();
+      const RunPadding padding = RunPadding::find(setup, communicator, threads);
       Session session(setup.compiler(communicator.rank(), threads), communicator);
       checkpoints.restore(session);
-      TrainResult own = takeSteps(session, setup, checkpoints, onRankZero(observer, communicator.rank()));
+      TrainResult own =
+          takeSteps(session, setup, checkpoints, padding, limits, onRankZero(observer, communicator.rank()));
       collectWeights(session, tuned);
       if (communicator.rank() == rank()) result = std::move(own);
     });

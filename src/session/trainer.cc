@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "session/padding_probe.h"
 
 namespace onnxfit {
 namespace {
@@ -24,15 +25,35 @@ int64_t countSteps(const TrainingSetup& setup, const RunPosition& start) {
 
 }  // namespace
 
-Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& start)
+RunPadding RunPadding::find(const TrainingSetup& setup, Communicator& communicator, int threads) {
+  const Task& task = setup.task();
+  RunPadding padding;
+  // A sparse update moves the rows that are looked up, even if only the padding looks them up.
+  if (!setup.options().sparse_updates) padding.ofData = task.findPadding(setup.data());
+  if (setup.heldOut()) padding.ofHeldOut = task.findPadding(*setup.heldOut());
+  if (padding.ofData.isEmpty() && padding.ofHeldOut.isEmpty()) return {};
+
+  Session session(setup.compiler(communicator.rank(), threads), communicator);
+  disturbWeights(session);
+  padding.ofData = task.confirmPadding(session, padding.ofData, setup.data(), setup.importSettings());
+  if (setup.heldOut()) {
+    padding.ofHeldOut = task.confirmPadding(session, padding.ofHeldOut, *setup.heldOut(), {onnx::Mode::Inference});
+  }
+  return padding;
+}
+
+Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& start, RunPadding padding)
     : session_(session),
       setup_(setup),
       batcher_(setup.batcher(session.communicator().rank())),
       data_(setup.data().share()),
+      padding_(std::move(padding)),
       state_(start),
       firstStep_(start.position.step + 1),
       totalSteps_(countSteps(setup, start.position)),
-      schedule_(setup.options(), totalSteps_) {}
+      schedule_(setup.options(), totalSteps_) {
+  if (!setup.options().trace.empty() && session.communicator().rank() == 0) trace_.emplace();
+}
 
 std::span<const int64_t> Trainer::takeExamples() {
   RunPosition& position = state_.position;
@@ -46,6 +67,15 @@ std::span<const int64_t> Trainer::takeExamples() {
   return examples;
 }
 
+void Trainer::traceStep(Trace::Clock::time_point start) {
+  // Later steps would look the same, and make the file too large to open.
+  constexpr int64_t kMostSteps = 10;
+  trace_->addStep(state_.position.step, start);
+  if (trace_->steps() < kMostSteps && !isDone()) return;
+  trace_->write(setup_.options().trace);
+  trace_.reset();
+}
+
 StepReport Trainer::step() {
   const auto start = std::chrono::steady_clock::now();
   const int64_t step = ++state_.position.step;
@@ -54,18 +84,22 @@ StepReport Trainer::step() {
   const std::span<const int64_t> examples = takeExamples();
   const RandomStream random = RandomStream(state_.seed).fork(kRandomSteps).fork(step);
   // The first step also pays for touching all its memory, which would blur a profile.
-  const bool isTimed = setup_.options().profile && (step > firstStep_ || isDone());
+  const bool isTimed = (setup_.options().profile || trace_) && (step > firstStep_ || isDone());
   timedSteps_ += isTimed ? 1 : 0;
+  // Random numbers are keyed by position, so the length must not depend on how the step is divided.
+  const int64_t length = padding_.ofData.lengthFor(examples);
 
   Totals totals;
   for (const auto& [recipe, first, count] : setup_.microBatches(std::ssize(examples))) {
-    const Batch batch = batcher_.batch(data_, examples.subspan(first, count));
+    const Batch batch = padding_.ofData.cut(batcher_.batch(data_, examples.subspan(first, count)), length);
     Executable& executable = session_.executable(recipe, batch);
     if (isTimed) executable.startTiming();
     NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step);
     inputs.merge(batch.inputs(random, first));
     totals.add(within(data_.path(), [&] { return executable(inputs); }));
+    if (isTimed && trace_) trace_->addRun(executable);
   }
+  if (isTimed && trace_) traceStep(start);
   if (!std::isfinite(totals.lossSum)) {
     reject("step {}: the loss is not finite ({}), so nothing was written. {}Check {} for infinities and NaN.", step,
            std::isnan(totals.lossSum) ? "NaN" : "infinite", step > 1 ? "Try a lower --lr, or --clip-norm. " : "",
@@ -76,7 +110,7 @@ StepReport Trainer::step() {
   report.gradient_norm = totals.gradientNorm;
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (setup_.heldOut() && (state_.position.example == 0 || isDone())) {
-    report.evaluation = setup_.task().evaluate(session_, batcher_, *setup_.heldOut());
+    report.evaluation = setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut);
   }
   return report;
 }

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "session/setup.h"
+#include "session/trace.h"
 #include "train/schedule.h"
 
 namespace onnxfit {
@@ -13,10 +14,19 @@ struct RunState {
   bool shuffles;
 };
 
+/// The padding that a run may cut off its batches.
+struct RunPadding {
+  Padding ofData;
+  Padding ofHeldOut;
+
+  /// Tries the model in a session of its own. Call it before the run's is made, so that both never take memory at once.
+  static RunPadding find(const TrainingSetup& setup, Communicator& communicator, int threads);
+};
+
 /// Takes one replica's steps.
 class Trainer {
  public:
-  Trainer(Session& session, const TrainingSetup& setup, const RunState& start);
+  Trainer(Session& session, const TrainingSetup& setup, const RunState& start, RunPadding padding);
 
   const RunState& state() const { return state_; }
   int64_t totalSteps() const { return totalSteps_; }
@@ -29,17 +39,20 @@ class Trainer {
 
  private:
   std::span<const int64_t> takeExamples();
+  void traceStep(Trace::Clock::time_point start);
 
   Session& session_;
   const TrainingSetup& setup_;
   Batcher batcher_;
   Dataset data_;
+  RunPadding padding_;
   RunState state_;
   int64_t firstStep_;
   int64_t totalSteps_;
   int64_t timedSteps_ = 0;
   RateSchedule schedule_;
-  Ints order_;  // Of the current epoch.
+  Ints order_;                  // Of the current epoch.
+  std::optional<Trace> trace_;  // Until it is written.
 };
 
 }  // namespace onnxfit
