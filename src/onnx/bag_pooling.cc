@@ -30,6 +30,16 @@ Value bagOfEachRow(Value gaps, int64_t rows) {
   return cumSum(cast(bagsStarting, DType::I64), 0) - 1.0;
 }
 
+/// The same rows, but for those in no bag, which are not looked up. A sparse update would count that as a use.
+Value lookedUpOnlyIn(Value bags, Value rows) {
+  if (rows.op() == Op::Mul) return lookedUpOnlyIn(bags, rows.operand(0)) * lookedUpOnlyIn(bags, rows.operand(1));
+  if (rows.op() != Op::Gather || rows.node().attributes.integer("axis") != 0 ||
+      rows.operand(1).shape() != bags.shape()) {
+    return rows;
+  }
+  return rows.graph().addLike(rows.node(), {rows.operand(0), select(less(bags, 0.0), -1.0, rows.operand(1))}).result();
+}
+
 /// `isPadding`, if given, marks rows that belong to no bag.
 Value pool(Pooling pooling, Value rows, Value offsets, Value isPadding) {
   const int64_t count = offsets.size() - 1;
@@ -41,6 +51,7 @@ Value pool(Pooling pooling, Value rows, Value offsets, Value isPadding) {
     const Value ones = full(rows.graph(), {DType::F32, bags.shape()}, 1);
     sizes = scatterAdd(full(rows.graph(), {DType::F32, {count}}, 0), bags, ones, 0);
   }
+  rows = lookedUpOnlyIn(bags, rows);
   const Value zeros = full(rows.graph(), {rows.dtype(), replaced(rows.shape(), 0, count)}, 0);
   sizes = reshape(sizes, replaced(Shape(rows.rank(), 1), 0, count));
   if (pooling == Pooling::Max) {

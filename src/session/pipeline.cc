@@ -12,6 +12,7 @@
 #include "parallel/merge.h"
 #include "passes/decompose.h"
 #include "passes/fuse.h"
+#include "passes/fuse_lookups.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
 #include "passes/sink_reshapes.h"
@@ -73,8 +74,10 @@ Graph optimiseStep(Graph graph, const Backend& backend) {
                    {
                        {"decompose", [&](const Graph& step) { return decomposeUnless(step, hasKernel); }, kRequired},
                        {"simplify", simplify},
+                       {"fuse-lookups", [&](const Graph& step) { return fuseLookups(step, hasKernel); }},
                        {"sink-reshapes", sinkReshapes},
                        {"fuse", [&](const Graph& step) { return fuse(step, canFuse); }},
+                       {"fuse-scatters", [&](const Graph& step) { return fuseScatters(step, hasKernel); }},
                    });
 }
 

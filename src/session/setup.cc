@@ -106,6 +106,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
         "This model couples the examples of a batch (by batch norm or its own loss). Each micro-batch is computed on "
         "its own, and they are averaged by their number of examples.");
   }
+  if (scope != LossScope::OneReplica) planRowLists(settings);
 }
 
 bool TrainingSetup::couplesExamples(const onnx::ImportSettings& settings) const {
@@ -118,6 +119,23 @@ bool TrainingSetup::couplesExamples(const onnx::ImportSettings& settings) const 
 
 Compiler TrainingSetup::compiler(int64_t replica, int threads) const {
   return {trainingModel_, tensors_, options_, threads, distribution_.seenFrom(replica)};
+}
+
+// The micro-batches of a step share a list, so its length must be known before any of them is compiled.
+void TrainingSetup::planRowLists(const onnx::ImportSettings& settings) {
+  const std::vector<MicroBatch> parts = microBatches(fullBatchSize());
+  const auto isRagged = [&](const auto& entry) {
+    return entry.second.rank() > 0 && !data_->hasRowPerExample(entry.first);
+  };
+  if (parts.size() == 1 || std::ranges::any_of(data_->arrays(), isRagged)) return;
+  std::vector<TrainedWeight> planned = weights_;
+  Recipe probe = task_->recipe("", settings);
+  probe.complete = [&](Graph& graph) { planAccumulatedRows(graph, std::ssize(parts), planned); };
+  Dataset data = data_->share();
+  NamedTensors shapesFrom;
+  compiler(0, options_.threads).compile(probe, batcher_.batch(data, range(0, parts[0].count)), &shapesFrom);
+  // If shapes depend on the data, another batch may have more lookups.
+  if (shapesFrom.empty()) weights_ = std::move(planned);
 }
 
 Batcher TrainingSetup::batcher(int64_t replica) const {

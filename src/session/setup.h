@@ -40,6 +40,7 @@ class TrainingSetup {
   int64_t fullBatchSize() const { return std::min(options_.batch_size, data_->size()); }
 
  private:
+  void planRowLists(const onnx::ImportSettings& settings);
   bool couplesExamples(const onnx::ImportSettings& settings) const;
 
   TrainOptions options_;

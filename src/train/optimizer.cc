@@ -1,6 +1,7 @@
 #include "train/optimizer.h"
 
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "ir/builder.h"
@@ -22,18 +23,48 @@ std::string stateName(std::string_view kind, const std::string& weight) {
   return fmt::format("onnxfit::{}/{}", kind, weight);
 }
 
-/// Declares a State that starts at zero, and returns its new value, `keep * old + addend`.
-Value decayingSum(const Optimizer::Parameter& parameter, std::string_view kind, double keep, Value addend) {
-  Graph& graph = addend.graph();
-  const std::string name = stateName(kind, parameter.name);
-  const Value old = state(graph, name, addend.type());
-  graph.updates.push_back({name, keep * (parameter.isSharded ? placed(old, "shard") : old) + addend});
-  return graph.updates.back().value;
-}
+using Parameter = Optimizer::Parameter;
 
 /// `changing`, but `fixed` where the parameter is fixed.
-Value unlessFixed(const Optimizer::Parameter& parameter, Value changing, Operand fixed) {
-  return parameter.isFixed ? select(parameter.isFixed, fixed, changing) : changing;
+Value unlessFixed(const Parameter& parameter, Value changing, Operand fixed) {
+  if (!parameter.isFixed) return changing;
+  const Value rows = parameter.listedRows;
+  return select(rows ? parameter.table->take(parameter.isFixed, rows) : parameter.isFixed, fixed, changing);
+}
+
+/// The part of the weight or of a moment that the update works on.
+Value partOf(const Parameter& parameter, Value whole) {
+  if (parameter.listedRows) return parameter.table->take(whole, parameter.listedRows);
+  return parameter.isSharded ? placed(whole, "shard") : whole;
+}
+
+void updatePart(const Parameter& parameter, Value state, Value part) {
+  const Value whole = parameter.listedRows ? parameter.table->put(state, {parameter.listedRows, part}) : part;
+  state.graph().updates.push_back({state.node().attributes.text("name"), whole});
+}
+
+/// Declares a State that starts at zero, and returns its new value, `keep * old + addend`.
+Value decayingSum(const Parameter& parameter, std::string_view kind, double keep, Value addend) {
+  const Value whole = state(addend.graph(), stateName(kind, parameter.name), parameter.weight.type());
+  const Value old = partOf(parameter, whole);
+  const Value sum = keep * old + addend;
+  updatePart(parameter, whole, parameter.timesLookedUp ? unlessFixed(parameter, sum, old) : sum);
+  return sum;
+}
+
+/// Only an update that skips the other rows can work on a list, and a shard does not end with a row. Otherwise the
+/// list is spread out, which `fuseScatters` then does a tile at a time.
+Parameter inFormOfUpdate(Parameter parameter) {
+  if (parameter.listedRows && parameter.timesLookedUp && !parameter.isSharded) return parameter;
+  if (parameter.listedRows) {
+    const Value whole = parameter.table->spread({std::exchange(parameter.listedRows, {}), parameter.gradient});
+    parameter.gradient = partOf(parameter, whole);
+  }
+  if (parameter.timesLookedUp) {
+    const Value isSkipped = parameter.table->alongRows(equal(parameter.timesLookedUp, 0.0));
+    parameter.isFixed = parameter.isFixed ? parameter.isFixed | isSkipped : isSkipped;
+  }
+  return parameter;
 }
 
 Value norm(Value x) { return sqrt(total(square(x))); }
@@ -71,56 +102,69 @@ Optimizer::Optimizer(const OptimizerOptions& options) : options_(options) {
 }
 
 Value Optimizer::sgd(const Parameter& parameter, Value rate) const {
+  const Value w = partOf(parameter, parameter.weight);
   Value gradient = parameter.gradient;
-  if (decayOf(parameter) != 0) gradient = gradient + decayOf(parameter) * parameter.weight;
+  if (decayOf(parameter) != 0) gradient = gradient + decayOf(parameter) * w;
   if (options_.momentum != 0) {
     const Value velocity = decayingSum(parameter, "velocity", options_.momentum, gradient);
     gradient = options_.nesterov ? gradient + options_.momentum * velocity : velocity;
   }
-  return parameter.weight - rate * gradient;
+  return w - rate * gradient;
 }
 
 Value Optimizer::adamDirection(const Parameter& parameter) const {
   const Value g = parameter.gradient;
   const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
   const Value v = decayingSum(parameter, "v", options_.beta2, (1 - options_.beta2) * g * g);
-  return m * stepNumber(g, kMeanCorrection) / (sqrt(v) * stepNumber(g, kDeviationCorrection) + epsilon());
+  const Value correction = stepNumber(g, kDeviationCorrection);
+  // PyTorch's SparseAdam adds epsilon before the correction, and its AdamW after.
+  const Value deviation =
+      parameter.timesLookedUp ? (sqrt(v) + epsilon()) * correction : sqrt(v) * correction + epsilon();
+  return m * stepNumber(g, kMeanCorrection) / deviation;
 }
 
 Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
-  const Value w = parameter.weight;
+  const Value w = partOf(parameter, parameter.weight);
   return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - rate * adamDirection(parameter);
 }
 
 Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
-  const Value w = parameter.weight;
+  const Value w = partOf(parameter, parameter.weight);
   Value direction = adamDirection(parameter);
   if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
   direction = unlessFixed(parameter, direction, 0.0);
-  const Value weightNorm = options_.max_weight_norm ? minimum(norm(w), *options_.max_weight_norm) : norm(w);
+  if (const Value rows = parameter.listedRows) {
+    // Without an epsilon, the unused end of the list holds 0 / 0.
+    direction = select(reshape(less(rows, 0.0), replaced(Shape(w.rank(), 1), 0, rows.size())), 0.0, direction);
+  }
+  // A sparse update is measured against the rows that it changes.
+  Value weightNorm = norm(parameter.timesLookedUp ? unlessFixed(parameter, w, 0.0) : w);
+  if (options_.max_weight_norm) weightNorm = minimum(weightNorm, *options_.max_weight_norm);
   const Value trust = select(equal(weightNorm, 0.0) | equal(norm(direction), 0.0), 1.0, weightNorm / norm(direction));
   return w - rate * trust * direction;
+}
+
+Value Optimizer::clip(std::vector<Parameter>& parameters) const {
+  parameters[0].weight.graph().setOrigin("clipping");
+  Value squares = total(square(parameters[0].gradient));
+  for (size_t i = 1; i < parameters.size(); ++i) {
+    squares = squares + cast(total(square(parameters[i].gradient)), squares.dtype());
+  }
+  const Value factor = minimum(options_.clip_norm.value() / (sqrt(squares) + 1e-6), 1.0);
+  for (Parameter& parameter : parameters)
+    parameter.gradient = parameter.gradient * cast(factor, parameter.gradient.dtype());
+  return sqrt(squares);
 }
 
 Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
   Graph& graph = parameters.at(0).weight.graph();
   for (Parameter& parameter : parameters) parameter.gradient = unlessFixed(parameter, parameter.gradient, 0.0);
-  Value gradientNorm;
-  if (options_.clip_norm) {
-    graph.setOrigin("clipping");
-    Value squares = total(square(parameters[0].gradient));
-    for (size_t i = 1; i < parameters.size(); ++i) {
-      squares = squares + cast(total(square(parameters[i].gradient)), squares.dtype());
-    }
-    gradientNorm = sqrt(squares);
-    const Value factor = minimum(*options_.clip_norm / (gradientNorm + 1e-6), 1.0);
-    for (Parameter& parameter : parameters)
-      parameter.gradient = parameter.gradient * cast(factor, parameter.gradient.dtype());
-  }
-  for (const Parameter& parameter : parameters) {
-    graph.setOrigin(fmt::format("the update of \"{}\"", parameter.name));
+  const Value gradientNorm = options_.clip_norm ? clip(parameters) : Value();
+  for (Parameter& given : parameters) {
+    graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
+    const Parameter parameter = inFormOfUpdate(std::move(given));
     const Value updated = (this->*newWeight_)(parameter, stepNumber(parameter.weight, kRate));
-    graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, parameter.weight)});
+    updatePart(parameter, parameter.weight, unlessFixed(parameter, updated, partOf(parameter, parameter.weight)));
   }
   return gradientNorm;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ir/graph.h"
 #include "onnxfit/options.h"
+#include "train/table.h"
 
 namespace onnxfit {
 
@@ -19,12 +19,16 @@ class Optimizer {
     bool decays;
     Value isFixed;  ///< If not null, true where the weight has no gradient and no decay.
     bool isSharded = false;
+    std::optional<Table> table;
+    Value listedRows;     ///< If not null, the gradient has only these rows of the table.
+    Value timesLookedUp;  ///< If not null, the rows where it is 0 stay as they are, and so do their moments.
   };
 
   /// Adds clipping and the updates of the weights and their moments to the graph. Returns the norm of the gradients
   /// if there is clipping.
   Value appendUpdates(std::vector<Parameter> parameters) const;
 
+  bool updatesSparsely() const { return options_.sparse_updates; }
   double epsilon() const { return options_.eps.value_or(options_.optimizer == "lamb" ? 1e-6 : 1e-8); }
   /// The States that it keeps for a weight, each of the weight's type.
   std::vector<std::string> stateNames(const std::string& weight) const;
@@ -33,6 +37,8 @@ class Optimizer {
   NamedTensors stepInputs(double rate, int64_t step) const;
 
  private:
+  /// Scales the gradients, and returns the norm that they had.
+  Value clip(std::vector<Parameter>& parameters) const;
   Value sgd(const Parameter& parameter, Value rate) const;
   Value adamDirection(const Parameter& parameter) const;
   Value adamW(const Parameter& parameter, Value rate) const;

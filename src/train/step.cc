@@ -10,7 +10,9 @@ namespace onnxfit {
 namespace {
 
 constexpr const char* kGradientPrefix = "onnxfit::gradient/";
+constexpr const char* kRowIndexPrefix = "onnxfit::gradient_rows/";
 constexpr const char* kOutputPrefix = "onnxfit::total/";
+constexpr const char* kLookupsPrefix = "onnxfit::total/lookups/";
 
 Value outputNamed(const Graph& graph, std::string_view name) {
   return std::ranges::find(graph.outputs, name, &NamedValue::name)->value;
@@ -23,6 +25,19 @@ Value accumulated(const std::string& name, Value addend, StepPhase phase, bool i
   const Value old = state(graph, name, addend.type());
   const Value sum = isSharded ? placed(old, "shard") + placed(addend, "shard") : old + addend;
   graph.updates.push_back({name, phase == StepPhase::Accumulate ? sum : fullLike(sum, 0)});
+  return sum;
+}
+
+/// The same for a table's gradient as a list of rows. Only the indices need clearing.
+RowList accumulated(Graph& graph, const TrainedWeight& weight, const Table& table, int64_t capacity, StepPhase phase) {
+  if (phase == StepPhase::Whole) return table.coalesce(capacity);
+  // States start at zero, so this one counts the rows from 1.
+  const Value numbers = state(graph, kRowIndexPrefix + weight.name, {DType::I64, {capacity}});
+  const Value rows = state(graph, kGradientPrefix + weight.name, table.rowsType(capacity));
+  const RowList sum = table.coalesce(capacity, RowList{numbers - 1.0, rows});
+  const bool continues = phase == StepPhase::Accumulate;
+  graph.updates.push_back({kRowIndexPrefix + weight.name, continues ? sum.indices + 1.0 : fullLike(numbers, 0)});
+  if (continues) graph.updates.push_back({kGradientPrefix + weight.name, sum.rows});
   return sum;
 }
 
@@ -42,6 +57,47 @@ void averageUpdatesOverReplicas(Graph& graph) {
   }
 }
 
+Values statesOf(Graph& graph, const std::vector<TrainedWeight>& weights) {
+  Values values;
+  for (const TrainedWeight& weight : weights) values.push_back(state(graph, weight.name, weight.type));
+  return values;
+}
+
+/// Adds the weight's gradient up over micro-batches and replicas: as a list of rows if that costs less, or else whole.
+Optimizer::Parameter summedGradient(const TrainedWeight& weight, Value value, Value slope, StepPhase phase,
+                                    LossScope scope, bool updatesSparsely) {
+  Graph& graph = value.graph();
+  Optimizer::Parameter parameter{.name = weight.name,
+                                 .weight = value,
+                                 .decays = weight.decays,
+                                 .isFixed = fixedRowMask(graph, weight),
+                                 .isSharded = weight.shardsUpdate,
+                                 .table = Table::withGradient(slope)};
+  const std::optional<Table>& table = parameter.table;
+  const auto placedAs = [&](Value x, const char* as) { return scope == LossScope::OneDevice ? x : placed(x, as); };
+  const auto addend = [&](Value x) { return scope == LossScope::OneReplica ? placed(x, "addend") : x; };
+
+  // Replicas with graphs of their own need not agree on a list's length.
+  const bool canList = table && scope != LossScope::OneReplica;
+  const int64_t capacity = phase != StepPhase::Whole ? weight.accumulatedRows
+                           : canList                 ? table->capacityFor(table->lookupCount())
+                                                     : 0;
+  if (capacity > 0) {
+    if (!canList) fail("\"{}\" is a table in only some micro-batches", weight.name);
+    const RowList list = accumulated(graph, weight, *table, capacity, phase);
+    parameter.listedRows = list.indices;
+    parameter.gradient = placedAs(list.rows, "whole");
+    if (updatesSparsely) parameter.timesLookedUp = table->timesListed(list.indices);
+    return parameter;
+  }
+  const Value sum = accumulated(kGradientPrefix + weight.name, addend(slope), phase, weight.shardsAccumulator);
+  parameter.gradient = placedAs(sum, weight.shardsUpdate ? "shard" : "whole");
+  if (table && updatesSparsely) {
+    parameter.timesLookedUp = accumulated(kLookupsPrefix + weight.name, addend(table->timesLookedUp()), phase);
+  }
+  return parameter;
+}
+
 }  // namespace
 
 void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<TrainedWeight>& weights,
@@ -59,21 +115,16 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
   // A batch in which no label counts has a gradient of zero.
   const Value share = 1.0 / maximum(outputNamed(graph, kCountOutput), 1.0);
 
-  Values values;
-  for (const TrainedWeight& weight : weights) values.push_back(state(graph, weight.name, weight.type));
+  const Values values = statesOf(graph, weights);
   const Values slopes = gradients(phase == StepPhase::Whole ? lossSum * share : lossSum, values);
 
   std::vector<Optimizer::Parameter> parameters;
   for (size_t i = 0; i < weights.size(); ++i) {
-    const TrainedWeight& weight = weights[i];
     if (!slopes[i]) continue;
-    graph.setOrigin(fmt::format("the gradient of \"{}\"", weight.name));
-    Value gradient = scope == LossScope::OneReplica ? placed(slopes[i], "addend") : slopes[i];
-    gradient = accumulated(kGradientPrefix + weight.name, gradient, phase, weight.shardsAccumulator);
-    if (scope != LossScope::OneDevice) gradient = placed(gradient, weight.shardsUpdate ? "shard" : "whole");
+    graph.setOrigin(fmt::format("the gradient of \"{}\"", weights[i].name));
+    parameters.push_back(summedGradient(weights[i], values[i], slopes[i], phase, scope, optimizer.updatesSparsely()));
+    Value& gradient = parameters.back().gradient;
     if (phase != StepPhase::Whole) gradient = gradient * cast(share, gradient.dtype());
-    parameters.push_back({weight.name, weight.shardsUpdate ? placed(values[i], "shard") : values[i], gradient,
-                          weight.decays, fixedRowMask(graph, weight), weight.shardsUpdate});
   }
   if (parameters.empty()) {
     reject(
@@ -85,11 +136,24 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
     graph.outputs.push_back({kGradientNormOutput, norm});
 }
 
+void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<TrainedWeight>& weights) {
+  const Values slopes = gradients(outputNamed(graph, kLossSumOutput), statesOf(graph, weights));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const std::optional<Table> table = slopes[i] ? Table::withGradient(slopes[i]) : std::nullopt;
+    if (table && !weights[i].shardsAccumulator) {
+      weights[i].accumulatedRows = table->capacityFor(microBatches * table->lookupCount());
+    }
+  }
+}
+
 void sumOutputsOverReplicas(Graph& graph) {
   for (NamedValue& output : graph.outputs) output.value = placed(output.value, "addend");
 }
 
-bool isGradientAccumulator(const std::string& state) { return state.starts_with(kGradientPrefix); }
+bool isGradientAccumulator(const std::string& state) {
+  return state.starts_with(kGradientPrefix) || isRowIndexAccumulator(state);
+}
 bool isOutputAccumulator(const std::string& state) { return state.starts_with(kOutputPrefix); }
+bool isRowIndexAccumulator(const std::string& state) { return state.starts_with(kRowIndexPrefix); }
 
 }  // namespace onnxfit

@@ -20,6 +20,8 @@ struct TrainedWeight {
   Ints fixedRows;  ///< Of a matrix: the rows that never change.
   bool shardsUpdate = false;
   bool shardsAccumulator = false;
+  /// Of a table: the length of the list of rows in which micro-batches add up its gradient. At 0, that is dense.
+  int64_t accumulatedRows = 0;
 };
 
 /// What the graph's loss is the loss of.
@@ -35,11 +37,17 @@ enum class LossScope {
 void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<TrainedWeight>& weights,
                         const Optimizer& optimizer, LossScope scope = LossScope::OneDevice);
 
+/// Sets `accumulatedRows`, for steps of so many micro-batches, of which none has more lookups than this graph of a
+/// loss.
+void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<TrainedWeight>& weights);
+
 /// Makes the outputs of each replica's own graph add up over the replicas.
 void sumOutputsOverReplicas(Graph& graph);
 
 /// The States in which micro-batches add up one weight's gradient, or their outputs.
 bool isGradientAccumulator(const std::string& state);
 bool isOutputAccumulator(const std::string& state);
+/// The gradient accumulators that say which rows of a table the sums belong to.
+bool isRowIndexAccumulator(const std::string& state);
 
 }  // namespace onnxfit

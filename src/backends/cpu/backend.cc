@@ -17,8 +17,9 @@ bool isEmpty(Value value) { return value.size() == 0; }
 const KernelFamily* familyOf(const Node& node) {
   if (node.op != Op::Concat && std::ranges::any_of(node.operands, isEmpty)) return nullptr;
   for (const KernelFamily* family :
-       {&kMatMulKernels, &kElementwiseKernels, &kMovementKernels, &kGatherKernels, &kAxisKernels, &kRowKernels,
-        &kAttentionKernels, &kConvolutionKernels, &kPoolKernels, &kRandomKernels}) {
+       {&kMatMulKernels, &kElementwiseKernels, &kMovementKernels, &kGatherKernels, &kScatterKernels,
+        &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels, &kAttentionKernels, &kConvolutionKernels,
+        &kPoolKernels, &kRandomKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;

@@ -39,6 +39,12 @@ Value takeAlong(Value data, Value indices, int64_t axis) {
   return gather(reshape(data, {data.size()}), elementPositions(data, indices, axis), 0);
 }
 
+/// So that an error about an index names the table.
+void creditTable(const OnnxNode& node) {
+  if (node.input(0).op() != Op::State) return;
+  node.graph().setOrigin(fmt::format("\"{}\" ({})", node.record().inputs[0], node.record().describe()));
+}
+
 Value gatherOperator(const OnnxNode& node) {
   const Value data = node.input(0);
   const Value indices = node.input(1);
@@ -47,11 +53,53 @@ Value gatherOperator(const OnnxNode& node) {
   if (indices.op() == Op::Constant && indices.rank() == 0) {
     return squeeze(sliceAxis(data, axis, node.known(wrapIndices(indices, data.dim(axis))).integer(0), 1), axis);
   }
-  if (data.op() == Op::State) {
-    node.graph().setOrigin(fmt::format("\"{}\" ({})", node.record().inputs[0], node.record().describe()));
-  }
+  creditTable(node);
   return gather(data, wrapIndices(indices, data.dim(axis)), axis);
 }
+
+/// As int64, with -1 for those outside [0, size).
+Value indicesOrNone(Value indices, int64_t size) {
+  if (!isInteger(indices.dtype())) reject("indices must be integers, but are {}", nameOf(indices.dtype()));
+  indices = cast(indices, DType::I64);
+  return select(lessEqual(0.0, indices) & less(indices, static_cast<double>(size)), indices, -1.0);
+}
+
+/// The attributes of a Gather. `__available_memory` is a share of the most that a kernel would take.
+Attributes lookupAlong(const OnnxNode& node, int64_t axis) {
+  constexpr double kMostScratchBytes = 64 << 20;
+  if (!node.has("__available_memory")) return {{"axis", axis}};
+  const double share = node.real("__available_memory", 1);
+  if (!(share >= 0 && share <= 1)) reject("__available_memory must be from 0 to 1, not {}", share);
+  return {{"axis", axis}, {"scratch", static_cast<int64_t>(share * kMostScratchBytes)}};
+}
+
+/// out[g] = take(data[g], indices[g], axis - 1), as one lookup in all the groups' rows.
+Value groupedGather(const OnnxNode& node, bool zeroes) {
+  const Value data = node.input(0);
+  const int64_t axis = node.axis(0);
+  const int64_t groups = node.integer("group_size", 1);
+  const int64_t size = data.dim(axis);
+  creditTable(node);
+  Value indices = zeroes ? indicesOrNone(node.input(1), size) : wrapIndices(node.input(1), size);
+  if (groups == 1) return apply(Op::Gather, {data, indices}, lookupAlong(node, axis));
+  if (groups < 1) reject("group_size must be at least 1, not {}", groups);
+  if (axis == 0) reject("axis 0 holds the {} groups, so it cannot be looked up in", groups);
+  if (data.dim(0) != groups || indices.rank() == 0 || indices.dim(0) != groups) {
+    reject("data {} and indices {} must both start with the group_size, {}", toString(data.shape()),
+           toString(indices.shape()), groups);
+  }
+  const Shape before = sublist(data.shape(), 0, axis);
+  const Shape perGroup = sublist(indices.shape(), 1, indices.rank());
+  const int64_t blocks = elementCount(before);
+  const Value block = reshape(iota(node.graph(), {blocks}, 0), joined(before, Shape(perGroup.size(), 1)));
+  indices = reshape(indices, joined(replaced(Shape(axis, 1), 0, groups), perGroup));
+  const Value rows = select(less(indices, 0.0), -1.0, block * static_cast<double>(size) + indices);
+  const Value table = reshape(data, joined({blocks * size}, sublist(data.shape(), axis + 1, data.rank())));
+  return apply(Op::Gather, {table, rows}, lookupAlong(node, 0));
+}
+
+Value graphcoreGather(const OnnxNode& node) { return groupedGather(node, /*zeroes=*/false); }
+Value onnxfitGather(const OnnxNode& node) { return groupedGather(node, node.flag("zero_out_of_range")); }
 
 Value gatherElements(const OnnxNode& node) {
   const Value data = node.input(0);
@@ -164,6 +212,8 @@ Operators indexingOperators() {
       {"ScatterND", scatterND, "d-d"},
       {"TensorScatter", tensorScatter, "dd-"},
       {"TopK", topK, "d-"},
+      {"ai.graphcore.GroupedGather", graphcoreGather, "w-"},
+      {"ai.onnxfit.Gather", onnxfitGather, "w-"},
   };
 }
 
