@@ -15,9 +15,29 @@ using Window = TileProgram::Window;
 
 constexpr int kForever = std::numeric_limits<int>::max();
 
-Loop loopOf(const Node& node) {
+Loop loopOf(const Node& node, int scalarOperand = -1) {
   const bool tanhForm = node.attributes.has("tanh") && node.attributes.integer("tanh") != 0;
-  return findLoop({node.op, node.operands.back().dtype(), node.types[0].dtype, tanhForm});
+  return findLoop({node.op, node.operands.back().dtype(), node.types[0].dtype, tanhForm, scalarOperand});
+}
+
+/// By value id, the Inputs that are one number, and that every reader can take as such. They then need no register,
+/// which leaves the L1 cache to longer tiles.
+std::vector<bool> findScalars(const Graph& body, const KernelSpec& spec) {
+  const std::vector<std::vector<const Node*>> users = findUsers(body);
+  std::vector<bool> isScalar(body.valueCount());
+  size_t operand = 0;
+  for (const Node* node : body.nodes()) {
+    if (node->op != Op::Input) continue;
+    const auto takesScalar = [&](const Node* user) {
+      if (user == nullptr || !isElementwise(user->op) || loopOf(*user, 0) == nullptr) return false;
+      const Value other = user->operands[user->operands[0] == node->result() ? 1 : 0];
+      return other != node->result() && !isScalar[other.id()];
+    };
+    const Ints& strides = spec.strides[operand++];
+    isScalar[node->firstValueId] =
+        strides == Ints(strides.size(), 0) && std::ranges::all_of(users[node->firstValueId], takesScalar);
+  }
+  return isScalar;
 }
 
 bool isContiguous(const Window& window, int64_t rows, int64_t columns) {
@@ -79,6 +99,7 @@ TileProgram::TileProgram(DType dtype)
 }
 
 void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
+  const std::vector<bool> isScalar = findScalars(body, spec);
   std::vector<int> slotOf(body.valueCount());
   std::vector<int64_t> widths;
   std::vector<int> definedAt;
@@ -95,11 +116,12 @@ void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
     definedAt.push_back(node->op == Op::Input ? -1 : static_cast<int>(instructions_.size()));
     lastUse.push_back(definedAt.back());
     if (node->op == Op::Input) {
-      fetchedStreams_.push_back(streams_.size());
-      streams_.push_back({.slot = slot, .width = width});
+      if (!isScalar[node->firstValueId]) fetchedStreams_.push_back(streams_.size());
+      streams_.push_back({.slot = slot, .width = width, .isScalar = isScalar[node->firstValueId]});
       continue;
     }
-    Instruction instruction{loopOf(*node), slot, {}};
+    const int scalarOperand = isScalar[node->operands[0].id()] ? 0 : isScalar[node->operands.back().id()] ? 1 : -1;
+    Instruction instruction{loopOf(*node, scalarOperand), slot, {}};
     for (size_t i = 0; i < instruction.operands.size(); ++i) {
       instruction.operands[i] = slotOf[node->operands[std::min(i, node->operands.size() - 1)].id()];
       lastUse[instruction.operands[i]] = definedAt.back();
@@ -130,7 +152,7 @@ void TileProgram::allocateRegisters(const std::vector<int64_t>& widths, const st
   std::vector<bool> isOperand(widths.size());
   for (const Stream& stream : streams_) {
     if (stream.isResult || stream.slot < 0) continue;
-    registerOffsets_[stream.slot] = newRegister(stream.slot);
+    if (!stream.isScalar) registerOffsets_[stream.slot] = newRegister(stream.slot);
     isOperand[stream.slot] = true;
   }
   std::map<int64_t, Ints> unused;  // By width.
@@ -152,6 +174,7 @@ void TileProgram::allocateRegisters(const std::vector<int64_t>& widths, const st
   tileSize_ = std::clamp<int64_t>(kCacheBytes / registerBytes_ / 128 * 128, 384, 1024);
   for (int64_t& offset : registerOffsets_) offset *= tileSize_;
   registerBytes_ *= tileSize_;
+  fetchShare_ = roundUp(ceilDiv(tileSize_, std::max<int64_t>(std::ssize(instructions_), 1)), 16);
 }
 
 int64_t TileProgram::frameBytes() const {
@@ -174,10 +197,32 @@ TileProgram::Frame::Frame(const TileProgram& program, std::byte* scratch)
 
 std::byte* TileProgram::Frame::registerOf(int slot) const { return registers_ + program_.registerOffsets_[slot]; }
 
-void TileProgram::Frame::prefetch(size_t stream, int64_t rows, int64_t columns) const {
-  if (!isContiguous(windows_[stream], rows, columns)) return;
-  const int64_t bytes = rows * columns * program_.streams_[stream].width;
-  for (int64_t at = bytes; at < 2 * bytes; at += kAlignment) __builtin_prefetch(windows_[stream].data + at, 0, 2);
+void TileProgram::Frame::compute(int64_t rows, int64_t columns, bool fetchAhead) {
+  constexpr size_t kMostFetched = 8;
+  struct Fetch {
+    const std::byte* next;
+    int64_t width;
+  };
+  std::array<Fetch, kMostFetched> fetches;  // NOLINT(*-member-init): only what was written is read.
+  size_t count = 0;
+  const int64_t elements = rows * columns;
+  for (size_t stream : program_.fetchedStreams_) {
+    if (!fetchAhead || count == kMostFetched || !isContiguous(windows_[stream], rows, columns)) continue;
+    const int64_t width = program_.streams_[stream].width;
+    fetches[count++] = {windows_[stream].data + elements * width, width};
+  }
+
+  // The processor's own prefetcher falls idle while the loops work in L1, so each loop starts a share of the next
+  // tile's fetch. A larger burst would wait for the core's few line buffers.
+  int64_t fetched = 0;
+  for (const auto& [loop, result, operands] : program_.instructions_) {
+    const int64_t end = std::min(fetched + program_.fetchShare_, elements);
+    for (const auto& [next, width] : std::span(fetches.data(), count)) {
+      for (int64_t at = fetched * width; at < end * width; at += kAlignment) __builtin_prefetch(next + at, 0, 2);
+    }
+    fetched = end;
+    loop(slots_[result], slots_[operands[0]], slots_[operands[1]], slots_[operands[2]], elements);
+  }
 }
 
 void TileProgram::Frame::run(int64_t rows, int64_t columns, bool fetchAhead) {
@@ -186,7 +231,7 @@ void TileProgram::Frame::run(int64_t rows, int64_t columns, bool fetchAhead) {
     const Stream& stream = streams[i];
     if (stream.slot < 0 || (stream.isResult && !stream.isDirect)) continue;
     const Window& window = windows_[i];
-    const bool inPlace = isContiguous(window, rows, columns);
+    const bool inPlace = stream.isScalar || isContiguous(window, rows, columns);
     slots_[stream.slot] = inPlace ? window.data : registerOf(stream.slot);
     Loaded& loaded = loaded_[i];
     if (inPlace || stream.isResult ||
@@ -197,15 +242,7 @@ void TileProgram::Frame::run(int64_t rows, int64_t columns, bool fetchAhead) {
     loaded = {window.data, rows, columns};
   }
 
-  // The processor's own prefetcher falls idle while the loops work in L1, so each loop starts one stream's fetch.
-  const std::vector<size_t>& fetched = program_.fetchedStreams_;
-  auto nextFetch = fetchAhead ? fetched.begin() : fetched.end();
-  for (const auto& [loop, result, operands] : program_.instructions_) {
-    if (nextFetch != fetched.end()) prefetch(*nextFetch++, rows, columns);
-    loop(slots_[result], slots_[operands[0]], slots_[operands[1]], slots_[operands[2]], rows * columns);
-  }
-
-  while (nextFetch != fetched.end()) prefetch(*nextFetch++, rows, columns);
+  compute(rows, columns, fetchAhead);
 
   // Sums go first, since one may read an operand that a result is about to replace.
   for (size_t i = 0; i < streams.size(); ++i) {

@@ -54,7 +54,7 @@ class TileProgram {
     };
 
     std::byte* registerOf(int slot) const;
-    void prefetch(size_t stream, int64_t rows, int64_t columns) const;
+    void compute(int64_t rows, int64_t columns, bool fetchAhead);
 
     const TileProgram& program_;
     std::byte* registers_;
@@ -77,6 +77,7 @@ class TileProgram {
     bool isResult = false;
     bool isSum = false;
     bool isDirect = false;  ///< A result that its instruction may write straight into the tensor.
+    bool isScalar = false;  ///< An operand of one number, which its readers take as that.
   };
 
   void translate(const Graph& body, const KernelSpec& spec);
@@ -88,6 +89,7 @@ class TileProgram {
   Ints registerOffsets_;  // By slot.
   int64_t registerBytes_ = 0;
   int64_t tileSize_ = 0;
+  int64_t fetchShare_ = 0;  // The elements of the next tile that each instruction prefetches.
   Accumulate accumulate_ = findAccumulate();
 };
 

@@ -70,11 +70,12 @@ HWY_INLINE Vector applyToVectors(Vector a, [[maybe_unused]] Vector b) {
   if constexpr (kOp == Op::GeluGrad) return hn::Mul(b, geluSlope<kTanhForm>(a));
 }
 
-template <Op kOp, bool kTanhForm = false>
+template <Op kOp, bool kTanhForm = false, int kScalarOperand = -1>
 void vectorLoop(void* result, const void* a, const void* b, const void* /*c*/, int64_t count) {
+  const Vector scalar = splat(kScalarOperand < 0 ? 0 : *static_cast<const float*>(kScalarOperand == 0 ? a : b));
   const auto apply = [&](auto part) HWY_ATTR __attribute__((always_inline)) {
-    const Vector left = part.load(static_cast<const float*>(a));
-    const Vector right = part.load(static_cast<const float*>(b));
+    const Vector left = kScalarOperand == 0 ? scalar : part.load(static_cast<const float*>(a));
+    const Vector right = kScalarOperand == 1 ? scalar : part.load(static_cast<const float*>(b));
     part.store(applyToVectors<kOp, kTanhForm>(left, right), static_cast<float*>(result));
   };
   // Beside one cheap instruction, the loop's own counting would be a third of the work.
@@ -180,18 +181,20 @@ Loop findScalarLoop(Op op) {
   return loop;
 }
 
-template <Op... kOps>
+template <int kScalarOperand, Op... kOps>
 Loop findVectorLoop(Op op) {
   Loop loop = nullptr;
-  ((loop = op == kOps ? vectorLoop<kOps> : loop), ...);
+  ((loop = op == kOps ? vectorLoop<kOps, false, kScalarOperand> : loop), ...);
   return loop;
 }
 
 Loop findFloatLoop(const LoopKey& key) {
   using enum Op;
+  if (key.scalarOperand == 0) return findVectorLoop<0, Add, Sub, Mul, Div, Max, Min>(key.op);
+  if (key.scalarOperand == 1) return findVectorLoop<1, Add, Sub, Mul, Div, Max, Min>(key.op);
   if (key.tanhForm) return key.op == Gelu ? vectorLoop<Gelu, true> : vectorLoop<GeluGrad, true>;
-  const Loop loop = findVectorLoop<Neg, Abs, Exp, Log, Log1p, Sqrt, Tanh, Sigmoid, Erf, Sin, Cos, Add, Sub, Mul, Div,
-                                   Max, Min, Gelu, GeluGrad>(key.op);
+  const Loop loop = findVectorLoop<-1, Neg, Abs, Exp, Log, Log1p, Sqrt, Tanh, Sigmoid, Erf, Sin, Cos, Add, Sub, Mul,
+                                   Div, Max, Min, Gelu, GeluGrad>(key.op);
   return loop != nullptr ? loop : findScalarLoop<float, Equal, Less, LessEqual, Pow, Rem, Floor, Round>(key.op);
 }
 
@@ -204,6 +207,7 @@ Loop findIntegerLoop(Op op) {
 }  // namespace
 
 Loop findLoopHere(const LoopKey& key) {
+  if (key.scalarOperand >= 0) return key.operand == DType::F32 ? findFloatLoop(key) : nullptr;
   const bool isCast = key.op == Op::Cast;
   const bool isSelect = key.op == Op::Select;
   switch (key.operand) {

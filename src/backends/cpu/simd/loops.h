@@ -16,6 +16,7 @@ struct LoopKey {
   DType operand;  ///< Of the last operand.
   DType result;
   bool tanhForm = false;
+  int scalarOperand = -1;  ///< The position of an operand that is one number, which only float arithmetic can take.
 };
 
 /// Null if there is none for these types.
