@@ -44,10 +44,8 @@ class Model:
 def report(model: Model, trainer: str, side: Measurements, first: Measurements) -> None:
     ratios = [later / earlier for later, earlier in zip(side.seconds, first.seconds, strict=True)]
     ratio = "" if side is first else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-    print(
-        f"| {model.name} | {trainer} | {median(side.seconds) * 1000:.1f} ms | {ratio} | {side.peak_bytes / 1e9:.2f} GB |",
-        flush=True,
-    )
+    step, memory = f"{median(side.seconds) * 1000:.1f} ms", f"{side.peak_bytes / 1e9:.2f} GB"
+    print(f"| {model.name} | {trainer} | {step} | {ratio} | {memory} |", flush=True)
 
 
 def against_pytorch(model: Model, sparse: bool, options: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 #include "train/optimizer.h"
 
 #include <cmath>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -38,17 +39,13 @@ Value partOf(const Parameter& parameter, Value whole) {
   return parameter.isSharded ? placed(whole, "shard") : whole;
 }
 
-void updatePart(const Parameter& parameter, Value state, Value part) {
-  const Value whole = parameter.listedRows ? parameter.table->put(state, {parameter.listedRows, part}) : part;
-  state.graph().updates.push_back({state.node().attributes.text("name"), whole});
-}
-
-/// Declares a State that starts at zero, and returns its new value, `keep * old + addend`.
+/// Declares a State that starts at zero, and returns the new value of its part, `keep * old + addend`.
 Value decayingSum(const Parameter& parameter, std::string_view kind, double keep, Value addend) {
-  const Value whole = state(addend.graph(), stateName(kind, parameter.name), parameter.weight.type());
-  const Value old = partOf(parameter, whole);
+  Graph& graph = addend.graph();
+  const std::string name = stateName(kind, parameter.name);
+  const Value old = partOf(parameter, state(graph, name, parameter.weight.type()));
   const Value sum = keep * old + addend;
-  updatePart(parameter, whole, parameter.timesLookedUp ? unlessFixed(parameter, sum, old) : sum);
+  graph.updates.push_back({name, parameter.timesLookedUp ? unlessFixed(parameter, sum, old) : sum});
   return sum;
 }
 
@@ -112,25 +109,25 @@ Value Optimizer::sgd(const Parameter& parameter, Value rate) const {
   return w - rate * gradient;
 }
 
-Value Optimizer::adamDirection(const Parameter& parameter) const {
+// The corrections are folded into scalars, because a large table's update is bound by its arithmetic.
+Value Optimizer::adamDirection(const Parameter& parameter, Value scale) const {
   const Value g = parameter.gradient;
   const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
   const Value v = decayingSum(parameter, "v", options_.beta2, (1 - options_.beta2) * g * g);
   const Value correction = stepNumber(g, kDeviationCorrection);
   // PyTorch's SparseAdam adds epsilon before the correction, and its AdamW after.
-  const Value deviation =
-      parameter.timesLookedUp ? (sqrt(v) + epsilon()) * correction : sqrt(v) * correction + epsilon();
-  return m * stepNumber(g, kMeanCorrection) / deviation;
+  const Operand offset = parameter.timesLookedUp ? Operand(epsilon()) : epsilon() / correction;
+  return m * (scale * stepNumber(g, kMeanCorrection) / correction) / (sqrt(v) + offset);
 }
 
 Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
   const Value w = partOf(parameter, parameter.weight);
-  return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - rate * adamDirection(parameter);
+  return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - adamDirection(parameter, rate);
 }
 
 Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
   const Value w = partOf(parameter, parameter.weight);
-  Value direction = adamDirection(parameter);
+  Value direction = adamDirection(parameter, fullLike(rate, 1));
   if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
   direction = unlessFixed(parameter, direction, 0.0);
   if (const Value rows = parameter.listedRows) {
@@ -163,8 +160,14 @@ Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
   for (Parameter& given : parameters) {
     graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
     const Parameter parameter = inFormOfUpdate(std::move(given));
+    const size_t first = graph.updates.size();
     const Value updated = (this->*newWeight_)(parameter, stepNumber(parameter.weight, kRate));
-    updatePart(parameter, parameter.weight, unlessFixed(parameter, updated, partOf(parameter, parameter.weight)));
+    graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
+    if (!parameter.listedRows) continue;
+    // The rows go back only now, so that nothing stands between the nodes that should fuse.
+    for (auto& [name, value] : std::span(graph.updates).subspan(first)) {
+      value = parameter.table->put(state(graph, name, parameter.weight.type()), {parameter.listedRows, value});
+    }
   }
   return gradientNorm;
 }

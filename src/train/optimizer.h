@@ -40,7 +40,7 @@ class Optimizer {
   /// Scales the gradients, and returns the norm that they had.
   Value clip(std::vector<Parameter>& parameters) const;
   Value sgd(const Parameter& parameter, Value rate) const;
-  Value adamDirection(const Parameter& parameter) const;
+  Value adamDirection(const Parameter& parameter, Value scale) const;
   Value adamW(const Parameter& parameter, Value rate) const;
   Value lamb(const Parameter& parameter, Value rate) const;
   double decayOf(const Parameter& parameter) const { return parameter.decays ? options_.weight_decay : 0; }

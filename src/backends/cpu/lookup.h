@@ -33,6 +33,7 @@ inline constexpr int64_t kRowsAhead = 8;
 inline void prefetchRow(const std::byte* row, int64_t bytes) {
   constexpr int64_t kMostBytes = 8 * kAlignment;
   for (int64_t at = 0; at < std::min(bytes, kMostBytes); at += kAlignment) __builtin_prefetch(row + at, 0, 2);
+  asm volatile("");  // Or GCC may drop the call, as one without effects.
 }
 
 /// A stable radix sort of indices, which leaves out those outside the table.

@@ -1,5 +1,8 @@
 // A fused group that reads a sparse tensor, such as a table's gradient, which is only ever spread out a tile at a time.
+// Most tiles get no update, and run a shorter program.
+#include <cmath>
 #include <cstring>
+#include <set>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/lookup.h"
@@ -7,13 +10,13 @@
 #include "backends/cpu/threads.h"
 #include "backends/cpu/tile_program.h"
 #include "ir/builder.h"
+#include "ir/rewrite.h"
 
 namespace onnxfit::cpu {
 namespace {
 
 using Entry = IndexSorter::Entry;
 
-/// The program's stream i is slot i + 1, with the spread-out updates in place of the updates.
 enum Slot : size_t { kIndices, kUpdates };
 
 Shape matrixShape(const Node& node) {
@@ -21,26 +24,72 @@ Shape matrixShape(const Node& node) {
   return {node.types[0].size() / columns, columns};
 }
 
-TileProgram programOf(const KernelSpec& spec) {
-  Graph graph;
-  Values operands = {input(graph, "spread", {DType::F32, spec.node.types[0].shape})};
-  for (size_t slot = kUpdates + 1; slot < spec.resultSlot(); ++slot) {
-    operands.push_back(input(graph, std::to_string(slot), spec.node.operands[slot].type()));
+size_t slotOf(const Node& input) { return std::stoul(input.attributes.text("name")); }
+
+/// The body without the terms that are zero where the updates are. Its Inputs keep their names.
+Graph withoutZeroTerms(const Graph& body, const Node& node) {
+  std::set<int> zeros;
+  const auto isZero = [&](Value x) { return zeros.contains(x.id()); };
+  const auto isFinite = [&](Value x) {
+    if (x.op() != Op::Input) return isZero(x);
+    return isZero(x) || std::isfinite(uniformValue(node.operands[slotOf(x.node())]).value_or(NAN));
+  };
+  return rewrite(body, [&](const Node& each) -> Values {
+    const Values& in = each.operands;
+    if ((each.op == Op::Input && slotOf(each) == kUpdates) ||
+        (each.op == Op::Mul && std::ranges::any_of(in, isZero) && std::ranges::all_of(in, isFinite))) {
+      zeros.insert(each.firstValueId);
+    }
+    if (each.op != Op::Add || std::ranges::none_of(in, isZero)) return {};
+    // A result must not become a bare operand, which another result may overwrite.
+    const Value other = in[isZero(in[0]) ? 1 : 0];
+    return other.op() == Op::Input ? Values() : Values{other};
+  });
+}
+
+/// One way to run the body.
+struct Variant {
+  TileProgram program;
+  std::vector<size_t> slots;  ///< By stream. That of the updates stands for the tile that they are spread out in.
+  int64_t tileRows;
+};
+
+Variant makeVariant(const KernelSpec& spec, bool isAtZero) {
+  Graph named;
+  Values inputs;
+  for (size_t slot = kUpdates; slot < spec.resultSlot(); ++slot) {
+    inputs.push_back(input(named, std::to_string(slot), {spec.node.operands[slot].dtype(), spec.node.types[0].shape}));
   }
-  KernelSpec plain{graph.add(Op::Fused, operands, spec.node.attributes), {}, spec.overwrites};
-  for (std::vector<bool>& shared : plain.overwrites) shared.erase(shared.begin());
-  return TileProgram(plain);
+  for (Value result : inlineGraph(spec.node.attributes.graph("body"), named, inputs)) {
+    named.outputs.push_back({std::to_string(named.outputs.size()), result});
+  }
+  const auto body = std::make_shared<const Graph>(isAtZero ? withoutZeroTerms(named, spec.node) : std::move(named));
+
+  Graph outside;
+  Values operands;
+  std::vector<size_t> slots;
+  std::vector<Ints> strides;
+  std::vector<std::vector<bool>> overwrites(body->outputs.size());
+  for (const Node* each : body->nodes()) {
+    if (each->op != Op::Input) continue;
+    operands.push_back(outside.addLike(*each, {}).result());
+    slots.push_back(slotOf(*each));
+    strides.push_back(slots.back() == kUpdates ? Ints{1} : spec.strides[slots.back()]);
+    for (size_t i = 0; i < overwrites.size(); ++i) overwrites[i].push_back(spec.overwrites[i][slots.back()]);
+  }
+  for (size_t i = 0; i < overwrites.size(); ++i) slots.push_back(spec.resultSlot(i));
+  const TileProgram program(KernelSpec{outside.add(Op::Fused, operands, {{"body", body}}), strides, overwrites});
+  return {program, slots, std::max<int64_t>(program.tileSize() / matrixShape(spec.node)[1], 1)};
 }
 
 class ScatterFusedKernel final : public Kernel {
  public:
   ScatterFusedKernel(const KernelSpec& spec, int threads)
-      : program_(programOf(spec)),
-        rows_(matrixShape(spec.node)[0]),
+      : withUpdates_(makeVariant(spec, /*isAtZero=*/false)),
+        atZero_(makeVariant(spec, /*isAtZero=*/true)),
         columns_(matrixShape(spec.node)[1]),
-        tileRows_(std::max<int64_t>(program_.tileSize() / columns_, 1)),
-        sorter_(spec.node.operands[kIndices].size(), rows_),
-        partition_(ceilDiv(rows_, tileRows_), tileRows_ * columns_, threads),
+        sorter_(spec.node.operands[kIndices].size(), matrixShape(spec.node)[0]),
+        partition_(matrixShape(spec.node)[0], columns_, threads),
         strides_(spec.strides),
         threads_(threads) {
     if (spec.node.types[0].shape == matrixShape(spec.node)) return;
@@ -54,53 +103,83 @@ class ScatterFusedKernel final : public Kernel {
   void run(const KernelArguments& arguments) override {
     const std::span<const Entry> entries = sorter_.sort(arguments.get<int64_t>(kIndices), arguments.scratch);
     parallelTasks(partition_.tasks(), [&](int64_t task, int thread) {
-      runRows(arguments, entries, partition_.begin(task) * tileRows_, std::min(partition_.end(task) * tileRows_, rows_),
+      runRows(arguments, entries, partition_.begin(task), partition_.end(task),
               arguments.scratch + sorter_.scratchBytes() + thread * bytesPerThread());
     });
   }
 
  private:
-  int64_t tileBytes() const { return program_.tileSize() * int64_t{sizeof(float)}; }
-  int64_t bytesPerThread() const { return tileBytes() + program_.frameBytes(); }
+  struct Tile {
+    int64_t row;
+    int64_t rows;
+    int64_t column;
+    int64_t columns;
+  };
 
-  void runRows(const KernelArguments& arguments, std::span<const Entry> entries, int64_t firstRow, int64_t endRow,
+  int64_t spreadBytes() const {
+    return std::max(withUpdates_.program.tileSize(), atZero_.program.tileSize()) * int64_t{sizeof(float)};
+  }
+  int64_t bytesPerThread() const {
+    return spreadBytes() + withUpdates_.program.frameBytes() + atZero_.program.frameBytes();
+  }
+
+  void runRows(const KernelArguments& arguments, std::span<const Entry> entries, int64_t row, int64_t endRow,
                std::byte* scratch) const {
     auto* spread = reinterpret_cast<float*>(scratch);
-    std::memset(spread, 0, tileBytes());
-    TileProgram::Frame frame(program_, scratch + tileBytes());
-    const auto updateOf = [&](const Entry& entry) {
-      return arguments.floats(kUpdates) + entry.position * strides_[kUpdates][0];
-    };
-    auto end = std::ranges::lower_bound(entries, firstRow, {}, &Entry::row);
-    for (int64_t row = firstRow; row < endRow; row += tileRows_) {
-      const int64_t rows = std::min(tileRows_, endRow - row);
-      const auto first = end;
-      end = std::find_if(first, entries.end(), [&](const Entry& entry) { return entry.row >= row + rows; });
-      for (int64_t column = 0; column < columns_; column += program_.tileSize()) {
-        const int64_t columns = std::min(program_.tileSize(), columns_ - column);
-        for (auto entry = first; entry != end; ++entry) {
-          if (entries.end() - entry > kRowsAhead) {
-            prefetchRow(reinterpret_cast<const std::byte*>(updateOf(entry[kRowsAhead]) + column),
-                        columns * int64_t{sizeof(float)});
-          }
-          addTo_(spread + (entry->row - row) * columns, updateOf(*entry) + column, columns);
-        }
-        frame.window(0) = {scratch, columns, 1};
-        for (size_t stream = 1; stream < program_.streamCount(); ++stream) {
-          const Ints& strides = strides_[stream + 1];
-          const int64_t offset = (row * strides[0] + column * strides[1]) * program_.elementBytes(stream);
-          frame.window(stream) = {arguments.tensors[stream + 1] + offset, strides[0], strides[1]};
-        }
-        frame.run(rows, columns, /*fetchAhead=*/true);
-        if (first != end) std::fill_n(spread, rows * columns, 0.0F);
+    std::memset(spread, 0, spreadBytes());
+    TileProgram::Frame frameWithUpdates(withUpdates_.program, scratch + spreadBytes());
+    TileProgram::Frame frameAtZero(atZero_.program, scratch + spreadBytes() + withUpdates_.program.frameBytes());
+    entries = {std::ranges::lower_bound(entries, row, {}, &Entry::row), entries.end()};
+    while (row < endRow) {
+      const int64_t untouched = (entries.empty() ? endRow : entries[0].row) - row;
+      const bool isAtZero = untouched >= withUpdates_.tileRows || entries.empty();
+      const Variant& variant = isAtZero ? atZero_ : withUpdates_;
+      const int64_t rows = std::min({variant.tileRows, endRow - row, isAtZero ? untouched : endRow});
+      size_t updates = 0;
+      for (int64_t column = 0; column < columns_; column += variant.program.tileSize()) {
+        const Tile tile{row, rows, column, std::min(variant.program.tileSize(), columns_ - column)};
+        updates = spreadOut(arguments, entries, tile, spread);
+        runTile(arguments, variant, isAtZero ? frameAtZero : frameWithUpdates, tile, scratch);
+        if (updates > 0) std::fill_n(spread, tile.rows * tile.columns, 0.0F);
       }
+      entries = entries.subspan(updates);
+      row += rows;
     }
   }
 
-  TileProgram program_;
-  int64_t rows_;
+  /// Adds the first entries, as far as they lie in the tile, and returns their number.
+  size_t spreadOut(const KernelArguments& arguments, std::span<const Entry> entries, const Tile& tile,
+                   float* spread) const {
+    const auto updateOf = [&](size_t i) {
+      return arguments.floats(kUpdates) + entries[i].position * strides_[kUpdates][0] + tile.column;
+    };
+    size_t i = 0;
+    for (; i < entries.size() && entries[i].row < tile.row + tile.rows; ++i) {
+      if (i + kRowsAhead < entries.size()) {
+        prefetchRow(reinterpret_cast<const std::byte*>(updateOf(i + kRowsAhead)),
+                    tile.columns * int64_t{sizeof(float)});
+      }
+      addTo_(spread + (entries[i].row - tile.row) * tile.columns, updateOf(i), tile.columns);
+    }
+    return i;
+  }
+
+  void runTile(const KernelArguments& arguments, const Variant& variant, TileProgram::Frame& frame, const Tile& tile,
+               std::byte* spread) const {
+    for (size_t stream = 0; stream < variant.slots.size(); ++stream) {
+      const size_t slot = variant.slots[stream];
+      const Ints& strides = strides_[slot];
+      const int64_t offset = (tile.row * strides[0] + tile.column * strides[1]) * variant.program.elementBytes(stream);
+      frame.window(stream) = slot == kUpdates
+                                 ? TileProgram::Window{spread, tile.columns, 1}
+                                 : TileProgram::Window{arguments.tensors[slot] + offset, strides[0], strides[1]};
+    }
+    frame.run(tile.rows, tile.columns, /*fetchAhead=*/true);
+  }
+
+  Variant withUpdates_;
+  Variant atZero_;
   int64_t columns_;
-  int64_t tileRows_;
   IndexSorter sorter_;
   Partition partition_;
   std::vector<Ints> strides_;  // By slot, as matrices.
