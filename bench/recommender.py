@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from step import HERE, Measurements, Onnxfit, Peer
+from step import HERE, Measurements, Onnxfit, Peer, ratio_to
 
 TABLES, ROWS = 26, 100_000
 PARTS = ["dense", "sparse", "large"]
@@ -42,10 +42,8 @@ class Model:
 
 
 def report(model: Model, trainer: str, side: Measurements, first: Measurements) -> None:
-    ratios = [later / earlier for later, earlier in zip(side.seconds, first.seconds, strict=True)]
-    ratio = "" if side is first else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
     step, memory = f"{median(side.seconds) * 1000:.1f} ms", f"{side.peak_bytes / 1e9:.2f} GB"
-    print(f"| {model.name} | {trainer} | {step} | {ratio} | {memory} |", flush=True)
+    print(f"| {model.name} | {trainer} | {step} | {ratio_to(side, first)} | {memory} |", flush=True)
 
 
 def against_pytorch(model: Model, sparse: bool, options: argparse.Namespace) -> None:

@@ -41,12 +41,16 @@ CheckpointContents contentsOf(const TrainingSetup& setup) {
   return contents;
 }
 
-std::string savedValue(const Checkpoint& saved, const std::string& topic, const std::string& name) {
+std::optional<std::string> findSaved(const Checkpoint& saved, const std::string& topic, const std::string& name) {
   const auto& settings = saved.contents().settings;
-  if (!settings.contains(topic) || !settings.at(topic).contains(name)) {
-    reject("{}: the checkpoint is damaged: it does not give the {}'s {}", saved.path(), topic, name);
-  }
+  if (!settings.contains(topic) || !settings.at(topic).contains(name)) return std::nullopt;
   return settings.at(topic).at(name);
+}
+
+std::string savedValue(const Checkpoint& saved, const std::string& topic, const std::string& name) {
+  const std::optional<std::string> value = findSaved(saved, topic, name);
+  if (!value) reject("{}: the checkpoint is damaged: it does not give the {}'s {}", saved.path(), topic, name);
+  return *value;
 }
 
 std::string withValue(const std::string& flag, const std::string& value) {
@@ -58,7 +62,8 @@ std::vector<std::string> changedFlags(const Checkpoint& saved, const CheckpointC
                                       const std::string& topic) {
   std::vector<std::string> changes;
   for (const auto& [flag, value] : now.settings.at(topic)) {
-    const std::string before = savedValue(saved, topic, flag);
+    // A checkpoint may be older than a flag.
+    const std::string before = findSaved(saved, topic, flag).value_or(value);
     if (!flag.starts_with("--") || before == value) continue;
     // The other settings follow from the kind of optimizer, so that goes first.
     changes.insert(
@@ -157,7 +162,7 @@ void RunCheckpoints::restore(Session& session) const {
   if (!contents_.tensors.empty()) checkCheckpointFolderIsShared(setup_.options().checkpoint, session.communicator());
   if (!resumed_) return;
   for (const auto& [name, type] : contents_.tensors) {
-    session.writeHeld(name, type, resumed_->read(name, session.heldChunk(name, type)).bytes());
+    session.write(name, type, std::bind_front(&Checkpoint::read, &*resumed_, name));
   }
 }
 
@@ -169,21 +174,10 @@ void RunCheckpoints::saveIfDue(Session& session, const Trainer& trainer) const {
   CheckpointContents contents = contents_;
   contents.position = position;
   contents.settings["schedule"]["total steps"] = std::to_string(trainer.totalSteps());
-
-  // Of the replicas that hold the same elements, the first writes them.
-  const auto writes = [&](const std::string& name) {
-    const Placement placement = session.compiler().placeState(name, contents.tensors.at(name));
-    return session.communicator().rank() < (placement.kind == Placement::Kind::Shard ? placement.group.size : 1);
-  };
   saveCheckpoint(
       options.checkpoint, contents, session.communicator(),
-      [&](const std::string& name) {
-        return writes(name) ? session.heldChunk(name, contents.tensors.at(name)) : Chunk();
-      },
-      [&](const std::string& name) {
-        const TensorType& type = contents.tensors.at(name);
-        return writes(name) ? session.readHeld(name, type) : Tensor({type.dtype, {0}});
-      });
+      [&](const std::string& name) { return session.ownChunk(name, contents.tensors.at(name)); },
+      [&](const std::string& name) { return session.readOwnChunk(name, contents.tensors.at(name)); });
 }
 
 }  // namespace onnxfit

@@ -7,12 +7,15 @@ namespace {
 
 Value flat(Value x) { return reshape(x, {x.size()}); }
 
-/// A scatter's updates, with the axes of its indices first.
-Value rowsOf(const Node& scatter) {
-  const Value updates = scatter.operands[2];
+/// A scatter's updates: the axes of its indices, and then the others as they stand in `order`.
+Value rowsOf(const Node& scatter, const Ints& order) {
   const int64_t first = scatter.attributes.integer("axis");
-  const int64_t end = first + scatter.operands[1].rank();
-  return transpose(updates, joined(joined(range(first, end), range(0, first)), range(end, updates.rank())));
+  const int64_t indexRank = scatter.operands[1].rank();
+  Ints axes = range(first, first + indexRank);
+  for (const int64_t axis : order) {
+    if (axis != first) axes.push_back(axis < first ? axis : axis + indexRank - 1);
+  }
+  return transpose(scatter.operands[2], axes);
 }
 
 }  // namespace
@@ -29,25 +32,30 @@ std::optional<Table> Table::withGradient(Value gradient) {
 }
 
 bool Table::collectLookups(Value gradient) {
-  // A loop, because an unrolled model may have more lookups than the call stack has room for.
-  for (Values pending = {gradient}; !pending.empty();) {
-    const Node& term = pending.back().node();
+  // Terms of the sum, each with the transposition that brings it into line with the gradient.
+  std::vector<std::pair<Value, Ints>> pending = {{gradient, range(0, gradient.rank())}};
+  while (!pending.empty()) {
+    const Node& term = pending.back().first.node();
+    const Ints order = std::move(pending.back().second);
     pending.pop_back();
     if (term.op == Op::Add) {
-      pending.insert(pending.end(), term.operands.rbegin(), term.operands.rend());
-      continue;
+      pending.insert(pending.end(), {{term.operands[1], order}, {term.operands[0], order}});
+    } else if (term.op == Op::Transpose) {
+      pending.emplace_back(term.operands[0], permuted(term.attributes.ints("order"), order));
+    } else {
+      if (term.op != Op::ScatterAdd || uniformValue(term.operands[0]) != 0) return false;
+      const int64_t axis = inversePermutation(order)[term.attributes.integer("axis")];
+      if (!lookups_.empty() && axis != axis_) return false;
+      axis_ = axis;
+      lookups_.push_back({{term.operands[1], rowsOf(term, order)}, term.attributes});
     }
-    if (term.op != Op::ScatterAdd || uniformValue(term.operands[0]) != 0) return false;
-    if (!scatters_.empty() && term.attributes.integer("axis") != axis_) return false;
-    axis_ = term.attributes.integer("axis");
-    scatters_.push_back(&term);
   }
   return true;
 }
 
 int64_t Table::lookupCount() const {
   int64_t count = 0;
-  for (const Node* scatter : scatters_) count += scatter->operands[1].size();
+  for (const Lookup& lookup : lookups_) count += lookup.gradient.indices.size();
   return count;
 }
 
@@ -57,29 +65,28 @@ int64_t Table::capacityFor(int64_t lookups) const { return 2 * lookups <= type_.
 TensorType Table::rowsType(int64_t count) const { return {type_.dtype, replaced(type_.shape, 0, count)}; }
 
 RowList Table::coalesce(int64_t capacity, const std::optional<RowList>& earlier) const {
-  Graph& graph = *scatters_[0]->graph;
-  Values lists;
-  if (earlier) lists.push_back(earlier->indices);
-  for (const Node* scatter : scatters_) lists.push_back(flat(scatter->operands[1]));
-  const Node& unique = graph.add(Op::Unique, {concat(lists, 0)}, {{"size", type_.shape[0]}, {"capacity", capacity}});
+  std::vector<Lookup> terms = lookups_;
+  if (earlier) terms.insert(terms.begin(), {*earlier, {}});
+  Values indices;
+  for (const Lookup& term : terms) indices.push_back(flat(term.gradient.indices));
+  Graph& graph = indices[0].graph();
+  const Node& unique = graph.add(Op::Unique, {concat(indices, 0)}, {{"size", type_.shape[0]}, {"capacity", capacity}});
 
   Value sums = full(graph, rowsType(capacity), 0);
   int64_t taken = 0;
-  const auto add = [&](const RowList& list, Attributes hints) {
+  for (auto& [list, hints] : terms) {
     const Value places = reshape(sliceAxis(unique.result(1), 0, taken, list.indices.size()), list.indices.shape());
     taken += list.indices.size();
     hints.set("axis", int64_t{0});
-    sums = apply(Op::ScatterAdd, {sums, places, list.rows}, std::move(hints));
-  };
-  if (earlier) add(*earlier, {});
-  for (const Node* scatter : scatters_) add({scatter->operands[1], rowsOf(*scatter)}, scatter->attributes);
+    sums = apply(Op::ScatterAdd, {sums, places, list.rows}, hints);
+  }
   return {unique.result(0), sums};
 }
 
 Value Table::timesLookedUp() const {
   Value times;
-  for (const Node* scatter : scatters_) {
-    const Value more = timesListed(scatter->operands[1]);
+  for (const Lookup& lookup : lookups_) {
+    const Value more = timesListed(lookup.gradient.indices);
     times = times ? times + more : more;
   }
   return times;

@@ -41,6 +41,11 @@ class Table {
   Value alongRows(Value column) const;
 
  private:
+  struct Lookup {
+    RowList gradient;
+    Attributes hints;
+  };
+
   bool collectLookups(Value gradient);
   /// From the weight's shape to one with the rows along the first axis, and back.
   Value asRows(Value whole) const;
@@ -50,7 +55,7 @@ class Table {
   TensorType type_;                 // With the rows along the first axis.
   std::vector<const Node*> views_;  // On the gradient's way from the lookups to the weight, the last first.
   int64_t axis_ = 0;
-  std::vector<const Node*> scatters_;  // The gradient of each lookup.
+  std::vector<Lookup> lookups_;
 };
 
 }  // namespace onnxfit

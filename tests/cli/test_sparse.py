@@ -26,11 +26,13 @@ def recommender(dtype=np.float64, batch="n", hidden=False):
         node("ReduceMean", ["rows"], ["c"], axes=[1], keepdims=0),
         node("Gather", ["columns_seen", "user"], ["tall"], axis=1),
         node("Transpose", ["tall"], ["d"]),
+        node("Transpose", ["columns_seen"], ["turned"]),
+        node("Gather", ["turned", "friend"], ["g"]),
         node("Transpose", ["items"], ["by_group"]),
         node("GroupedGather", ["groups_seen", "by_group"], ["each"], domain="ai.graphcore", axis=1, group_size=3),
         node("ReduceSum", ["each", "zero"], ["e"], keepdims=0),
         node("Gather", ["small_seen", "kind"], ["f"]),
-        node("Sum", list("abcdef"), ["sum"]),
+        node("Sum", list("abcdefg"), ["sum"]),
         node("Softsign", ["sum"], ["active"]),
         node("MatMul", ["active", "dense"], ["y"]),
     ]
@@ -75,7 +77,7 @@ def test_the_kernels_agree_with_the_oracle(onnxfit, optimizer, mode):
     model, arrays = recommender(np.float32)
     options = RUN | optimizer | mode | {"padding_row": "bag:7"}
     expected = onnxfit.train(model, arrays, **options, **EXACT)
-    for spread in ({}, {"accumulate": 2, "replicas": 2}):
+    for spread in ({}, {"accumulate": 2, "replicas": 2}, {"layouts": "none"}):
         assert_same_weights(onnxfit.train(model, arrays, **options, **spread, profile=True), expected, 1e-4)
         assert onnxfit.oracle_calls() == 0
 

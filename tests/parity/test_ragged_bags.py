@@ -104,6 +104,15 @@ def test_an_epoch_matches_pytorch_with_a_compile_for_each_batch_size(onnxfit, pa
     assert len(list(tmp_path.glob("*-import.ir"))) == 2
 
 
+def test_sparse_updates_pass_over_what_only_fills_a_batch_up(onnxfit, path):
+    arrays = flattened(examples())
+    arrays |= {name: np.maximum(arrays[name], 1) for name in ("items", "tags")}
+    tuned = weights_of(onnxfit.train(path, arrays, loss="mse", lr=0.1, weight_decay=0.5, sparse_updates=True))
+    for name, parameter in bags(path).named_parameters():
+        np.testing.assert_array_equal(tuned[name][0], parameter.detach()[0])
+        assert not np.allclose(tuned[name][1], parameter.detach()[1])
+
+
 def test_the_carried_values_may_come_in_either_order(onnxfit, path):
     model, arrays = onnx.load(path), flattened(examples())
     loops = [node for node in model.graph.node if node.op_type == "Loop" and len(node.output) == 2]

@@ -22,9 +22,13 @@ extern const KernelFamily kMatMulKernels;
 extern const KernelFamily kMovementKernels;
 extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
+extern const KernelFamily kRepackKernels;
 extern const KernelFamily kRowKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;
+
+/// The packing in which a convolution reads its weights or writes their gradient, unless that has padding.
+std::optional<Packing> convolutionPacking(const Node& node, size_t slot);
 
 bool isAllFloat32(const Node& node);
 
