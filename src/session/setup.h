@@ -45,6 +45,7 @@ class TrainingSetup {
 
  private:
   bool couplesExamples() const;
+  void planRowLists();
 
   TrainOptions options_;
   Distribution distribution_;
