@@ -9,26 +9,12 @@
 #include <array>
 #include <fstream>
 
-#include "base/shape.h"
+#include "base/cgroup.h"
 
 namespace onnxfit {
 namespace {
 
-/// The cores' worth of time that a container may use, under either version of cgroups, or 0 for no limit.
-int64_t cgroupCores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? ceilDiv(quota, period) : 0;
-}
-
-int withinQuota(int64_t cores) {
-  const int64_t limit = cgroupCores();
-  return static_cast<int>(limit > 0 ? std::min(limit, cores) : cores);
-}
+int withinQuota(int64_t cores) { return static_cast<int>(std::min(cores, cgroupCores().value_or(cores))); }
 
 /// The cores of the calling thread's mask, or none if the system does not tell.
 std::vector<int> readMask() {

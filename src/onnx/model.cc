@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <unordered_set>
 #include <utility>
 
 #include "base/error.h"
@@ -79,10 +80,11 @@ std::string ValueRecord::describeShape() const {
 }
 
 std::vector<ValueRecord> GraphRecord::requiredInputs() const {
+  std::unordered_set<std::string_view> stored;
+  for (const TensorRecord& initializer : initializers) stored.insert(initializer.name);
   std::vector<ValueRecord> required;
-  std::ranges::copy_if(inputs, back_inserter(required), [&](const ValueRecord& input) {
-    return std::ranges::find(initializers, input.name, &TensorRecord::name) == initializers.end();
-  });
+  std::ranges::copy_if(inputs, back_inserter(required),
+                       [&](const ValueRecord& input) { return !stored.contains(input.name); });
   return required;
 }
 
@@ -108,7 +110,7 @@ const NodeRecord* GraphRecord::producerOf(const std::string& name) const {
 }
 
 std::vector<bool> GraphRecord::nodesNeededFor(const Names& names) const {
-  std::set<std::string> wanted(names.begin(), names.end());
+  std::unordered_set<std::string> wanted(names.begin(), names.end());
   std::vector<bool> needed(nodes.size());
   for (int64_t i = std::ssize(nodes) - 1; i >= 0; --i) {
     needed[i] = std::ranges::any_of(nodes[i].outputs, [&](const std::string& name) { return wanted.contains(name); });

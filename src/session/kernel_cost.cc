@@ -1,6 +1,7 @@
 #include "session/kernel_cost.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 #include "ir/window.h"
@@ -61,7 +62,8 @@ double bytesMovedBy(const Node& node) {
 std::string kernelName(const Node& node) {
   constexpr size_t kMostListed = 5;
   std::vector<std::string_view> names;
-  for (const Node* inner : node.op == Op::Fused ? node.attributes.graph("body").nodes() : std::vector{&node}) {
+  if (node.op == Op::ScatterFused) names.push_back(nameOf(node.op));
+  for (const Node* inner : node.attributes.has("body") ? node.attributes.graph("body").nodes() : std::vector{&node}) {
     if (inner->op != Op::Input && std::ranges::count(names, nameOf(inner->op)) == 0) names.push_back(nameOf(inner->op));
   }
   std::string text;

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <memory>
+#include <vector>
 
 #include "backends/cpu/simd/tiles.h"
 #include "backends/cpu/threads.h"
-#include "base/cores.h"
 
 namespace onnxfit::cpu {
 namespace {
@@ -32,7 +32,6 @@ double bestRate(int64_t tasks, const Task& task) {
 Limits measureLimits(int threads) {
   constexpr int64_t kSpins = 100'000;
   constexpr int64_t kBlockBytes = 256 << 10;
-  if (threads == 0) threads = usableCores();
   const ThreadCountScope scope(threads);
   spreadThreads();
 
