@@ -127,6 +127,11 @@ void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
       ->check(CLI::NonNegativeNumber.description(""));
   add.flag("--no-shuffle", options.no_shuffle, "Take the examples in the file's order");
   declarePadding(add, options);
+  add.heading("Memory");
+  add.value("--recompute", "WHAT", options.recompute,
+            "What the backward pass computes again: none, cheap or all (cheap)");
+  add.value("--memory-limit", "SIZE", options.memory_limit,
+            "Such as 4GB: picks --accumulate and --recompute to fit (none)");
   add.heading("Checkpoints");
   add.value("--checkpoint", "DIR", options.checkpoint, "Save the run in this folder, at its end at least");
   add.value("--checkpoint-every", "STEPS", options.checkpoint_every, "Save this often too");

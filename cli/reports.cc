@@ -62,10 +62,9 @@ Table portTable(const std::vector<Inspection::Port>& ports) {
 }
 
 std::vector<std::pair<const char*, int64_t>> byKind(const Plan::Memory& memory) {
-  return {{"weights", memory.weights},       {"gradients", memory.gradients},
-          {"optimizer", memory.optimizer},   {"activations", memory.activations},
-          {"in_transit", memory.in_transit}, {"constants", memory.constants},
-          {"total", memory.total()}};
+  return {{"weights", memory.weights},         {"gradients", memory.gradients},   {"optimizer", memory.optimizer},
+          {"activations", memory.activations}, {"in_transit", memory.in_transit}, {"constants", memory.constants},
+          {"process", memory.process},         {"total", memory.total()}};
 }
 
 Json toJson(const Plan& plan) {
@@ -96,10 +95,15 @@ Json toJson(const Plan& plan) {
   for (const auto& [kind, type, origin, bytes, times] : plan.copies) {
     copies.push_back({{"kind", kind}, {"type", type}, {"origin", origin}, {"bytes", bytes}, {"per_step", times}});
   }
-  return {
-      {"replicas", plan.replicas}, {"shard", plan.shard},        {"trainable_parameters", plan.trainable_parameters},
-      {"memory", memory},          {"collectives", collectives}, {"layouts", layouts},
-      {"copies", copies}};
+  return {{"replicas", plan.replicas},
+          {"shard", plan.shard},
+          {"accumulate", plan.accumulate},
+          {"recompute", plan.recompute},
+          {"trainable_parameters", plan.trainable_parameters},
+          {"memory", memory},
+          {"collectives", collectives},
+          {"layouts", layouts},
+          {"copies", copies}};
 }
 
 std::string inUnits(int64_t bytes) {
@@ -154,8 +158,8 @@ std::string report(const Plan& plan, bool json) {
   if (json) return toText(toJson(plan));
   Table memory;
   for (const auto& [kind, bytes] : byKind(plan.memory)) memory.push_back({kind, fmt::format("{:>9}", inUnits(bytes))});
-  return fmt::format("{} trainable parameters, --replicas {}, --shard {}\n", plan.trainable_parameters, plan.replicas,
-                     plan.shard) +
+  return fmt::format("{} trainable parameters, --replicas {}, --shard {}, --accumulate {}, --recompute {}\n",
+                     plan.trainable_parameters, plan.replicas, plan.shard, plan.accumulate, plan.recompute) +
          section("Memory per rank", memory) + collectivesSection(plan.collectives) + layoutsSection(plan.layouts) +
          copiesSection(plan.copies);
 }

@@ -73,8 +73,9 @@ struct Plan {
     int64_t activations = 0;  ///< At the peak, with the gradients that pass through and the kernels' scratch.
     int64_t in_transit = 0;   ///< What collectives read or write, at the same moment.
     int64_t constants = 0;
+    int64_t process = 0;  ///< The program and the data, as measured while planning. Replicas in one process share it.
 
-    int64_t total() const { return weights + gradients + optimizer + activations + in_transit + constants; }
+    int64_t total() const { return weights + gradients + optimizer + activations + in_transit + constants + process; }
   };
   struct Collective {
     std::string kind;
@@ -109,6 +110,8 @@ struct Plan {
 
   int64_t replicas = 1;
   std::string shard;
+  int64_t accumulate = 1;  ///< With `recompute`, as --memory-limit has left it.
+  std::string recompute;
   int64_t trainable_parameters = 0;
   Memory memory;
   std::vector<Collective> collectives;  ///< In the order in which they start.

@@ -76,6 +76,8 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   double dropout = 0;
   std::vector<std::string> padding_row;  ///< Each is GLOB:INDEX.
   int64_t accumulate = 1;
+  std::string recompute = "cheap";
+  std::string memory_limit;       ///< Such as "4GB". Empty: none.
   std::optional<int64_t> epochs;  ///< With neither, one epoch.
   std::optional<int64_t> steps;
   uint64_t seed = 0;

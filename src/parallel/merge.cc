@@ -35,9 +35,11 @@ bool canShareBucket(const Node& a, const Node& b) {
 }
 
 /// A collective that none follows, such as the loss's, can go with any that comes after all that it needs. If it would
-/// otherwise travel alone, it counts as having that one's followers.
+/// otherwise travel alone, it counts as having that one's followers. It never holds up one that needs no other, as the
+/// count of the labels does, because the backward pass waits for that.
 void findCompany(const Graph& graph, const std::vector<const Node*>& collectives, std::vector<int>& followers) {
-  std::vector<int> fewestBefore(graph.nodes().size(), std::numeric_limits<int>::max());
+  constexpr int kNone = std::numeric_limits<int>::max();
+  std::vector<int> fewestBefore(graph.nodes().size(), kNone);
   for (const Node* node : graph.nodes()) {
     for (Value operand : node->operands) {
       const int source = operand.node().id;
@@ -49,8 +51,8 @@ void findCompany(const Graph& graph, const std::vector<const Node*>& collectives
     if (followers[node->id] > 0) continue;
     int fewest = fewestBefore[node->id];
     for (const Node* other : collectives) {
-      if (other != node && followers[other->id] < fewest && canShareBucket(*node, *other))
-        fewest = followers[other->id];
+      const bool canWait = followers[other->id] == 0 || fewestBefore[other->id] != kNone;
+      if (other != node && canWait && canShareBucket(*node, *other)) fewest = std::min(fewest, followers[other->id]);
     }
     if (fewest < fewestBefore[node->id]) followers[node->id] = fewest;
   }

@@ -68,7 +68,11 @@ class Partitioner {
       for (Value operand : node->operands) readyAt_[node->id] = std::max(readyAt_[node->id], readyAt(operand));
       add(*node);
     }
-    for (const NamedValue& output : graph_.outputs) local_.outputs.push_back(placeRoot(output, Placement::whole()));
+    for (const NamedValue& output : graph_.outputs) {
+      // Nothing waits for an output before the end.
+      readyAt_[output.value.node().id] = static_cast<int>(graph_.nodes().size());
+      local_.outputs.push_back(placeRoot(output, Placement::whole()));
+    }
     for (const NamedValue& update : graph_.updates) {
       local_.updates.push_back(placeRoot(update, spec_.placeLeaf(Op::State, update.name, update.value.type())));
     }

@@ -2,24 +2,26 @@
 
 #include <algorithm>
 
-#include "ir/builder.h"
+#include "ir/barrier.h"
 #include "ir/rewrite.h"
 
 namespace onnxfit {
 namespace {
 
+bool liesAsWritten(Value x) { return !isView(x.op()) || (isBarrier(x) && !isView(x.operand(0).op())); }
+
 /// Whether `x` is a computed matrix whose rows have been split over several axes.
 bool isSplitMatrix(Value x) {
   if (x.op() != Op::Reshape || x.rank() < 3) return false;
   const Value matrix = x.operand(0);
-  return matrix.rank() == 2 && matrix.dim(1) == x.dim(-1) && !isView(matrix.op()) && !isLeaf(matrix.op());
+  return matrix.rank() == 2 && matrix.dim(1) == x.dim(-1) && liesAsWritten(matrix) && !isLeaf(matrix.op());
 }
 
 /// `x` with all but its last axis merged, if that needs no copy.
 Value asMatrix(Value x) {
   const Value source = x.op() == Op::Reshape ? x.operand(0) : x;
   const int64_t last = x.rank() - 1;
-  if (!isView(source.op())) return flatten(x, last);
+  if (liesAsWritten(source)) return flatten(x, last);
   if (x.op() != Op::Broadcast) return {};
   const Value narrow = flatten(x.operand(0), last);
   const int64_t rows = elementCount(x.shape(), 0, last);
@@ -28,6 +30,7 @@ Value asMatrix(Value x) {
 
 Value sink(const Node& node) {
   if (std::ranges::none_of(node.operands, isSplitMatrix)) return {};
+  if (isBarrier(node.result())) return behindBarrier(node.operands[0].operand(0));
   if (node.op == Op::ReduceSum) {
     const Value x = node.operands[0];
     const Ints& axes = node.attributes.ints("axes");

@@ -5,16 +5,17 @@
 namespace onnxfit {
 
 // States are cut from large blocks, so that small ones also lie on huge pages.
-std::byte* Workspace::carve(int64_t bytes) {
+DeviceMemory Workspace::carve(int64_t bytes) {
   constexpr int64_t kBlockBytes = int64_t{64} << 20;
   // A weight and its moments are read side by side. Without the stagger, they would compete for the same cache sets.
   constexpr int64_t kStagger = 5 * kAlignment;
   bytes = roundUp(bytes, kAlignment) + kStagger;
   if (bytes > std::ssize(unused_)) {
     const int64_t size = std::max(bytes, kBlockBytes);
-    unused_ = std::span(blocks_.emplace_back(backend_.allocate(size)).get(), size);
+    block_ = backend_.allocate(size);
+    unused_ = std::span(block_.get(), size);
   }
-  std::byte* memory = unused_.data();
+  DeviceMemory memory(block_, unused_.data());
   unused_ = unused_.subspan(bytes);
   return memory;
 }
@@ -23,7 +24,7 @@ std::byte* Workspace::state(const std::string& name, const TensorType& type) {
   if (!hasState(name)) states_[name] = {type, carve(type.bytes())};
   const State& state = states_[name];
   if (state.type != type) fail("state \"{}\" is {}, not {}", name, toString(state.type), toString(type));
-  return state.memory;
+  return state.memory.get();
 }
 
 void Workspace::write(const std::string& name, const Tensor& value) {
@@ -34,13 +35,19 @@ Tensor Workspace::read(const std::string& name) const {
   if (!hasState(name)) fail("there is no state \"{}\"", name);
   const State& state = states_.at(name);
   Tensor value(state.type);
-  backend_.download({value.data(), value.bytes().size()}, state.memory);
+  backend_.download({value.data(), value.bytes().size()}, state.memory.get());
   return value;
 }
 
 void Workspace::releaseArena() {
   arena_.reset();
   arenaBytes_ = -1;
+}
+
+void Workspace::releaseStatesExcept(const std::set<std::string>& kept) {
+  std::erase_if(states_, [&](const auto& entry) { return !kept.contains(entry.first); });
+  block_.reset();
+  unused_ = {};
 }
 
 void Workspace::reserveArena(int64_t bytes) {

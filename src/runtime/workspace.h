@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "runtime/backend.h"
 
@@ -21,22 +22,23 @@ class Workspace {
 
   /// Makes the arena at least this large. It may move, and keeps nothing between runs.
   void reserveArena(int64_t bytes);
-  /// Only when no executable is left.
+  /// These two only when no executable is left.
   void releaseArena();
+  void releaseStatesExcept(const std::set<std::string>& kept);
   std::byte* arena() const { return arena_.get(); }
 
  private:
   struct State {
     TensorType type;
-    std::byte* memory;
+    DeviceMemory memory;  ///< It keeps its whole block alive.
   };
 
-  std::byte* carve(int64_t bytes);
+  DeviceMemory carve(int64_t bytes);
 
   Backend& backend_;
   std::map<std::string, State> states_;
-  std::vector<DeviceMemory> blocks_;
-  std::span<std::byte> unused_;
+  DeviceMemory block_;
+  std::span<std::byte> unused_;  // Of that block.
   DeviceMemory arena_;
   int64_t arenaBytes_ = -1;
 };

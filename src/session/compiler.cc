@@ -31,6 +31,9 @@ Compiler::Compiler(const onnx::Model& model, const StoredTensors& tensors, const
 Graph Compiler::compile(const Recipe& recipe, const Batch& batch, NamedTensors* knownInputs) const {
   Graph graph = optimiseForward(importGraph(model_, tensors_, recipe, batch, knownInputs), *backend_, layouts_);
   if (recipe.complete) recipe.complete(graph);
+  if (recipe.recomputation != Recomputation::None) {
+    graph = recompute(std::move(graph), /*segments=*/recipe.recomputation == Recomputation::All, *backend_);
+  }
   const auto placeLeaf = [&](Op leaf, const std::string& name, const TensorType& type) {
     if (leaf == Op::State) return placeState(name, type);
     return batch.partial.contains(name) ? Placement::split(batch.split) : Placement::whole();

@@ -74,6 +74,13 @@ bool isSameOnAllRanks(const std::string& text) {
   return std::ranges::count(all, all[0]) == std::ssize(all);
 }
 
+int64_t largestOnAnyRank(int64_t own) {
+  if (!findLaunch()) return own;
+  for (const std::string& text : jobCommunicator().gatherText(std::to_string(own)))
+    own = std::max<int64_t>(own, std::stoll(text));
+  return own;
+}
+
 std::string fingerprint(const onnx::Model& model) {
   uint64_t sum = 0;
   for (const auto& [path, file] : model.files) {
@@ -141,6 +148,8 @@ Settings describe(const TrainOptions& options) {
                        {"--shard", options.shard},
                        {"--shard-min-elements", textOf(options.shard_min_elements)},
                        {"--shard-group", textOf(options.shard_group)},
+                       {"--recompute", options.recompute},
+                       {"--memory-limit", options.memory_limit},
                        {"--accumulate", textOf(options.accumulate)},
                        {"--epochs", textOf(options.epochs)},
                        {"--steps", textOf(options.steps)},

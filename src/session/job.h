@@ -16,6 +16,7 @@ Observer onRankZero(const Observer& observer, int64_t replica = rank());
 void requireAgreement(const std::function<Settings()>& describe);
 
 bool isSameOnAllRanks(const std::string& text);
+int64_t largestOnAnyRank(int64_t own);
 
 /// Checksums as text, of a model's files and of arrays.
 std::string fingerprint(const onnx::Model& model);

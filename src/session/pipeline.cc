@@ -16,6 +16,8 @@
 #include "passes/recognise.h"
 #include "passes/simplify.h"
 #include "passes/sink_reshapes.h"
+#include "plan/chunk_logits.h"
+#include "plan/recompute.h"
 
 namespace onnxfit {
 namespace {
@@ -59,6 +61,12 @@ Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& 
                    });
 }
 
+Graph recompute(Graph graph, bool segments, const Backend& backend) {
+  graph = runPasses(std::move(graph), backend, {{"recompute-cheap", recomputeCheapValues, kRequired}});
+  if (segments) graph = runPasses(std::move(graph), backend, {{"recompute-segments", recomputeSegments, kRequired}});
+  return graph;
+}
+
 Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, const Backend& backend) {
   if (spec.shardGroup.replicas == 1 && std::ranges::none_of(graph.nodes(), isCollective, &Node::op)) return graph;
   return runPasses(std::move(graph), backend,
@@ -77,6 +85,7 @@ Graph optimiseStep(Graph graph, const Backend& backend) {
                        {"simplify", simplify},
                        {"fuse-lookups", [&](const Graph& step) { return fuseLookups(step, hasKernel); }},
                        {"sink-reshapes", sinkReshapes},
+                       {"chunk-logits", [](const Graph& step) { return chunkLogits(step); }},
                        {"fuse", [&](const Graph& step) { return fuse(step, canFuse); }},
                        {"fuse-scatters", [&](const Graph& step) { return fuseScatters(step, hasKernel); }},
                    });

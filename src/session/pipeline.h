@@ -10,6 +10,9 @@ namespace onnxfit {
 /// this.
 Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& layouts = {});
 
+/// Makes the backward pass compute cheap values again instead of keeping them, and perhaps whole segments too.
+Graph recompute(Graph graph, bool segments, const Backend& backend);
+
 /// Gives one replica its share of a step, and merges the collectives.
 Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, const Backend& backend);
 

@@ -1,71 +1,9 @@
 // The `plan` command.
-#include <algorithm>
-
-#include "base/error.h"
-#include "runtime/program.h"
+#include "session/footprint.h"
 #include "session/job.h"
-#include "session/setup.h"
 
 namespace onnxfit {
 namespace {
-
-/// The programs of one full step, each with the number of times that it runs.
-std::vector<std::pair<Program, int64_t>> compileStep(const TrainingSetup& setup, const Compiler& compiler) {
-  Dataset data = setup.data().share();
-  std::vector<std::pair<Program, int64_t>> programs;
-  std::map<std::pair<const Recipe*, int64_t>, size_t> places;
-  for (const auto& [recipe, first, count] : setup.microBatches(setup.fullBatchSize())) {
-    const auto [place, isNew] = places.try_emplace({&recipe, count}, programs.size());
-    if (isNew) {
-      const Batch batch = setup.batcher(0).batch(data, range(first, first + count));
-      programs.emplace_back(Program(compiler.compile(recipe, batch), compiler.backend()), 0);
-    }
-    ++programs[place->second].second;
-  }
-  return programs;
-}
-
-/// What collectives hold of the arena at the step where it is fullest.
-int64_t bytesInTransit(const MemoryPlan& memory) {
-  std::map<int, std::pair<int64_t, int64_t>> changes;
-  for (const Buffer& buffer : memory.buffers) {
-    if (buffer.space != Buffer::Space::Arena) continue;
-    for (const auto& [step, bytes] :
-         {std::pair(buffer.firstStep, buffer.bytes), {buffer.lastStep + 1, -buffer.bytes}}) {
-      changes[step].first += bytes;
-      changes[step].second += buffer.isCommunicated ? bytes : 0;
-    }
-  }
-  std::pair<int64_t, int64_t> live;
-  std::pair<int64_t, int64_t> fullest;
-  for (const auto& [step, change] : changes) {
-    live = {live.first + change.first, live.second + change.second};
-    fullest = std::max(fullest, live);
-  }
-  return fullest.second;
-}
-
-Plan::Memory measureMemory(const std::vector<std::pair<Program, int64_t>>& programs, const Compiler& compiler) {
-  Plan::Memory memory;
-  std::map<std::string, int64_t> states;
-  for (const auto& [program, runs] : programs) {
-    for (const auto& [name, value] : program.graph().updates) states[name] = value.type().bytes();
-    memory.constants += program.memory.constantBytes;
-    const int64_t arena = program.memory.arenaBytes + program.scratchBytes;
-    if (arena <= memory.activations + memory.in_transit) continue;
-    memory.in_transit = bytesInTransit(program.memory);
-    memory.activations = arena - memory.in_transit;
-  }
-  for (const StoredTensor& tensor : compiler.tensors()) {
-    if (!tensor.isState()) continue;
-    memory.weights += compiler.placeState(tensor.name, stateType(tensor)).localType(stateType(tensor), 0).bytes();
-    states.erase(tensor.name);
-  }
-  for (const auto& [name, bytes] : states) {
-    (isGradientAccumulator(name) || isOutputAccumulator(name) ? memory.gradients : memory.optimizer) += bytes;
-  }
-  return memory;
-}
 
 Plan::Collective describeCollective(const Node& node, int64_t runs) {
   const Collective collective = Collective::of(node);
@@ -95,6 +33,8 @@ Plan describePlan(const TrainingSetup& setup) {
   const auto programs = compileStep(setup, compiler);
   Plan plan{.replicas = setup.distribution().replicas(),
             .shard = setup.options().shard,
+            .accumulate = setup.options().accumulate,
+            .recompute = setup.options().recompute,
             .memory = measureMemory(programs, compiler)};
   for (const TrainedWeight& weight : setup.weights()) plan.trainable_parameters += weight.type.size();
   for (const StoredTensor& tensor : setup.tensors()) {
@@ -121,6 +61,7 @@ Plan plan(const TrainOptions& options, const Observer& observer) {
   together([&] {
     TrainingSetup setup(options, onRankZero(observer));
     setup.chooseLayouts();
+    fitInMemory(setup, onRankZero(observer));
     result = describePlan(setup);
   });
   return result;

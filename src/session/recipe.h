@@ -7,6 +7,8 @@
 
 namespace onnxfit {
 
+enum class Recomputation { None, Cheap, All };
+
 /// A way to make a graph of the model for any batch.
 struct Recipe {
   std::string name;  ///< Tells the executables of different recipes apart.
@@ -16,6 +18,7 @@ struct Recipe {
   std::function<void(Graph&, const Values&, const Batch&)> addOutputs;
   /// Runs once the composites have been recognised. Optional.
   std::function<void(Graph&)> complete;
+  Recomputation recomputation = Recomputation::None;
 };
 
 /// Imports a recipe's tensors for one batch, and adds its outputs. The inputs whose values were needed, and not just

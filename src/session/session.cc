@@ -54,9 +54,12 @@ std::vector<const Executable*> Session::executables() const {
   return all;
 }
 
-void Session::releaseExecutables() {
+void Session::keepOnlyWeights() {
   compiled_.clear();
   workspace_.releaseArena();
+  std::set<std::string> weights;
+  for (const StoredTensor& tensor : compiler_.tensors()) weights.insert(tensor.name);
+  workspace_.releaseStatesExcept(weights);
 }
 
 std::byte* Session::memoryOf(const std::string& name, const TensorType& type) {

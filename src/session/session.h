@@ -19,8 +19,8 @@ class Session {
   /// Compiles on first use.
   Executable& executable(const Recipe& recipe, const Batch& batch);
   std::vector<const Executable*> executables() const;
-  /// Drops the executables and their arena, to make room.
-  void releaseExecutables();
+  /// Drops the executables, their arena and the optimizer's States, to make room for writing the model.
+  void keepOnlyWeights();
 
   // These speak of a State's logical type and order, whatever its layout. One that was never written is zeros.
 

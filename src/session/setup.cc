@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "onnx/collectives.h"
 #include "onnx/reader.h"
 #include "session/feeds.h"
 #include "session/job.h"
@@ -48,6 +49,13 @@ onnx::BatchNormMode batchNormMode(const std::string& name) {
   if (name == "frozen") return onnx::BatchNormMode::Frozen;
   if (name == "update") return onnx::BatchNormMode::Updated;
   reject("--batch-norm must be exported, frozen or update, not \"{}\"", name);
+}
+
+Recomputation recomputation(const std::string& name) {
+  if (name == "none") return Recomputation::None;
+  if (name == "cheap") return Recomputation::Cheap;
+  if (name == "all") return Recomputation::All;
+  reject("--recompute must be none, cheap or all, not \"{}\"", name);
 }
 
 std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const TrainOptions& options,
@@ -101,7 +109,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
     recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings_);
     recipe.complete = [=, this](Graph& graph) { appendTrainingStep(graph, phase, weights_, optimizer_, scope); };
   }
-  if (scope != LossScope::OneReplica) planRowLists();
+  apply({options.accumulate, options.recompute});
   if (isCoupled && microBatches(fullBatchSize()).size() > 1) {
     notify(
         observer,
@@ -116,6 +124,18 @@ bool TrainingSetup::couplesExamples() const {
   Dataset data = data_->share();
   return !importGraph(model_, tensors_, task_->recipe("", settings_), probeBatch(data, task_->fixedBatch()))
               .updates.empty();
+}
+
+bool TrainingSetup::canMicroBatchFreely() const {
+  return !task_->fixedBatch() && !onnx::usesCollectives(model_) && !couplesExamples();
+}
+
+void TrainingSetup::apply(const MemoryChoice& choice) {
+  options_.accumulate = choice.accumulate;
+  options_.recompute = choice.recompute;
+  for (Recipe& recipe : recipes_) recipe.recomputation = recomputation(choice.recompute);
+  for (TrainedWeight& weight : weights_) weight.accumulatedRows = 0;
+  if (!batcher_.isPerReplica) planRowLists();
 }
 
 void TrainingSetup::chooseLayouts() {

@@ -7,6 +7,12 @@
 
 namespace onnxfit {
 
+/// Values for the options of these names.
+struct MemoryChoice {
+  int64_t accumulate;
+  std::string recompute;
+};
+
 /// All that `train` and `plan` work out once in a process, before there are replicas. It checks the options, the model
 /// and the data. The replicas only read it.
 class TrainingSetup {
@@ -17,6 +23,9 @@ class TrainingSetup {
 
   /// Once, before any compiler is made. Under mpirun, it talks to the other ranks.
   void chooseLayouts();
+  /// Whether micro-batches would give the same step as the whole batch.
+  bool canMicroBatchFreely() const;
+  void apply(const MemoryChoice& choice);
 
   /// With the loss that a head implies.
   const TrainOptions& options() const { return options_; }

@@ -6,6 +6,7 @@
 #include "onnx/editor.h"
 #include "onnx/writer.h"
 #include "session/checkpoints.h"
+#include "session/footprint.h"
 #include "session/job.h"
 #include "session/profile.h"
 #include "session/step_log.h"
@@ -44,7 +45,7 @@ std::string announce(const TrainingSetup& setup, const Trainer& trainer) {
 
 /// Copies the trained weights and statistics into rank 0's `model`, in the file's own dtypes.
 void collectWeights(Session& session, onnx::Model& model) {
-  session.releaseExecutables();
+  session.keepOnlyWeights();
   const StoredTensors& tensors = session.compiler().tensors();
   const bool isRankZero = session.communicator().rank() == 0;
   for (const StoredTensor& tensor : tensors) {
@@ -93,6 +94,7 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
     const RunCheckpoints checkpoints(setup, observer);
     requireAgreement([&] { return describeRun(setup, checkpoints); });
     setup.chooseLayouts();
+    fitInMemory(setup, observer);
 
     onnx::Model tuned = setup.model();
     runReplicas(setup.distribution().replicas(), options.threads, [&](Communicator& communicator, int threads) {

@@ -13,7 +13,8 @@ def test_ten_steps_in_float64(onnxfit, tmp_path, builder, optimizer):
     subject = Subject.build(builder, torch.float64)
     path = subject.export(tmp_path / "exported.onnx", dynamo=False)
     common = EXACT | {"loss": subject.loss_name, "steps": 10, "batch_size": 7, "lr": 1e-3, "optimizer": optimizer}
-    common |= {"clip_norm": 0.3} | ({} if builder is resnet else {"dropout": 0.1})
+    # Without decay, LAMB would scale the rounding noise that is all of the key bias's gradient up to a full step.
+    common |= {"clip_norm": 0.3, "weight_decay": 0.1} | ({} if builder is resnet else {"dropout": 0.1})
     assert_same_run(onnxfit, path, subject.arrays(), common, spreads([2], ["none"]) + spreads([3], ["weights"]))
 
 

@@ -1,0 +1,158 @@
+#include "session/footprint.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <fstream>
+
+#include "base/error.h"
+#include "comm/launch.h"
+#include "session/job.h"
+
+namespace onnxfit {
+namespace {
+
+int64_t residentBytes() {
+  int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+/// What collectives hold of the arena at the step where it is fullest.
+int64_t bytesInTransit(const MemoryPlan& memory) {
+  std::map<int, std::pair<int64_t, int64_t>> changes;
+  for (const Buffer& buffer : memory.buffers) {
+    if (buffer.space != Buffer::Space::Arena) continue;
+    for (const auto& [step, bytes] :
+         {std::pair(buffer.firstStep, buffer.bytes), {buffer.lastStep + 1, -buffer.bytes}}) {
+      changes[step].first += bytes;
+      changes[step].second += buffer.isCommunicated ? bytes : 0;
+    }
+  }
+  std::pair<int64_t, int64_t> live;
+  std::pair<int64_t, int64_t> fullest;
+  for (const auto& [step, change] : changes) {
+    live = {live.first + change.first, live.second + change.second};
+    fullest = std::max(fullest, live);
+  }
+  return fullest.second;
+}
+
+int64_t parseSize(const std::string& text) {
+  constexpr double kLargest = 1e18;
+  double amount = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
+  std::string unit(end, text.data() + text.size());
+  std::erase(unit, ' ');
+  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  if (unit.ends_with('b')) unit.pop_back();
+  const double base = unit.size() == 2 && unit.back() == 'i' ? 1024 : 1000;
+  const size_t prefix =
+      unit.size() == (base == 1024 ? 2 : 1) ? std::string_view("kmgt").find(unit[0]) : std::string::npos;
+  const bool isKnown = unit.empty() || prefix != std::string::npos;
+  if (!unit.empty() && isKnown) amount *= std::pow(base, prefix + 1);
+  if (!isKnown || !(amount >= 1 && amount < kLargest)) {
+    reject("--memory-limit must be a size such as 800MB or 1.5GiB, not \"{}\"", text);
+  }
+  return static_cast<int64_t>(amount);
+}
+
+/// The peak of the process that needs the most.
+int64_t measureNeed(const TrainingSetup& setup) {
+  // Page tables, huge pages that are partly used, and the executables of other batch shapes.
+  constexpr double kMargin = 1.03;
+  const Compiler compiler = setup.compiler(0, setup.options().threads);
+  const StepPrograms programs = compileStep(setup, compiler);
+  const Plan::Memory memory = measureMemory(programs, compiler);
+  int64_t written = 0;
+  for (const StoredTensor& tensor : setup.tensors()) {
+    if (tensor.role == StoredTensor::Role::Trained) written += tensor.value.type().bytes();
+  }
+  const int64_t replicasHere = findLaunch() ? 1 : setup.distribution().replicas();
+  const int64_t bytes =
+      std::max(replicasHere * (memory.total() - memory.process), replicasHere * memory.weights + written);
+  return largestOnAnyRank(static_cast<int64_t>(kMargin * static_cast<double>(memory.process + bytes)));
+}
+
+/// The fastest first: micro-batches repeat no arithmetic.
+std::vector<MemoryChoice> choicesFor(const TrainingSetup& setup) {
+  const TrainOptions& options = setup.options();
+  Ints counts = {options.accumulate};
+  const int64_t most =
+      setup.canMicroBatchFreely() ? ceilDiv(setup.fullBatchSize(), setup.distribution().replicas()) : 1;
+  while (counts.back() < most) counts.push_back(std::min(2 * counts.back(), most));
+  std::vector<MemoryChoice> choices;
+  for (int64_t count : counts) choices.push_back({count, options.recompute});
+  for (int64_t count : options.recompute == "all" ? Ints() : counts) choices.push_back({count, "all"});
+  return choices;
+}
+
+std::string describe(const MemoryChoice& choice) {
+  return fmt::format("--accumulate {} --recompute {}", choice.accumulate, choice.recompute);
+}
+
+}  // namespace
+
+StepPrograms compileStep(const TrainingSetup& setup, const Compiler& compiler) {
+  Dataset data = setup.data().share();
+  StepPrograms programs;
+  std::map<std::pair<const Recipe*, int64_t>, size_t> places;
+  for (const auto& [recipe, first, count] : setup.microBatches(setup.fullBatchSize())) {
+    const auto [place, isNew] = places.try_emplace({&recipe, count}, programs.size());
+    if (isNew) {
+      const Batch batch = setup.batcher(0).batch(data, range(first, first + count));
+      programs.emplace_back(Program(compiler.compile(recipe, batch), compiler.backend()), 0);
+    }
+    ++programs[place->second].second;
+  }
+  return programs;
+}
+
+Plan::Memory measureMemory(const StepPrograms& programs, const Compiler& compiler) {
+  Plan::Memory memory;
+  std::map<std::string, int64_t> states;
+  for (const auto& [program, runs] : programs) {
+    for (const auto& [name, value] : program.graph().updates) states[name] = value.type().bytes();
+    memory.constants += program.memory.constantBytes;
+    const int64_t arena = program.memory.arenaBytes + program.scratchBytes;
+    if (arena <= memory.activations + memory.in_transit) continue;
+    memory.in_transit = bytesInTransit(program.memory);
+    memory.activations = arena - memory.in_transit;
+  }
+  for (const StoredTensor& tensor : compiler.tensors()) {
+    if (!tensor.isState()) continue;
+    memory.weights += compiler.placeState(tensor.name, stateType(tensor)).localType(stateType(tensor), 0).bytes();
+    states.erase(tensor.name);
+  }
+  for (const auto& [name, bytes] : states) {
+    (isGradientAccumulator(name) || isOutputAccumulator(name) ? memory.gradients : memory.optimizer) += bytes;
+  }
+  for (const auto& [path, file] : compiler.model().files) file->releasePages();
+  memory.process = residentBytes();
+  return memory;
+}
+
+void fitInMemory(TrainingSetup& setup, const Observer& observer) {
+  if (setup.options().memory_limit.empty()) return;
+  const int64_t limit = parseSize(setup.options().memory_limit);
+  const std::vector<MemoryChoice> choices = choicesFor(setup);
+  Ints needs;
+  for (const MemoryChoice& choice : choices) {
+    setup.apply(choice);
+    needs.push_back(measureNeed(setup));
+    if (needs.back() > limit) continue;
+    if (needs.size() > 1) notify(observer, fmt::format("To fit --memory-limit, this run uses {}.", describe(choice)));
+    return;
+  }
+  const auto least = std::ranges::min_element(needs);
+  // What the process holds varies a little from run to run.
+  const int64_t megabytes = ceilDiv(*least + *least / 100, 1'000'000) + 2;
+  reject(
+      "the run does not fit --memory-limit {}. The least that would do is {}MB, with {}. To need less, use a smaller "
+      "--batch-size or shorter examples, --freeze some layers, or --shard over several machines.",
+      setup.options().memory_limit, megabytes, describe(choices[least - needs.begin()]));
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,18 @@
+// How much memory a run needs, and how to make it need less.
+#pragma once
+
+#include "runtime/program.h"
+#include "session/setup.h"
+
+namespace onnxfit {
+
+/// The programs of one full step, each with the number of times that it runs.
+using StepPrograms = std::vector<std::pair<Program, int64_t>>;
+
+StepPrograms compileStep(const TrainingSetup& setup, const Compiler& compiler);
+Plan::Memory measureMemory(const StepPrograms& programs, const Compiler& compiler);
+
+/// Applies the fastest choice that fits `--memory-limit`, or rejects the run. Under mpirun, all ranks choose alike.
+void fitInMemory(TrainingSetup& setup, const Observer& observer);
+
+}  // namespace onnxfit
