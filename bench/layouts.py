@@ -9,6 +9,8 @@ from statistics import median
 
 from step import WORKLOADS, Onnxfit, prepare, ratio_to
 
+DEFAULTS = WORKLOADS[:3]
+
 
 def share_in_copies(profile: str) -> float:
     return next(float(line.split()[1].rstrip("%")) for line in profile.splitlines() if line.endswith("in copies"))
@@ -16,12 +18,13 @@ def share_in_copies(profile: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (all)")
+    choices = f"any of {', '.join(WORKLOADS)} ({', '.join(DEFAULTS)})"
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per side and round")
     options = parser.parse_args()
     print("| Workload | `--layouts` | Step | Its time over that of `all` (range) | In copies |\n|---|---|---|---|---|")
-    for workload in options.workloads or WORKLOADS:
+    for workload in options.workloads or DEFAULTS:
         with tempfile.TemporaryDirectory() as name:
             arguments = prepare(workload, Path(name))
             sides = {

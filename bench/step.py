@@ -19,7 +19,7 @@ from statistics import median
 
 HERE = Path(__file__).resolve().parent
 BINARIES = HERE.parent / "build/bin"
-WORKLOADS = ["minilm", "distilgpt2", "resnet18"]
+WORKLOADS = ["minilm", "distilgpt2", "resnet18", "vit", "mobilenet", "smollm2"]
 
 
 @dataclass

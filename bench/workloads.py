@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 Batch = dict[str, torch.Tensor]
 
 CLASSES = 77
+IMAGE_CLASSES = 1000
 
 
 class PooledClassifier(torch.nn.Module):
@@ -34,17 +35,51 @@ class PooledClassifier(torch.nn.Module):
 
 
 class LanguageModel(torch.nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, model: transformers.PreTrainedModel) -> None:
         super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
+        self.model = model
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids, attention_mask=attention_mask).logits
+        return self.model(input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+
+class VisionTransformer(torch.nn.Module):
+    """ViT-B/16, which is the library's default configuration."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=IMAGE_CLASSES))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x).logits
 
 
 def pretrained_minilm() -> transformers.PreTrainedModel:
     name = "sentence-transformers/all-MiniLM-L6-v2"
     return transformers.AutoModel.from_pretrained(name, add_pooling_layer=False).eval()
+
+
+def random_smollm2() -> transformers.PreTrainedModel:
+    """SmolLM2-135M's shape. A step takes as long with any weights."""
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def image_batch(examples: int) -> Batch:
+    return {"x": torch.randn(examples, 3, 224, 224), "labels": torch.randint(IMAGE_CLASSES, (examples,))}
+
+
+def token_batch(examples: int, tokens: int, vocabulary: int) -> Batch:
+    ids = torch.randint(vocabulary, (examples, tokens))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def text_batch() -> Batch:
@@ -105,7 +140,7 @@ def model_inputs(batch: Batch) -> Batch:
     return {name: array for name, array in batch.items() if name != "labels"}
 
 
-# eval() turns dropout off. ResNet has none, and stays in training mode for its batch norm.
+# eval() turns dropout off. The convolutional networks have none, and stay in training mode for their batch norm.
 WORKLOADS = {
     "minilm": Workload(
         model=lambda: PooledClassifier(pretrained_minilm(), CLASSES).eval(),
@@ -115,18 +150,33 @@ WORKLOADS = {
         hub_file=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     ),
     "distilgpt2": Workload(
-        model=lambda: LanguageModel("distilbert/distilgpt2").eval(),
-        batch=lambda: {
-            "input_ids": torch.randint(50257, (4, 128)),
-            "attention_mask": torch.ones(4, 128, dtype=torch.long),
-        },
+        model=lambda: LanguageModel(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")).eval(),
+        batch=lambda: token_batch(4, 128, vocabulary=50257),
         loss=next_token_loss,
         options=["--loss=next-token"],
     ),
     "resnet18": Workload(
         model=lambda: torchvision.models.resnet18().train(),
-        batch=lambda: {"x": torch.randn(16, 3, 224, 224), "labels": torch.randint(1000, (16,))},
+        batch=lambda: image_batch(16),
         loss=class_loss,
         options=["--loss=cross-entropy"],
+    ),
+    "vit": Workload(
+        model=lambda: VisionTransformer().eval(),
+        batch=lambda: image_batch(8),
+        loss=class_loss,
+        options=["--loss=cross-entropy"],
+    ),
+    "mobilenet": Workload(
+        model=lambda: torchvision.models.mobilenet_v3_large(dropout=0.0).train(),
+        batch=lambda: image_batch(32),
+        loss=class_loss,
+        options=["--loss=cross-entropy"],
+    ),
+    "smollm2": Workload(
+        model=lambda: LanguageModel(random_smollm2()).eval(),
+        batch=lambda: token_batch(1, 1024, vocabulary=49152),
+        loss=next_token_loss,
+        options=["--loss=next-token"],
     ),
 }
