@@ -74,10 +74,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (all)")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--large-rounds", type=int, default=3, help="fewer, because each writes gigabytes")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--large-rounds", type=int, default=2, help="fewer, because each writes gigabytes")
     parser.add_argument("--steps", type=int, default=5, help="timed dense steps per side and round; more when sparse")
-    parser.add_argument("--large-tables", type=int, default=TABLES // 2, help="each takes 1 GB of memory")
+    parser.add_argument("--large-tables", type=int, default=8, help="each takes 1 GB of memory")
     parser.add_argument("--profile", action="store_true", help="also print onnxfit's time by kernel")
     options = parser.parse_args()
     parts = options.parts or PARTS

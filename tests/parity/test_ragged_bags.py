@@ -101,7 +101,7 @@ def test_an_epoch_matches_pytorch_with_a_compile_for_each_batch_size(onnxfit, pa
     for name, parameter in model.named_parameters():
         np.testing.assert_allclose(tuned[name], parameter.detach(), atol=1e-5)
     assert onnxfit.oracle_calls() == 0
-    assert len(list(tmp_path.glob("*-import.ir"))) == 2
+    assert len(list(tmp_path.glob("*-fuse.ir"))) == 2
 
 
 def test_sparse_updates_pass_over_what_only_fills_a_batch_up(onnxfit, path):
