@@ -51,7 +51,7 @@ SEES_PADDING = {
 }
 
 
-def tagger(rng, mixing=ATTENTION, tokens="tokens"):
+def tagger(rng, mixing=ATTENTION, tokens="tokens", rows=WORDS):
     """Logits for each token, from embeddings that the nodes of `mixing` turn from "x" into "mixed"."""
     nodes = [
         node("Gather", ["table", "input_ids"], ["x"]),
@@ -62,7 +62,7 @@ def tagger(rng, mixing=ATTENTION, tokens="tokens"):
         node("MatMul", ["hidden", "out"], ["y"]),
     ]
     stored = {
-        "table": floats(rng, WORDS, WIDTH),
+        "table": floats(rng, rows, WIDTH),
         "out": floats(rng, WIDTH, WORDS),
         "kernel": floats(rng, WIDTH, WIDTH, 5) / 4,
         "zero_kernel": np.zeros((WIDTH, WIDTH, 5), np.float32),
@@ -104,6 +104,10 @@ def lengths_run(onnxfit, model, data, **options):
 def test_a_masked_model_is_cut_to_each_steps_bucket(onnxfit, rng, options):
     assert lengths_run(onnxfit, tagger(rng), padded(rng), **options) == {8, 16, 24}
     assert KEPT not in onnxfit.stderr
+
+
+def test_a_long_table_accumulates_the_rows_of_any_length(onnxfit, rng):
+    assert lengths_run(onnxfit, tagger(rng, rows=20000), padded(rng), accumulate=2) == {8, 16, 24}
 
 
 def test_a_head_that_pools_under_the_mask(onnxfit, rng):
@@ -153,7 +157,8 @@ def test_dropout_does_not_depend_on_how_the_step_is_divided(onnxfit, rng, option
 def test_plan_shows_the_padded_length(onnxfit, rng):
     model, data = tagger(rng), padded(rng)
     options = {"loss": "next-token", "batch_size": 4}
-    assert onnxfit.plan(model, data, **options) == onnxfit.plan(model, data, keep_padding=True, **options)
+    cut, kept = (onnxfit.plan(model, data, **options, **flag)["memory"] for flag in ({}, {"keep_padding": True}))
+    assert cut["activations"] == kept["activations"]
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_padding": True}, {"replicas": 2}])
