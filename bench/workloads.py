@@ -149,6 +149,12 @@ WORKLOADS = {
         options=["--loss=cross-entropy", f"--head=classifier:{CLASSES}"],
         hub_file=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     ),
+    "bert-base": Workload(
+        model=lambda: PooledClassifier(transformers.BertModel(transformers.BertConfig(), False), CLASSES).eval(),
+        batch=text_batch,
+        loss=class_loss,
+        options=["--loss=cross-entropy"],
+    ),
     "distilgpt2": Workload(
         model=lambda: LanguageModel(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")).eval(),
         batch=lambda: token_batch(4, 128, vocabulary=50257),
