@@ -149,10 +149,18 @@ Value lookUpInPlace(const Node& node) {
   return transpose(scatterAdd(table.operand(0), indices, rows, axis), order);
 }
 
+/// A replica that got no example adds nothing, and should not take long about it.
+Value sumOfNothing(const Node& node) {
+  if (std::ranges::count(node.operands, 0, &Value::size) == 0) return {};
+  if (node.op == Op::ScatterAdd) return node.operands[0];
+  const bool isSum = node.op == Op::MatMul || node.op == Op::ReduceSum || node.op == Op::ConvWeightGrad;
+  return isSum ? fullLike(node.result(), 0) : Value();
+}
+
 /// A better way to compute a node's only result, or the result itself.
 Value simplified(Value value) {
   const Node& node = value.node();
-  Value better;
+  Value better = sumOfNothing(node);
   if (isElementwise(node.op)) better = narrow(node);
   if (!better) better = fold(node);
   if (!better && isElementwise(node.op)) better = simplifyElementwise(node);

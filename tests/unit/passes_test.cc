@@ -30,6 +30,18 @@ TEST(Simplify, FoldsConstantsButNeverAState) {
     output "y" = %y)");
 }
 
+TEST(Simplify, AProductOverNothingIsZero) {
+  expectRewrite(simplify, R"(
+    %a = input {name="a"} : f32[1,0]
+    %b = input {name="b"} : f32[0,1]
+    %y = matmul %a, %b
+    output "y" = %y)",
+                R"(
+    %zero = constant {value=f32[](0)}
+    %y = reshape %zero : f32[1,1]
+    output "y" = %y)");
+}
+
 TEST(Simplify, ComputesBeforeBroadcasting) {
   expectRewrite(simplify, R"(
     %x = input {name="x"} : f32[1,3]
