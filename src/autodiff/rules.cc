@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
@@ -161,9 +162,10 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
       return node.graph->add(Op::LayerNormGrad, {in[0], in[1], node.result(1), node.result(2), dy}).result(position);
     case Op::BatchNorm: return batchNormGradient(node, position, dy);
     case Op::Attention: {
-      const Values operands = {in[0], in[1], in[2], in[3], node.result(0), node.result(1), node.result(2), dy};
-      if (position == 3) return attentionScoreGradient(operands, node.attributes);
-      return node.graph->add(Op::AttentionGrad, operands, node.attributes).result(position);
+      Values operands = in;
+      operands.insert(operands.begin() + 3, {node.result(0), node.result(1), node.result(2), dy});
+      const Node& backward = node.graph->add(Op::AttentionGrad, operands, node.attributes);
+      return position == 3 ? attentionScoreGradient(backward) : backward.result(position);
     }
     default: fail("{} has no gradient", nameOf(node.op));
   }

@@ -1,10 +1,10 @@
 #include "ir/composites.h"
 
 #include <algorithm>
-#include <limits>
 #include <numbers>
 
 #include "base/error.h"
+#include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 
@@ -66,33 +66,6 @@ Values decomposeBatchNorm(Value x, Value scale, Value bias, double epsilon) {
   return {(x - centre) * (scale / sqrt(variance + epsilon)) + bias, centre, variance};
 }
 
-Value attentionScores(const Values& in, const Attributes& attributes) {
-  return matmul(in[0], transposeMatrix(in[1])) * attributes.real("scale") + in[3];
-}
-
-Value attentionWeights(Value scores, Value largest, Value total, const Attributes& attributes) {
-  const Value weights = exp(scores - largest) / total;
-  if (attributes.integer("guarded") == 0) return weights;
-  return select(equal(largest, -std::numeric_limits<double>::infinity()), 0.0, weights);
-}
-
-Values decomposeAttention(const Values& in, const Attributes& attributes) {
-  const Value scores = attentionScores(in, attributes);
-  const Value largest = rowMax(scores);
-  const Value total = rowSum(exp(scores - largest));
-  return {matmul(attentionWeights(scores, largest, total, attributes), in[2]), largest, total};
-}
-
-Value recomputedWeights(const Values& in, const Attributes& attributes) {
-  return attentionWeights(attentionScores(in, attributes), in[5], in[6], attributes);
-}
-
-Values decomposeAttentionGrad(const Values& in, const Attributes& attributes) {
-  const Value dProduct = attentionScoreGradient(in, attributes) * attributes.real("scale");
-  return {matmul(dProduct, in[1]), matmul(transposeMatrix(dProduct), in[0]),
-          matmul(transposeMatrix(recomputedWeights(in, attributes)), in[7])};
-}
-
 Value decomposeBagSum(const Values& in) {
   const Value rows = gather(in[2], in[3], 0);
   return scatterAdd(in[0], in[1], in.size() == 5 ? rows * unsqueeze(in[4], 1) : rows, 0);
@@ -140,13 +113,6 @@ Value crossEntropy(Value logits, Value labels) {
 
 Ints batchNormAxes(Value x) { return joined({0}, range(2, x.rank())); }
 
-Value attentionScoreGradient(const Values& operands, const Attributes& attributes) {
-  const Value v = operands[2];
-  const Value y = operands[4];
-  const Value dy = operands[7];
-  return recomputedWeights(operands, attributes) * (matmul(dy, transposeMatrix(v)) - rowSum(dy * y));
-}
-
 Values decompose(const Node& composite, const Values& operands) {
   const Values& in = operands;
   const Attributes& attributes = composite.attributes;
@@ -160,8 +126,8 @@ Values decompose(const Node& composite, const Values& operands) {
     case Op::LayerNorm: return decomposeLayerNorm(in[0], in[1], in[2], attributes.real("epsilon"));
     case Op::LayerNormGrad: return decomposeLayerNormGrad(in[0], in[1], in[2], in[3], in[4]);
     case Op::BatchNorm: return decomposeBatchNorm(in[0], in[1], in[2], attributes.real("epsilon"));
-    case Op::Attention: return decomposeAttention(in, attributes);
-    case Op::AttentionGrad: return decomposeAttentionGrad(in, attributes);
+    case Op::Attention: return decomposeAttention(composite, in);
+    case Op::AttentionGrad: return decomposeAttentionGrad(composite, in);
     case Op::BagSum: return {decomposeBagSum(in)};
     case Op::GatherConcat: return {decomposeGatherConcat(in)};
     case Op::ScatterFused: return decomposeScatterFused(in, attributes.graph("body"));

@@ -15,9 +15,6 @@ Value crossEntropy(Value logits, Value labels);
 /// Every axis of a batch norm's operand but the channels.
 Ints batchNormAxes(Value x);
 
-/// The gradient of attention's scores, which is also its bias's. The operands are AttentionGrad's.
-Value attentionScoreGradient(const Values& operands, const Attributes& attributes);
-
 /// What a composite means: its results, computed from `operands` with simpler primitives, in their graph.
 Values decompose(const Node& composite, const Values& operands);
 

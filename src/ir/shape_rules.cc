@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "ir/attention.h"
 #include "ir/collective.h"
 
 namespace onnxfit {
@@ -280,19 +281,45 @@ Types batchNorm(const Candidate& c) {
   return {c[0].type(), channel, channel};
 }
 
+/// The types of attention's terms, which are its last operands or what its body makes of those.
+Types attentionTerms(const Candidate& c) {
+  Types terms;
+  for (size_t i = firstAttentionTerm(c.op); i < c.operands.size(); ++i) terms.push_back(c[i].type());
+  if (!c.attributes.has("body")) return terms;
+  const Graph& body = c.attributes.graph("body");
+  Types inputs;
+  for (const Node* node : body.nodes()) {
+    if (node->op == Op::Input) inputs.push_back(node->types[0]);
+  }
+  c.require(terms == inputs, "an operand for each input of its body");
+  terms.clear();
+  for (Value output : body.roots()) terms.push_back(output.type());
+  return terms;
+}
+
 Types attention(const Candidate& c) {
-  for (Value operand : c.operands) c.require(operand.rank() == 4 && isFloat(operand.dtype()), "floats of rank 4");
+  c.require(c.operands.size() > firstAttentionTerm(c.op), "a bias");
+  for (const size_t i : {0, 1, 2}) c.require(c[i].rank() == 4 && isFloat(c[i].dtype()), "floats of rank 4");
   const TensorType& q = c[0].type();
-  const TensorType k = withDim(q, 2, c[1].dim(2));
-  c.requireTypes(1, {k, withDim(k, 3, c[2].dim(3)), withDim(q, 3, c[1].dim(2))});
+  for (const size_t i : {1, 2}) {
+    const int64_t heads = c[i].dim(1);
+    c.require(heads == q.shape[1] || (heads > 0 && q.shape[1] % heads == 0), "query heads in equal groups");
+    c.requireTypes(i, {{q.dtype, {q.shape[0], heads, c[1].dim(2), i == 1 ? q.shape[3] : c[2].dim(3)}}});
+  }
+  const Types terms = attentionTerms(c);
+  const TensorType scores = withDim(q, 3, c[1].dim(2));
+  const size_t fewest = c.attributes.has("boost") ? 2 : 1;
+  Types expected(std::clamp(terms.size(), fewest, fewest + 1), {DType::Bool, scores.shape});
+  expected[0] = scores;
+  c.require(terms == expected, "a bias and boolean masks of the scores' shape");
   return {withDim(q, 3, c[2].dim(3)), withDim(q, 3, 1), withDim(q, 3, 1)};
 }
 
 Types attentionGrad(const Candidate& c) {
   const Types forward = attention(c);
-  c.requireTypes(4, forward);
-  c.requireTypes(7, {forward[0]});
-  return {c[0].type(), c[1].type(), c[2].type()};
+  c.requireTypes(3, forward);
+  c.requireTypes(6, {forward[0]});
+  return {c[0].type(), withDim(c[1].type(), 1, c[0].dim(1)), withDim(c[2].type(), 1, c[0].dim(1))};
 }
 
 Types bagSum(const Candidate& c) {
@@ -420,8 +447,8 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::LayerNorm, "layer_norm", 3, layerNorm},
     {Op::LayerNormGrad, "layer_norm_grad", 5, layerNorm},
     {Op::BatchNorm, "batch_norm", 3, batchNorm},
-    {Op::Attention, "attention", 4, attention},
-    {Op::AttentionGrad, "attention_grad", 8, attentionGrad},
+    {Op::Attention, "attention", kAny, attention},
+    {Op::AttentionGrad, "attention_grad", kAny, attentionGrad},
     {Op::BagSum, "bag_sum", kAny, bagSum},
     {Op::GatherConcat, "gather_concat", kAny, gatherConcat},
     {Op::ScatterFused, "scatter_fused", kAny, fused},

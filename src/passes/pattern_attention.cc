@@ -23,31 +23,34 @@ Value withoutScale(Value x, double& scale) {
   return x;
 }
 
-/// scale * product + bias
+/// select(shown, scale * product, 0) + bias
 struct Scores {
   Value product;
   double scale = 1;
   Value bias;
+  Value shown;
 };
 
 Scores parseScores(Value y, int depth) {
   constexpr double kMasked = -std::numeric_limits<double>::infinity();
   Scores scores;
   if (const Value bare = withoutScale(y, scores.scale); bare.op() == Op::MatMul) {
-    return {bare, scores.scale, fullLike(y, 0)};
+    return {bare, scores.scale, fullLike(y, 0), {}};
   }
   if (depth == 0 || (y.op() != Op::Add && y.op() != Op::Select)) return {};
   const size_t first = y.op() == Op::Select ? 1 : 0;
   for (const size_t side : {0, 1}) {
     const Value other = y.operand(first + 1 - side);
-    if (y.op() == Op::Select && uniformValue(other) != kMasked) continue;
     scores = parseScores(y.operand(first + side), depth - 1);
     if (!scores.product) continue;
     if (y.op() == Op::Add) {
       scores.bias = scores.bias + other;
-    } else {
-      scores.bias = side == 0 ? select(y.operand(0), scores.bias, other) : select(y.operand(0), other, scores.bias);
+      return scores;
     }
+    const Value shown = side == 0 ? y.operand(0) : logicalNot(y.operand(0));
+    scores.bias = select(shown, scores.bias, other);
+    // Only -inf swallows the product for certain. A finite fill has weight in a row that is masked entirely.
+    if (uniformValue(other) != kMasked) scores.shown = scores.shown ? scores.shown & shown : shown;
     return scores;
   }
   return {};
@@ -62,22 +65,40 @@ Value beneathGuard(Value y) {
   return negation.operand(0).op() == Op::Equal && negation.operand(0).node().operands == Values{p, p} ? p : Value();
 }
 
+/// Undoes the keys' transposition, also where an exporter has merged the leading axes around it.
+Value untransposed(Value x) {
+  const Value inner = x.op() == Op::Reshape ? x.operand(0) : Value();
+  if (!inner || inner.op() != Op::Transpose || inner.dim(-1) != x.dim(-1) || inner.dim(-2) != x.dim(-2)) {
+    return transposeMatrix(x);
+  }
+  return reshape(transposeMatrix(inner), joined(sublist(x.shape(), 0, x.rank() - 2), {x.dim(-1), x.dim(-2)}));
+}
+
 }  // namespace
 
 Value matchAttention(Value y) {
   if (y.op() != Op::MatMul || y.rank() < 3) return {};
-  const Value guarded = beneathGuard(y.operand(0));
-  const Value weights = guarded ? guarded : y.operand(0);
+  // Dropout is select(kept, boost * weights, 0).
+  const Value left = y.operand(0);
+  const bool drops = left.op() == Op::Select && uniformValue(left.operand(2)) == 0;
+  double boost = 1;
+  const Value undropped = drops ? withoutScale(left.operand(1), boost) : left;
+  const Value guarded = beneathGuard(undropped);
+  const Value weights = guarded ? guarded : undropped;
   if (weights.op() != Op::Softmax) return {};
   Scores scores = parseScores(weights.operand(0), 3);
   if (!scores.product) return {};
   const Value q = withoutScale(scores.product.operand(0), scores.scale);
-  const Value k = transposeMatrix(withoutScale(scores.product.operand(1), scores.scale));
+  const Value k = untransposed(withoutScale(scores.product.operand(1), scores.scale));
   const auto asHeads = [](Value x) {
     return reshape(x, {elementCount(x.shape(), 0, x.rank() - 3), x.dim(-3), x.dim(-2), x.dim(-1)});
   };
-  const Values operands = {asHeads(q), asHeads(k), asHeads(y.operand(1)), asHeads(scores.bias)};
-  const Attributes attributes = {{"scale", scores.scale}, {"guarded", int64_t{guarded ? 1 : 0}}};
+  Values operands;
+  for (Value operand : {q, k, y.operand(1), scores.bias, scores.shown, drops ? left.operand(0) : Value()}) {
+    if (operand) operands.push_back(asHeads(operand));
+  }
+  Attributes attributes = {{"scale", scores.scale}, {"guarded", int64_t{guarded ? 1 : 0}}};
+  if (drops) attributes.set("boost", boost);
   return reshape(apply(Op::Attention, operands, attributes), y.shape());
 }
 

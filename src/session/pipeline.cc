@@ -12,6 +12,7 @@
 #include "parallel/merge.h"
 #include "passes/decompose.h"
 #include "passes/fuse.h"
+#include "passes/fuse_attention.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
 #include "passes/sink_reshapes.h"
@@ -74,6 +75,7 @@ Graph optimiseStep(Graph graph, const Backend& backend) {
                    {
                        {"decompose", [&](const Graph& step) { return decomposeUnless(step, hasKernel); }, kRequired},
                        {"simplify", simplify},
+                       {"fuse-attention", [&](const Graph& step) { return fuseIntoAttention(step, canFuse); }},
                        {"sink-reshapes", sinkReshapes},
                        {"fuse", [&](const Graph& step) { return fuse(step, canFuse); }},
                    });

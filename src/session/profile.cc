@@ -16,7 +16,8 @@ double operationsOf(const Node& node) {
   if (node.op == Op::MatMul) return product(node.types[0].size(), node.operands[0].dim(-1));
   if (node.op == Op::Attention || node.op == Op::AttentionGrad) {
     const int64_t depths = node.operands[0].dim(3) + node.operands[2].dim(3);
-    return product(node.operands[3].size(), node.op == Op::Attention ? depths : 2 * depths);
+    const int64_t scores = elementCount(node.operands[0].shape(), 0, 3) * node.operands[1].dim(2);
+    return product(scores, node.op == Op::Attention ? depths : 2 * depths);
   }
   if (node.op >= Op::Conv && node.op <= Op::ConvWeightGrad) {
     const SlidingWindow geometry(node);

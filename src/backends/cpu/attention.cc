@@ -1,30 +1,38 @@
-// Attention, a few query rows at a time, so that scores never leave the cache and none is stored for the backward pass.
+// Attention in tiles: a block of keys stays in the cache while all the queries pass by, a strip of a few at a time.
+// Scores exist only for one tile, the backward pass computes them again, and keys that a strip cannot see are skipped.
+#include "ir/attention.h"
+
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 
+#include "backends/cpu/attention_terms.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/simd/rows.h"
 #include "backends/cpu/simd/tiles.h"
 #include "backends/cpu/threads.h"
 
 namespace onnxfit::cpu {
 namespace {
 
-// The slots of AttentionGrad. Attention's are the first seven.
-enum Slot : size_t { kQ, kK, kV, kBias, kY, kRowMax, kRowSum, kDy, kDq, kDk, kDv, kSlots };
+/// AttentionGrad's operands before its terms, and its results. Attention has the first six.
+enum Role : size_t { kQ, kK, kV, kY, kRowMax, kRowSum, kDy, kDq, kDk, kDv, kRoles };
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
-/// Query rows whose scores exist at once. It is the depth of the products that give dk and dv.
-constexpr int64_t kBlockRows = 64;
+/// Queries whose scores exist at once in the backward pass. It is the depth of the products that give dk and dv.
+constexpr int64_t kBlockQueries = 64;
+/// With this many, the packed keys and values, the scores, dk and dv all fit in the L2 cache.
+constexpr int64_t kMostBlockKeys = 288;
+constexpr int64_t kLineFloats = 16;
 
 class AttentionKernel final : public Kernel {
  public:
   AttentionKernel(const KernelSpec& spec, int threads)
-      : strides_(spec.strides),
+      : terms_(spec, threads),
         isBackward_(spec.node.op == Op::AttentionGrad),
         isGuarded_(spec.node.attributes.integer("guarded") != 0),
         scale_(static_cast<float>(spec.node.attributes.real("scale"))),
+        boost_(terms_.drops() ? static_cast<float>(spec.node.attributes.real("boost")) : 1),
         threads_(threads),
         batch_(spec.node.operands[kQ].dim(0)),
         heads_(spec.node.operands[kQ].dim(1)),
@@ -32,145 +40,298 @@ class AttentionKernel final : public Kernel {
         keys_(spec.node.operands[kK].dim(2)),
         keyDepth_(spec.node.operands[kK].dim(3)),
         valueDepth_(spec.node.operands[kV].dim(3)),
+        blockKeys_(roundUp(ceilDiv(keys_, ceilDiv(keys_, kMostBlockKeys)), tiles_.panelColumns)),
         // An odd number of cache lines, so that a column does not fall into one cache set.
-        scoreStride_(roundUp(keys_, 32) + 16) {
-    // An axis of size 1 may have any stride, but the tiles tell a matrix's form by it.
-    if (keyDepth_ == 1) strides_[kQ][3] = 1;
-    if (valueDepth_ == 1 && isBackward_) strides_[kDy][3] = 1;
-    const Ints sizes = {tiles_.packedSize(keyDepth_, keys_),
-                        isBackward_ ? tiles_.packedSize(valueDepth_, keys_) : tiles_.packedSize(keys_, valueDepth_),
-                        tiles_.packedSize(keys_, keyDepth_),
-                        tiles_.packedSize(kBlockRows, std::max(keyDepth_, valueDepth_)),
-                        kBlockRows * scoreStride_,
-                        kBlockRows * scoreStride_,
-                        scoreStride_};
-    for (size_t part = 0; part < kParts; ++part) offsets_[part + 1] = offsets_[part] + roundUp(sizes[part], 16);
+        scoreStride_(roundUp(blockKeys_, 2 * kLineFloats) + kLineFloats) {
+    const size_t firstTerm = firstAttentionTerm(spec.node.op);
+    for (size_t role = 0; role < firstTerm + spec.node.types.size(); ++role) {
+      const size_t slot = role < firstTerm ? role : spec.resultSlot(role - firstTerm);
+      const Ints& strides = spec.strides[slot];
+      const Value value = role < firstTerm ? spec.node.operands[role] : spec.node.result(role - firstTerm);
+      // An axis of size 1 may have any stride, but the tiles tell a matrix's form by it.
+      tensors_.push_back(
+          {slot, heads_ / value.dim(1), {strides[0], strides[1], strides[2], value.dim(3) == 1 ? 1 : strides[3]}});
+    }
+    const Ints sizes = {
+        tiles_.packedSize(keyDepth_, blockKeys_),
+        isBackward_ ? tiles_.packedSize(valueDepth_, blockKeys_) : tiles_.packedSize(blockKeys_, valueDepth_),
+        tiles_.packedSize(blockKeys_, keyDepth_),
+        tiles_.packedSize(kBlockQueries, std::max(keyDepth_, valueDepth_)),
+        kBlockQueries * scoreStride_,
+        kBlockQueries * scoreStride_};
+    for (size_t part = 0; part < kParts; ++part)
+      offsets_[part + 1] = offsets_[part] + roundUp(sizes[part], kLineFloats);
   }
 
-  int64_t scratchBytes() const override { return threads_ * offsets_.back() * int64_t{sizeof(float)}; }
+  int64_t scratchBytes() const override {
+    return terms_.scratchBytes() + threads_ * offsets_.back() * int64_t{sizeof(float)};
+  }
 
   void run(const KernelArguments& arguments) override {
+    terms_.survey(arguments);
     const Partition partition(batch_ * heads_, queries_ * keys_, threads_);
     parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
-      float* scratch = reinterpret_cast<float*>(arguments.scratch) + thread * offsets_.back();
       for (int64_t item = partition.begin(task); item < partition.end(task); ++item) {
-        Head head{*this, scratch};
-        for (size_t slot = 0; slot < strides_.size(); ++slot) {
-          head.starts[slot] =
-              arguments.floats(slot) + item / heads_ * strides_[slot][0] + item % heads_ * strides_[slot][1];
+        for (int64_t first = 0; first < keys_; first += blockKeys_) {
+          const Block block(*this, arguments, thread, item, {first, std::min(first + blockKeys_, keys_)});
+          isBackward_ ? backward(block) : forward(block);
         }
-        isBackward_ ? backward(head) : forward(head);
       }
     });
   }
 
  private:
   /// The parts of a thread's scratch memory.
-  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kBlock, kScores, kDScores, kBiasRow, kParts };
+  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kQueries, kScores, kDScores, kParts };
 
-  struct Head {
-    const AttentionKernel& kernel;
-    float* scratch;
-    std::array<float*, kSlots> starts{};
-
-    float* row(Slot slot, int64_t row) const { return starts[slot] + row * kernel.strides_[slot][2]; }
-    Matrix matrix(Slot slot) const { return {row(slot, 0), kernel.strides_[slot][2], kernel.strides_[slot][3]}; }
-    float* part(Part part) const { return scratch + kernel.offsets_[part]; }
+  struct Strided {
+    size_t slot;
+    int64_t group;  ///< The query heads that share each of its heads.
+    std::array<int64_t, 4> strides;
   };
 
-  /// c = a b, or c += a b.
-  void multiply(float* c, int64_t cStride, Matrix a, const float* packedB, int64_t rows, int64_t columns, int64_t depth,
-                bool accumulate = false) const {
-    for (int64_t first = 0; first < rows; first += tiles_.stripRows) {
-      float* strip = c + first * cStride;
-      tiles_.multiply({a.from(first, 0), packedB, std::min(tiles_.stripRows, rows - first), columns, depth, strip,
-                       cStride, accumulate ? strip : nullptr});
+  /// One query head, and some of its keys.
+  struct Block {
+    Block(const AttentionKernel& kernel, const KernelArguments& arguments, int thread, int64_t item, KeyRange keys)
+        : kernel(kernel),
+          arguments(arguments),
+          thread(thread),
+          example(item / kernel.heads_),
+          head(item % kernel.heads_),
+          keys(keys),
+          scratch(reinterpret_cast<float*>(arguments.scratch + kernel.terms_.scratchBytes()) +
+                  thread * kernel.offsets_.back()) {
+      for (size_t role = 0; role < kernel.tensors_.size(); ++role) {
+        const auto& [slot, group, strides] = kernel.tensors_[role];
+        starts[role] = arguments.floats(slot) + example * strides[0] + head / group * strides[1];
+      }
+    }
+
+    int64_t rowStride(Role role) const { return kernel.tensors_[role].strides[2]; }
+    float* row(Role role, int64_t row) const { return starts[role] + row * rowStride(role); }
+    Matrix rowsFrom(Role role, int64_t first) const {
+      return {row(role, first), rowStride(role), kernel.tensors_[role].strides[3]};
+    }
+    float* part(Part part) const { return scratch + kernel.offsets_[part]; }
+    float* score(Part tile, int64_t row, int64_t key) const {
+      return part(tile) + row * kernel.scoreStride_ + (key - keys.begin);
+    }
+
+    KeyRange visibleKeys(int64_t query) const { return kernel.terms_.visibleKeys(arguments, {example, head, query}); }
+    ScoreMask mask(int64_t query, KeyRange seen) const {
+      return kernel.terms_.mask(arguments, thread, {example, head, query}, seen);
+    }
+    const float* kept(int64_t query, KeyRange seen) const {
+      return kernel.terms_.kept(arguments, thread, {example, head, query}, seen);
+    }
+
+    const AttentionKernel& kernel;
+    const KernelArguments& arguments;
+    int thread;
+    int64_t example;
+    int64_t head;
+    KeyRange keys;
+    float* scratch;
+    std::array<float*, kRoles> starts{};
+  };
+
+  /// Some neighbouring queries, and what they need of a block.
+  struct Queries {
+    int64_t first;
+    int64_t count;
+    KeyRange keys;
+    bool isFirstBlock;
+    bool isLastBlock;
+  };
+
+  Queries queriesFrom(const Block& block, int64_t first, int64_t most) const {
+    const int64_t count = std::min(most, queries_ - first);
+    KeyRange visible = block.visibleKeys(first);
+    for (int64_t i = 1; i < count; ++i) visible = visible.hull(block.visibleKeys(first + i));
+    KeyRange keys = visible.within(block.keys);
+    if (keys.size() > 0) {
+      // Tiles start with a panel, and are fastest in whole vectors.
+      keys.begin -= keys.begin % tiles_.panelColumns;
+      keys.end = std::min(keys.begin + roundUp(keys.size(), kLineFloats), block.keys.end);
+    }
+    return {first, count, keys, visible.begin >= block.keys.begin, visible.end <= block.keys.end};
+  }
+
+  /// Rows of `tile`, from `tileRow` on, = the strip's rows of `left` x a packed, transposed block.
+  void multiplyAcross(const Block& block, const Queries& strip, Part tile, int64_t tileRow, Role left, Part right,
+                      int64_t depth) const {
+    const float* packed = block.part(right) + (strip.keys.begin - block.keys.begin) * depth;
+    tiles_.multiply({block.rowsFrom(left, strip.first), packed, strip.count, strip.keys.size(), depth,
+                     block.score(tile, tileRow, strip.keys.begin), scoreStride_});
+  }
+
+  /// Multiplies by only some of the `packedRows` rows of a packed matrix, starting with `firstRow`.
+  void multiplyByRows(Strip strip, int64_t firstRow, int64_t packedRows) const {
+    strip.packedB += firstRow * tiles_.panelColumns;
+    for (int64_t left = strip.columns; left > 0; left -= tiles_.panelColumns) {
+      strip.columns = std::min(left, tiles_.panelColumns);
+      tiles_.multiply(strip);
+      strip.packedB += packedRows * tiles_.panelColumns;
+      strip.c += strip.columns;
+      if (strip.initial != nullptr) strip.initial += strip.columns;
     }
   }
 
-  const float* biasRow(const Head& head, int64_t query) const {
-    const float* row = head.row(kBias, query);
-    const int64_t step = strides_[kBias][3];
-    if (step == 1) return row;
-    float* copy = head.part(kBiasRow);
-    if (query > 0 && strides_[kBias][2] == 0) return copy;
-    for (int64_t key = 0; key < keys_; ++key) copy[key] = row[key * step];
-    return copy;
+  /// The strip's rows of `result` += rows of `tile`, from `tileRow` on, x a packed block.
+  void multiplyDown(const Block& block, const Queries& strip, Role result, Part tile, int64_t tileRow, Part right,
+                    int64_t columns) const {
+    const Matrix left = {block.score(tile, tileRow, strip.keys.begin), scoreStride_, 1};
+    float* sums = block.row(result, strip.first);
+    multiplyByRows({left, block.part(right), strip.count, columns, strip.keys.size(), sums, block.rowStride(result),
+                    strip.isFirstBlock ? nullptr : sums},
+                   strip.keys.begin - block.keys.begin, block.keys.size());
   }
 
-  /// A head's rows are short and far apart, which the processor cannot foresee. So while it works on one of them, we
-  /// fetch the same row of the next head.
-  void prefetchNextHead(const Head& head, int64_t row, std::initializer_list<Slot> slots) const {
-    constexpr int64_t kLineFloats = 16;
-    for (const Slot slot : slots) {
-      const float* next = head.row(slot, row) + strides_[slot][1];
+  static void clearOutside(const Block& block, Part tile, int64_t row, KeyRange seen, KeyRange all) {
+    std::fill(block.score(tile, row, all.begin), block.score(tile, row, seen.begin), 0.0F);
+    std::fill(block.score(tile, row, seen.end), block.score(tile, row, all.end), 0.0F);
+  }
+
+  /// A head's rows are short and far apart, which the processor cannot foresee. So while it works on one, we fetch a
+  /// later one, or if the head is soon done, the same row of the next head.
+  void prefetch(const Block& block, int64_t row, std::initializer_list<Role> ofQueries,
+                std::initializer_list<Role> ofKeys) const {
+    const bool isShort = keys_ <= blockKeys_;
+    const auto fetch = [&](Role role) {
+      const auto& strides = tensors_[role].strides;
+      const float* next = block.row(role, row) + (isShort ? strides[1] : 2 * tiles_.stripRows * strides[2]);
       for (int64_t at = 0; at < keyDepth_; at += kLineFloats) __builtin_prefetch(next + at, 0, 2);
+    };
+    std::ranges::for_each(ofQueries, fetch);
+    if (isShort) std::ranges::for_each(ofKeys, fetch);
+  }
+
+  /// Raises a row's maximum, and shrinks what the earlier blocks have summed to match.
+  void raiseMaximum(const Block& block, int64_t query, float largest) const {
+    float& before = *block.row(kRowMax, query);
+    if (!(largest > before)) return;
+    const float factor = std::exp(before - largest);
+    before = largest;
+    *block.row(kRowSum, query) *= factor;
+    rows_.scaleBy(block.row(kY, query), factor, valueDepth_);
+  }
+
+  void forwardStrip(const Block& block, const Queries& strip) const {
+    multiplyAcross(block, strip, kScores, 0, kQ, kKeysAcross, keyDepth_);
+    // Two loops, so that one row's work fills the wait for another's maximum.
+    for (int64_t i = 0, query = strip.first; i < strip.count; ++i, ++query) {
+      const KeyRange seen = block.visibleKeys(query).within(strip.keys);
+      const float largest =
+          rows_.attentionScores(block.score(kScores, i, seen.begin), scale_, block.mask(query, seen), seen.size());
+      if (strip.isFirstBlock) {
+        *block.row(kRowMax, query) = largest;
+        *block.row(kRowSum, query) = 0;
+      } else {
+        raiseMaximum(block, query, largest);
+      }
+    }
+    for (int64_t i = 0, query = strip.first; i < strip.count; ++i, ++query) {
+      prefetch(block, query, {kQ, kY}, {kK, kV});
+      const KeyRange seen = block.visibleKeys(query).within(strip.keys);
+      const float largest = *block.row(kRowMax, query);
+      *block.row(kRowSum, query) += rows_.attentionWeights(
+          block.score(kScores, i, seen.begin), largest == kMasked ? 0 : largest, block.kept(query, seen), seen.size());
+      clearOutside(block, kScores, i, seen, strip.keys);
+    }
+    multiplyDown(block, strip, kY, kScores, 0, kValues, valueDepth_);
+    if (!strip.isLastBlock) return;
+    for (int64_t query = strip.first; query < strip.first + strip.count; ++query) {
+      rows_.scaleBy(block.row(kY, query), boost_ / statisticsOf(block, query).total, valueDepth_);
     }
   }
 
-  void forward(const Head& head) const {
-    tiles_.packPanels(head.part(kKeysAcross), head.matrix(kK).transposed(), keyDepth_, keys_);
-    tiles_.packPanels(head.part(kValues), head.matrix(kV), keys_, valueDepth_);
-    float* scores = head.part(kScores);
+  void forward(const Block& block) const {
+    const KeyRange keys = block.keys;
+    tiles_.packPanels(block.part(kKeysAcross), block.rowsFrom(kK, keys.begin).transposed(), keyDepth_, keys.size());
+    tiles_.packPanels(block.part(kValues), block.rowsFrom(kV, keys.begin), keys.size(), valueDepth_);
     for (int64_t first = 0; first < queries_; first += tiles_.stripRows) {
-      const int64_t rows = std::min(tiles_.stripRows, queries_ - first);
-      multiply(scores, scoreStride_, head.matrix(kQ).from(first, 0), head.part(kKeysAcross), rows, keys_, keyDepth_);
-      for (int64_t i = 0; i < rows; ++i) {
-        prefetchNextHead(head, first + i, {kQ, kK, kV, kY});
-        float* row = scores + i * scoreStride_;
-        const SoftmaxStatistics statistics = rows_.softmax(row, row, scale_, biasRow(head, first + i), keys_);
-        if (isGuarded_ && statistics.largest == kMasked) std::fill_n(row, keys_, 0.0F);
-        *head.row(kRowMax, first + i) = statistics.largest;
-        *head.row(kRowSum, first + i) = statistics.total;
-      }
-      multiply(head.row(kY, first), strides_[kY][2], {scores, scoreStride_, 1}, head.part(kValues), rows, valueDepth_,
-               keys_);
+      const Queries strip = queriesFrom(block, first, tiles_.stripRows);
+      if (strip.keys.size() > 0) forwardStrip(block, strip);
     }
   }
 
-  /// Recomputes the weights of some query rows, and finds their scores' gradient and their dq.
-  void backwardStrip(const Head& head, int64_t first, int64_t rows, float* weights, float* dScores) const {
-    multiply(weights, scoreStride_, head.matrix(kQ).from(first, 0), head.part(kKeysAcross), rows, keys_, keyDepth_);
-    multiply(dScores, scoreStride_, head.matrix(kDy).from(first, 0), head.part(kValues), rows, keys_, valueDepth_);
-    for (int64_t i = 0; i < rows; ++i) {
-      const int64_t query = first + i;
-      prefetchNextHead(head, query, {kQ, kK, kV, kY, kDy, kDq, kDk, kDv});
-      SoftmaxStatistics statistics{*head.row(kRowMax, query), *head.row(kRowSum, query)};
-      // With these, a row of -inf scores has weights of 0.
-      if (isGuarded_ && statistics.largest == kMasked) statistics = {0, 1};
-      rows_.attentionGrad(weights + i * scoreStride_, dScores + i * scoreStride_, scale_, biasRow(head, query),
-                          statistics, rows_.dot(head.row(kY, query), head.row(kDy, query), valueDepth_), keys_);
-    }
-    multiply(head.row(kDq, first), strides_[kDq][2], {dScores, scoreStride_, 1}, head.part(kKeysDown), rows, keyDepth_,
-             keys_);
+  /// The guard's statistics give a row of -inf scores weights of 0.
+  SoftmaxStatistics statisticsOf(const Block& block, int64_t query) const {
+    const float largest = *block.row(kRowMax, query);
+    return isGuarded_ && largest == kMasked ? SoftmaxStatistics{0, 1}
+                                            : SoftmaxStatistics{largest, *block.row(kRowSum, query)};
   }
 
-  void backward(const Head& head) const {
-    tiles_.packPanels(head.part(kKeysAcross), head.matrix(kK).transposed(), keyDepth_, keys_);
-    tiles_.packPanels(head.part(kValues), head.matrix(kV).transposed(), valueDepth_, keys_);
-    tiles_.packPanels(head.part(kKeysDown), head.matrix(kK), keys_, keyDepth_);
-    for (int64_t block = 0; block < queries_; block += kBlockRows) {
-      const int64_t rows = std::min(kBlockRows, queries_ - block);
-      for (int64_t i = 0; i < rows; i += tiles_.stripRows) {
-        backwardStrip(head, block + i, std::min(tiles_.stripRows, rows - i), head.part(kScores) + i * scoreStride_,
-                      head.part(kDScores) + i * scoreStride_);
+  /// Fills a strip's rows of both tiles, with the weights and the products' gradient, and adds to its dq.
+  void backwardStrip(const Block& block, const Queries& tile, const Queries& strip) const {
+    const int64_t top = strip.first - tile.first;
+    if (strip.keys.size() > 0) {
+      multiplyAcross(block, strip, kScores, top, kQ, kKeysAcross, keyDepth_);
+      multiplyAcross(block, strip, kDScores, top, kDy, kValues, valueDepth_);
+    }
+    for (int64_t i = top, query = strip.first; i < top + strip.count; ++i, ++query) {
+      prefetch(block, query, {kQ, kY, kDy, kDq}, {kK, kV, kDk, kDv});
+      const KeyRange seen = block.visibleKeys(query).within(tile.keys);
+      const float weightedSum = rows_.dot(block.row(kY, query), block.row(kDy, query), valueDepth_);
+      rows_.attentionGrad(
+          block.score(kScores, i, seen.begin), block.score(kDScores, i, seen.begin),
+          {scale_, block.mask(query, seen), block.kept(query, seen), boost_, statisticsOf(block, query), weightedSum},
+          seen.size());
+      // A strip's range is rounded, and may reach beyond the tile's.
+      const KeyRange read = strip.keys.size() > 0 ? tile.keys.hull(strip.keys) : tile.keys;
+      for (const Part part : {kScores, kDScores}) clearOutside(block, part, i, seen, read);
+    }
+    if (strip.keys.size() > 0) multiplyDown(block, strip, kDq, kDScores, top, kKeysDown, keyDepth_);
+  }
+
+  /// The rows of `result` += the transposed tile x its queries' rows of `right`.
+  void addToKeys(const Block& block, const Queries& tile, Role result, Part left, Role right, int64_t columns) const {
+    tiles_.packPanels(block.part(kQueries), block.rowsFrom(right, tile.first), tile.count, columns);
+    int64_t top = 0;
+    for (int64_t key = tile.keys.begin; key < tile.keys.end; key += tiles_.stripRows) {
+      while (top < tile.count && block.visibleKeys(tile.first + top).end <= key) ++top;
+      if (top == tile.count) return;
+      float* sums = block.row(result, key);
+      multiplyByRows({{block.score(left, top, key), 1, scoreStride_},
+                      block.part(kQueries),
+                      std::min(tiles_.stripRows, tile.keys.end - key),
+                      columns,
+                      tile.count - top,
+                      sums,
+                      block.rowStride(result),
+                      sums},
+                     top, tile.count);
+    }
+  }
+
+  void backward(const Block& block) const {
+    const KeyRange keys = block.keys;
+    tiles_.packPanels(block.part(kKeysAcross), block.rowsFrom(kK, keys.begin).transposed(), keyDepth_, keys.size());
+    tiles_.packPanels(block.part(kValues), block.rowsFrom(kV, keys.begin).transposed(), valueDepth_, keys.size());
+    tiles_.packPanels(block.part(kKeysDown), block.rowsFrom(kK, keys.begin), keys.size(), keyDepth_);
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      std::fill_n(block.row(kDk, key), keyDepth_, 0.0F);
+      std::fill_n(block.row(kDv, key), valueDepth_, 0.0F);
+    }
+    for (int64_t first = 0; first < queries_; first += kBlockQueries) {
+      const Queries tile = queriesFrom(block, first, kBlockQueries);
+      if (tile.keys.size() == 0) continue;
+      for (int64_t query = first; query < first + tile.count; query += tiles_.stripRows) {
+        backwardStrip(block, tile, queriesFrom(block, query, tiles_.stripRows));
       }
-      const auto addTransposedProduct = [&](Slot result, Part left, Slot right, int64_t columns) {
-        tiles_.packPanels(head.part(kBlock), head.matrix(right).from(block, 0), rows, columns);
-        multiply(head.row(result, 0), strides_[result][2], {head.part(left), 1, scoreStride_}, head.part(kBlock), keys_,
-                 columns, rows, block > 0);
-      };
-      addTransposedProduct(kDv, kScores, kDy, valueDepth_);
-      addTransposedProduct(kDk, kDScores, kQ, keyDepth_);
+      addToKeys(block, tile, kDv, kScores, kDy, valueDepth_);
+      addToKeys(block, tile, kDk, kDScores, kQ, keyDepth_);
     }
   }
 
   const TileRoutines& tiles_ = tileRoutines();
   const RowRoutines& rows_ = rowRoutines();
-  std::vector<Ints> strides_;
+  TermRows terms_;
+  std::vector<Strided> tensors_;  // By role.
   bool isBackward_;
   bool isGuarded_;
   float scale_;
+  float boost_;
   int threads_;
   int64_t batch_;
   int64_t heads_;
@@ -178,16 +339,22 @@ class AttentionKernel final : public Kernel {
   int64_t keys_;
   int64_t keyDepth_;
   int64_t valueDepth_;
+  int64_t blockKeys_;
   int64_t scoreStride_;
   std::array<int64_t, kParts + 1> offsets_{};
 };
 
 bool accepts(const Node& node) {
-  return (node.op == Op::Attention || node.op == Op::AttentionGrad) && isAllFloat32(node);
+  return (node.op == Op::Attention || node.op == Op::AttentionGrad) && node.operands[kQ].dtype() == DType::F32;
 }
 
-Form form(const Node& /*node*/, size_t slot) {
-  return slot == kQ || slot == kY || slot >= kDy ? Form::ContiguousRows : Form::Any;
+Form form(const Node& node, size_t slot) {
+  const size_t firstTerm = firstAttentionTerm(node.op);
+  // The only term that is no matrix is the key of a Random.
+  if (slot >= firstTerm && slot < node.operands.size())
+    return node.operands[slot].rank() == 1 ? Form::RowMajor : Form::Any;
+  const size_t role = slot < firstTerm ? slot : firstTerm + slot - node.operands.size();
+  return role == kQ || role == kY || role >= kDy ? Form::ContiguousRows : Form::Any;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ir/attention.h"
 #include "ir/composites.h"
 #include "onnx/expect.h"
 #include "onnx/unrolling.h"
@@ -16,12 +17,6 @@ Value splitHeads(Value x, int64_t heads) {
 }
 
 Value mergeHeads(Value x) { return reshape(moveAxis(x, 1, 2), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)}); }
-
-Value repeatHeads(Value x, int64_t heads) {
-  if (x.dim(1) == 0 || heads % x.dim(1) != 0) reject("{} query heads cannot share {} key heads", heads, x.dim(1));
-  const Value single = unsqueeze(x, 2);
-  return reshape(broadcast(single, replaced(single.shape(), 2, heads / x.dim(1))), replaced(x.shape(), 1, heads));
-}
 
 Value afterPast(Value past, Value x) {
   if (!past) return x;

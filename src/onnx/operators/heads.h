@@ -12,8 +12,6 @@ inline constexpr double kMasked = -std::numeric_limits<double>::infinity();
 /// From [batch, position, heads * features].
 Value splitHeads(Value x, int64_t heads);
 Value mergeHeads(Value x);
-/// Repeats each head in place until there are `heads`.
-Value repeatHeads(Value x, int64_t heads);
 /// `past`, which may be absent, and then `x`.
 Value afterPast(Value past, Value x);
 

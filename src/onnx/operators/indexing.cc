@@ -1,4 +1,6 @@
 // Operators that read or write elements by index. They become a gather or a scatter along one axis.
+#include <algorithm>
+
 #include "onnx/expect.h"
 #include "onnx/operators/families.h"
 
@@ -82,8 +84,29 @@ Value scatterElements(const OnnxNode& node) {
   return reshape(scatterRows(node, reshape(data, {data.size()}), positions, node.input(2)), data.shape());
 }
 
+/// Whether `indices` name every element of `shape` in order, as one broadcast range for each axis.
+bool isWholeGrid(const OnnxNode& node, Value indices, const Shape& shape) {
+  const int64_t rank = std::ssize(shape);
+  if (indices.op() != Op::Concat || indices.shape() != joined(shape, {rank}) || !node.isConstant(indices) ||
+      indices.node().attributes.integer("axis") != rank || std::ssize(indices.node().operands) != rank) {
+    return false;
+  }
+  return std::ranges::all_of(range(0, rank), [&](int64_t axis) {
+    if (indices.operand(axis).dim(-1) != 1) return false;
+    Value line = reshape(indices.operand(axis), shape);
+    if (line.op() == Op::Broadcast) line = line.operand(0);
+    return line.shape() == replaced(Shape(rank, 1), axis, shape[axis]) &&
+           node.known(line).integers() == range(0, shape[axis]);
+  });
+}
+
 Value scatterND(const OnnxNode& node) {
   const Value data = node.input(0);
+  // This is how `mask[:, :, :, :length] = ...` is exported. Its indices would be eight times the size of the mask.
+  if (node.text("reduction", "none") == "none" && node.input(2).type() == data.type() &&
+      isWholeGrid(node, node.input(1), data.shape())) {
+    return node.input(2);
+  }
   const Value rows = tupleRows(data, node.input(1), 0);
   const int64_t indexed = node.input(1).dim(-1);
   const Shape row = sublist(data.shape(), indexed, data.rank());

@@ -47,15 +47,79 @@ void softmaxGrad(float* dx, const float* y, const float* dy, int64_t count) {
       count, [&](auto part) HWY_ATTR { part.store(hn::Mul(part.load(y), hn::Sub(part.load(dy), weightedSum)), dx); });
 }
 
-void attentionGrad(float* products, float* dWeights, float scale, const float* bias, SoftmaxStatistics statistics,
-                   float weightedSum, int64_t count) {
-  const Vector factor = splat(1 / statistics.total);
+VisibleKeys visibleKeys(const float* bias, int64_t count) {
+  Vector maxima = splat(-kInfinity);
+  Vector zeros = splat(0);
   forEachVector(count, [&](auto part) HWY_ATTR {
-    const Vector score = hn::MulAdd(part.load(products), splat(scale), part.load(bias));
-    const Vector weight = hn::Mul(expBounded(hn::Sub(score, splat(statistics.largest))), factor);
-    part.store(weight, products);
-    part.store(hn::Mul(hn::Mul(weight, splat(scale)), hn::Sub(part.load(dWeights), splat(weightedSum))), dWeights);
+    const Vector x = part.orElse(part.load(bias), -kInfinity);
+    maxima = hn::Max(maxima, x);
+    zeros = hn::Add(zeros, hn::IfThenElseZero(hn::Eq(x, splat(0)), splat(1)));
   });
+  // Products that could make up this much would be so large that their softmax is only rounding noise. The limit is
+  // relative, because in a row that a finite fill masks entirely, that fill is the largest bias and every key counts.
+  constexpr float kHopeless = 1e8F;
+  const float largest = maxOf(maxima);
+  const float limit = largest - kHopeless;
+  const auto allHidden = [&](int64_t at) HWY_ATTR {
+    return hn::AllTrue(kFloats, hn::Lt(hn::LoadU(kFloats, bias + at), splat(limit)));
+  };
+  int64_t begin = 0;
+  int64_t end = count;
+  while (end - begin > kLanes && allHidden(begin)) begin += kLanes;
+  while (end - begin > kLanes && allHidden(end - kLanes)) end -= kLanes;
+  while (end - begin > 1 && bias[begin] < limit) ++begin;
+  while (end - begin > 1 && bias[end - 1] < limit) --end;
+  return {begin, end, largest == 0 && sumOf(zeros) == static_cast<float>(end - begin)};
+}
+
+/// `x`, or 0 where `flags` is given and has a 0.
+template <class Part>
+HWY_INLINE Vector onlyWhere(const float* flags, Part part, Vector x) {
+  return flags != nullptr ? hn::IfThenZeroElse(hn::Eq(part.load(flags), splat(0)), x) : x;
+}
+
+template <class Part>
+HWY_INLINE Vector scoreOf(Vector product, Vector scale, ScoreMask mask, Part part) {
+  return hn::MulAdd(onlyWhere(mask.shown, part, product), scale,
+                    mask.bias != nullptr ? part.load(mask.bias) : splat(0));
+}
+
+float attentionScores(float* x, float scale, ScoreMask mask, int64_t count) {
+  Vector maxima = splat(-kInfinity);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector score = scoreOf(part.load(x), splat(scale), mask, part);
+    part.store(score, x);
+    maxima = hn::Max(maxima, part.orElse(score, -kInfinity));
+  });
+  return maxOf(maxima);
+}
+
+float attentionWeights(float* x, float shift, const float* kept, int64_t count) {
+  Vector totals = splat(0);
+  forEachVector(count, [&](auto part) HWY_ATTR {
+    const Vector weight = expBounded(hn::Sub(part.load(x), splat(shift)));
+    part.store(onlyWhere(kept, part, weight), x);
+    totals = hn::Add(totals, part.orElse(weight, 0));
+  });
+  return sumOf(totals);
+}
+
+void attentionGrad(float* products, float* dWeights, const AttentionRow& row, int64_t count) {
+  const Vector scale = splat(row.scale);
+  const Vector largest = splat(row.statistics.largest);
+  const Vector factor = splat(row.boost / row.statistics.total);
+  const Vector weightedSum = splat(row.weightedSum / row.boost);
+  const auto run = [&](ScoreMask mask, const float* kept) HWY_ATTR __attribute__((always_inline)) {
+    forEachVector(count, [&](auto part) HWY_ATTR {
+      const Vector weight =
+          hn::Mul(expBounded(hn::Sub(scoreOf(part.load(products), scale, mask, part), largest)), factor);
+      const Vector slope = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
+      part.store(onlyWhere(kept, part, weight), products);
+      part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), slope)), dWeights);
+    });
+  };
+  // The usual row gets a loop without tests.
+  row.mask.bias == nullptr&& row.kept == nullptr ? run({}, nullptr) : run(row.mask, row.kept);
 }
 
 float logSumExp(const float* x, int64_t count) {
@@ -124,6 +188,10 @@ void layerNormGrad(float* dx, float* dScale, float* dBias, const float* x, const
   });
 }
 
+void scaleBy(float* x, float factor, int64_t count) {
+  forEachVector(count, [&](auto part) HWY_ATTR { part.store(hn::Mul(part.load(x), splat(factor)), x); });
+}
+
 void addTo(float* sums, const float* x, int64_t count) {
   forEachVector(count, [&](auto part) HWY_ATTR { part.store(hn::Add(part.load(sums), part.load(x)), sums); });
 }
@@ -155,9 +223,10 @@ void fillUniform(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_
 }  // namespace
 
 const RowRoutines* rowRoutinesHere() {
-  static constexpr RowRoutines kRoutines = {softmax,   softmaxGrad, attentionGrad, logSumExp,
-                                            scaledExp, layerNorm,   layerNormGrad, dot,
-                                            addTo,     addScaledTo, takeMaxima,    fillUniform};
+  static constexpr RowRoutines kRoutines = {softmax,       softmaxGrad, visibleKeys, attentionScores, attentionWeights,
+                                            attentionGrad, logSumExp,   scaledExp,   layerNorm,       layerNormGrad,
+                                            dot,           scaleBy,     addTo,       addScaledTo,     takeMaxima,
+                                            fillUniform};
   return &kRoutines;
 }
 

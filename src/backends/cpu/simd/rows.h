@@ -11,6 +11,29 @@ struct SoftmaxStatistics {
   float total;
 };
 
+/// The keys from the first to the last that a row's bias leaves any weight. There is always one.
+struct VisibleKeys {
+  int64_t begin;
+  int64_t end;
+  bool isPlain;  ///< Between them, the mask changes no score.
+};
+
+/// A score is scale * product + bias, or the bias alone where `shown` is 0. Either may be null.
+struct ScoreMask {
+  const float* bias;
+  const float* shown;
+};
+
+/// What it takes to find a row's attention weights again, and to differentiate them.
+struct AttentionRow {
+  float scale;
+  ScoreMask mask;
+  const float* kept;  ///< Null, or 0 where dropout removes a weight and 1 where it multiplies it by `boost`.
+  float boost;
+  SoftmaxStatistics statistics;
+  float weightedSum;  ///< y . dy
+};
+
 struct NormStatistics {
   float mean;
   float inverseDeviation;
@@ -21,9 +44,14 @@ struct RowRoutines {
   /// y = softmax(scale * x + bias). The bias may be null.
   SoftmaxStatistics (*softmax)(float* y, const float* x, float scale, const float* bias, int64_t count);
   void (*softmaxGrad)(float* dx, const float* y, const float* dy, int64_t count);
-  /// Turns `products` into the softmax weights again, and `dWeights` into the products' gradient.
-  void (*attentionGrad)(float* products, float* dWeights, float scale, const float* bias, SoftmaxStatistics statistics,
-                        float weightedSum, int64_t count);
+
+  VisibleKeys (*visibleKeys)(const float* bias, int64_t count);
+  /// Turns products into scores, and returns the largest.
+  float (*attentionScores)(float* x, float scale, ScoreMask mask, int64_t count);
+  /// x = e^(x - shift), times `kept` unless that is null. Returns the sum without `kept`.
+  float (*attentionWeights)(float* x, float shift, const float* kept, int64_t count);
+  /// Turns `products` into the weights again, and `dWeights` into the products' gradient.
+  void (*attentionGrad)(float* products, float* dWeights, const AttentionRow& row, int64_t count);
 
   float (*logSumExp)(const float* x, int64_t count);
   /// y = factor * e^(x - shift), where x - shift is at most 0.
@@ -36,6 +64,7 @@ struct RowRoutines {
                         NormStatistics statistics, int64_t count);
 
   float (*dot)(const float* a, const float* b, int64_t count);
+  void (*scaleBy)(float* x, float factor, int64_t count);
   void (*addTo)(float* sums, const float* x, int64_t count);
   void (*addScaledTo)(float* sums, const float* x, float factor, int64_t count);
   /// Where x beats `maxima`, or is the first NaN, takes it and records `position`.

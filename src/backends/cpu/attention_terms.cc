@@ -1,0 +1,119 @@
+#include "backends/cpu/attention_terms.h"
+
+#include "backends/cpu/threads.h"
+#include "ir/attention.h"
+#include "ir/builder.h"
+#include "ir/rewrite.h"
+
+namespace onnxfit::cpu {
+
+TileProgram TermProgram::translate(Value term, const KernelSpec& spec) {
+  const auto body = std::make_shared<Graph>();
+  GraphCopier copier(term.graph(), *body);
+  Graph outer;
+  Values operands;
+  const auto addSource = [&](const Node& node, Source source) {
+    const std::string name = std::to_string(sources_.size());
+    copier.bind(node.result(), input(*body, name, node.types[0]));
+    operands.push_back(input(outer, name, node.types[0]));
+    sources_.push_back(std::move(source));
+  };
+  const std::vector<bool> needed = findAncestors(term.graph(), {term});
+  for (const Node* node : term.graph().nodes()) {
+    if (!needed[node->id] || node->types[0].shape != term.shape()) continue;
+    if (node->op == Op::Input) {
+      addSource(*node, {static_cast<size_t>(node->id), spec.strides[node->id], std::nullopt, 0});
+    } else if (node->op == Op::Random) {
+      addSource(*node, {static_cast<size_t>(node->operands[0].node().id), rowMajorStrides(term.shape()),
+                        node->attributes.integer("stream"), node->attributes.integer("per_example")});
+    } else {
+      copier.copy(*node);
+    }
+  }
+  body->outputs.push_back({"0", cast(copier[term], DType::F32)});
+  const Node& fused = outer.add(Op::Fused, operands, {{"body", std::shared_ptr<const Graph>(body)}});
+  return TileProgram(KernelSpec{fused, {}, {std::vector<bool>(operands.size())}});
+}
+
+int64_t TermProgram::scratchBytes() const {
+  const auto draws = std::ranges::count_if(sources_, [](const Source& source) { return source.stream.has_value(); });
+  return program_.frameBytes() + draws * program_.tileSize() * int64_t{sizeof(float)};
+}
+
+bool TermProgram::variesAlong(size_t axis) const {
+  return std::ranges::any_of(sources_, [&](const Source& source) { return source.strides[axis] != 0; });
+}
+
+void TermProgram::evaluate(float* out, const KernelArguments& arguments, std::byte* scratch, RowIndex row,
+                           KeyRange keys) const {
+  TileProgram::Frame frame(program_, scratch);
+  for (int64_t first = keys.begin; first < keys.end; first += program_.tileSize()) {
+    const int64_t count = std::min(program_.tileSize(), keys.end - first);
+    auto* draws = reinterpret_cast<float*>(scratch + program_.frameBytes());
+    for (size_t i = 0; i < sources_.size(); ++i) {
+      const auto& [slot, strides, stream, perExample] = sources_[i];
+      const int64_t place = row[0] * strides[0] + row[1] * strides[1] + row[2] * strides[2] + first * strides[3];
+      if (!stream) {
+        frame.window(i) = {arguments.tensors[slot] + place * program_.elementBytes(i), 0, strides[3]};
+        continue;
+      }
+      const int64_t* key = arguments.get<int64_t>(slot);
+      rows_.fillUniform(draws, key[0], *stream, key[1] * perExample + place, count);
+      frame.window(i) = {reinterpret_cast<std::byte*>(draws), 0, 1};
+      draws += program_.tileSize();
+    }
+    frame.window(sources_.size()) = {reinterpret_cast<std::byte*>(out + first - keys.begin), 0, 1};
+    frame.run(1, count);
+  }
+}
+
+TermRows::TermRows(const KernelSpec& spec, int threads)
+    : threads_(threads),
+      keys_(spec.node.operands[1].dim(2)),
+      rowBytes_(roundUp(keys_ * int64_t{sizeof(float)}, kAlignment)) {
+  const Graph alone = isolate(spec.node);
+  const Node& node = alone.outputs[0].value.node();
+  const auto [bias, shown, kept] = AttentionTerms::of(node, node.operands);
+  const Values terms = {bias, shown, kept};
+  for (int64_t term = 0; term < kTerms; ++term) {
+    if (!terms[term]) continue;
+    threadBytes_ =
+        std::max(threadBytes_, kTerms * rowBytes_ + programs_[term].emplace(terms[term], spec).scratchBytes());
+  }
+  int64_t rows = 1;
+  for (const int axis : {2, 1, 0}) {
+    const bool varies = programs_[kBias]->variesAlong(axis) || (shown && programs_[kShown]->variesAlong(axis));
+    surveyShape_[axis] = varies ? bias.dim(axis) : 1;
+    surveyStrides_[axis] = varies ? rows : 0;
+    rows *= surveyShape_[axis];
+  }
+  surveyBytes_ = roundUp(rows * int64_t{sizeof(VisibleKeys)}, kAlignment);
+}
+
+void TermRows::survey(const KernelArguments& arguments) const {
+  const int64_t heads = surveyShape_[1];
+  const int64_t queries = surveyShape_[2];
+  const Partition partition(surveyShape_[0] * heads * queries, keys_, threads_);
+  parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
+    for (int64_t item = partition.begin(task); item < partition.end(task); ++item) {
+      const RowIndex row = {item / queries / heads, item / queries % heads, item % queries};
+      VisibleKeys& visible = surveyed(arguments, row);
+      visible = rows_.visibleKeys(evaluate(kBias, arguments, thread, row, {0, keys_}), keys_);
+      if (!visible.isPlain || !programs_[kShown]) continue;
+      const KeyRange keys = {visible.begin, visible.end};
+      const float* shown = evaluate(kShown, arguments, thread, row, keys);
+      visible.isPlain = rows_.dot(shown, shown, keys.size()) == static_cast<float>(keys.size());
+    }
+  });
+}
+
+const float* TermRows::evaluate(Term term, const KernelArguments& arguments, int thread, RowIndex row,
+                                KeyRange keys) const {
+  if (!programs_[term]) return nullptr;
+  std::byte* scratch = arguments.scratch + surveyBytes_ + thread * threadBytes_;
+  auto* out = reinterpret_cast<float*>(scratch + term * rowBytes_);
+  programs_[term]->evaluate(out, arguments, scratch + kTerms * rowBytes_, row, keys);
+  return out;
+}
+
+}  // namespace onnxfit::cpu

@@ -1,0 +1,97 @@
+// Attention's masks and dropout, computed for a piece of a row at a time.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "backends/cpu/simd/rows.h"
+#include "backends/cpu/tile_program.h"
+
+namespace onnxfit::cpu {
+
+/// The batch, head and query of a row of scores.
+using RowIndex = std::array<int64_t, 3>;
+
+struct KeyRange {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+  KeyRange within(KeyRange outer) const {
+    return {std::clamp(begin, outer.begin, outer.end), std::clamp(end, outer.begin, outer.end)};
+  }
+  KeyRange hull(KeyRange other) const { return {std::min(begin, other.begin), std::max(end, other.end)}; }
+};
+
+/// One term, as floats.
+class TermProgram {
+ public:
+  /// `term` is in a graph whose first nodes are Inputs for the operands of `spec`.
+  TermProgram(Value term, const KernelSpec& spec) : program_(translate(term, spec)) {}
+
+  int64_t scratchBytes() const;
+  bool variesAlong(size_t axis) const;
+  void evaluate(float* out, const KernelArguments& arguments, std::byte* scratch, RowIndex row, KeyRange keys) const;
+
+ private:
+  /// An operand, or the random numbers for which it is the key.
+  struct Source {
+    size_t slot;
+    Ints strides;
+    std::optional<int64_t> stream;
+    int64_t perExample;
+  };
+
+  TileProgram translate(Value term, const KernelSpec& spec);
+
+  const RowRoutines& rows_ = rowRoutines();
+  std::vector<Source> sources_;
+  TileProgram program_;
+};
+
+/// All the terms of a node. They work in the first `scratchBytes` of the kernel's scratch memory.
+class TermRows {
+ public:
+  TermRows(const KernelSpec& spec, int threads);
+
+  int64_t scratchBytes() const { return surveyBytes_ + threads_ * threadBytes_; }
+  bool drops() const { return programs_[kKept].has_value(); }
+
+  /// Finds which keys each query sees, once for all the heads and examples that share a mask. It goes by the values, so
+  /// causal masks, windows, padding and packed sequences are all skipped, however they were spelled.
+  void survey(const KernelArguments& arguments) const;
+  KeyRange visibleKeys(const KernelArguments& arguments, RowIndex row) const {
+    return {surveyed(arguments, row).begin, surveyed(arguments, row).end};
+  }
+
+  /// For some of a row's visible keys. Valid until the thread's next call.
+  ScoreMask mask(const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const {
+    if (surveyed(arguments, row).isPlain) return {};
+    return {evaluate(kBias, arguments, thread, row, keys), evaluate(kShown, arguments, thread, row, keys)};
+  }
+  const float* kept(const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const {
+    return drops() ? evaluate(kKept, arguments, thread, row, keys) : nullptr;
+  }
+
+ private:
+  enum Term : int64_t { kBias, kShown, kKept, kTerms };
+
+  VisibleKeys& surveyed(const KernelArguments& arguments, RowIndex row) const {
+    const int64_t place = row[0] * surveyStrides_[0] + row[1] * surveyStrides_[1] + row[2] * surveyStrides_[2];
+    return reinterpret_cast<VisibleKeys*>(arguments.scratch)[place];
+  }
+  /// Null if the node lacks the term.
+  const float* evaluate(Term term, const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const;
+
+  const RowRoutines& rows_ = rowRoutines();
+  std::array<std::optional<TermProgram>, kTerms> programs_;
+  int threads_;
+  int64_t keys_;
+  int64_t rowBytes_;
+  RowIndex surveyShape_{};
+  RowIndex surveyStrides_{};
+  int64_t surveyBytes_ = 0;
+  int64_t threadBytes_ = 0;
+};
+
+}  // namespace onnxfit::cpu

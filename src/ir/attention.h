@@ -1,0 +1,29 @@
+// What Attention and AttentionGrad mean.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace onnxfit {
+
+/// The place of the bias among the operands. From there on they are terms, or the Inputs of a {body} that gives those.
+constexpr size_t firstAttentionTerm(Op op) { return op == Op::Attention ? 3 : 7; }
+
+/// What acts on each score, all of shape [B, H, S, T].
+struct AttentionTerms {
+  Value bias;
+  Value shown;  ///< Optional. Where it is false, the score is the bias alone.
+  Value kept;   ///< With {boost}. Dropout keeps these weights, and multiplies them by that.
+
+  /// Adds the nodes of a {body} to the operands' graph.
+  static AttentionTerms of(const Node& attention, const Values& operands);
+};
+
+/// Repeats each head of [B, G, T, D] in place until there are `heads`.
+Value repeatHeads(Value x, int64_t heads);
+
+Values decomposeAttention(const Node& attention, const Values& operands);
+Values decomposeAttentionGrad(const Node& attentionGrad, const Values& operands);
+/// The gradient of the scores, which is also that of the bias.
+Value attentionScoreGradient(const Node& attentionGrad);
+
+}  // namespace onnxfit
