@@ -58,7 +58,8 @@ class AttentionKernel final : public Kernel {
         tiles_.packedSize(blockKeys_, keyDepth_),
         tiles_.packedSize(kBlockQueries, std::max(keyDepth_, valueDepth_)),
         kBlockQueries * scoreStride_,
-        kBlockQueries * scoreStride_};
+        kBlockQueries * scoreStride_,
+        queries_};
     for (size_t part = 0; part < kParts; ++part)
       offsets_[part + 1] = offsets_[part] + roundUp(sizes[part], kLineFloats);
   }
@@ -82,7 +83,7 @@ class AttentionKernel final : public Kernel {
 
  private:
   /// The parts of a thread's scratch memory.
-  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kQueries, kScores, kDScores, kParts };
+  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kQueries, kScores, kDScores, kWeightedSums, kParts };
 
   struct Strided {
     size_t slot;
@@ -99,6 +100,7 @@ class AttentionKernel final : public Kernel {
           example(item / kernel.heads_),
           head(item % kernel.heads_),
           keys(keys),
+          survey(kernel.terms_.visibleKeys(arguments, example, head)),
           scratch(reinterpret_cast<float*>(arguments.scratch + kernel.terms_.scratchBytes()) +
                   thread * kernel.offsets_.back()) {
       for (size_t role = 0; role < kernel.tensors_.size(); ++role) {
@@ -117,9 +119,11 @@ class AttentionKernel final : public Kernel {
       return part(tile) + row * kernel.scoreStride_ + (key - keys.begin);
     }
 
-    KeyRange visibleKeys(int64_t query) const { return kernel.terms_.visibleKeys(arguments, {example, head, query}); }
+    const VisibleKeys& surveyed(int64_t query) const { return survey[query * kernel.terms_.queryStride()]; }
+    KeyRange visibleKeys(int64_t query) const { return {surveyed(query).begin, surveyed(query).end}; }
     ScoreMask mask(int64_t query, KeyRange seen) const {
-      return kernel.terms_.mask(arguments, thread, {example, head, query}, seen);
+      return surveyed(query).isPlain ? ScoreMask{}
+                                     : kernel.terms_.mask(arguments, thread, {example, head, query}, seen);
     }
     const float* kept(int64_t query, KeyRange seen) const {
       return kernel.terms_.kept(arguments, thread, {example, head, query}, seen);
@@ -131,6 +135,7 @@ class AttentionKernel final : public Kernel {
     int64_t example;
     int64_t head;
     KeyRange keys;
+    const VisibleKeys* survey;
     float* scratch;
     std::array<float*, kRoles> starts{};
   };
@@ -157,12 +162,34 @@ class AttentionKernel final : public Kernel {
     return {first, count, keys, visible.begin >= block.keys.begin, visible.end <= block.keys.end};
   }
 
+  /// A head's rows are short and far apart, which the processor cannot foresee. So a strip's products fetch the rows of
+  /// a later strip, or if the head is soon done, the same rows of the next head.
+  struct Ahead {
+    Ahead(const Block& block, const Queries& strip, std::initializer_list<Role> roles) {
+      const AttentionKernel& kernel = block.kernel;
+      const bool isShort = kernel.keys_ <= kernel.blockKeys_;
+      for (const Role role : roles) {
+        if (!isShort && (role == kK || role == kV || role == kDk || role == kDv)) continue;
+        const auto& strides = kernel.tensors_[role].strides;
+        const float* row = block.row(role, strip.first) + (isShort ? strides[1] : 2 * strip.count * strides[2]);
+        for (int64_t i = 0; i < strip.count && count < rows.size(); ++i)
+          rows[count++] = {row + i * strides[2], kernel.keyDepth_};
+      }
+    }
+
+    std::span<const Upcoming> upcoming() const { return {rows.data(), count}; }
+
+    std::array<Upcoming, 24> rows;
+    size_t count = 0;
+  };
+
   /// Rows of `tile`, from `tileRow` on, = the strip's rows of `left` x a packed, transposed block.
   void multiplyAcross(const Block& block, const Queries& strip, Part tile, int64_t tileRow, Role left, Part right,
-                      int64_t depth) const {
+                      int64_t depth, std::initializer_list<Role> fetched) const {
     const float* packed = block.part(right) + (strip.keys.begin - block.keys.begin) * depth;
     tiles_.multiply({block.rowsFrom(left, strip.first), packed, strip.count, strip.keys.size(), depth,
-                     block.score(tile, tileRow, strip.keys.begin), scoreStride_});
+                     block.score(tile, tileRow, strip.keys.begin), scoreStride_, nullptr,
+                     Ahead(block, strip, fetched).upcoming()});
   }
 
   /// Multiplies by only some of the `packedRows` rows of a packed matrix, starting with `firstRow`.
@@ -172,6 +199,7 @@ class AttentionKernel final : public Kernel {
       strip.columns = std::min(left, tiles_.panelColumns);
       tiles_.multiply(strip);
       strip.packedB += packedRows * tiles_.panelColumns;
+      strip.upcoming = {};
       strip.c += strip.columns;
       if (strip.initial != nullptr) strip.initial += strip.columns;
     }
@@ -179,31 +207,17 @@ class AttentionKernel final : public Kernel {
 
   /// The strip's rows of `result` += rows of `tile`, from `tileRow` on, x a packed block.
   void multiplyDown(const Block& block, const Queries& strip, Role result, Part tile, int64_t tileRow, Part right,
-                    int64_t columns) const {
+                    int64_t columns, std::initializer_list<Role> fetched) const {
     const Matrix left = {block.score(tile, tileRow, strip.keys.begin), scoreStride_, 1};
     float* sums = block.row(result, strip.first);
     multiplyByRows({left, block.part(right), strip.count, columns, strip.keys.size(), sums, block.rowStride(result),
-                    strip.isFirstBlock ? nullptr : sums},
+                    strip.isFirstBlock ? nullptr : sums, Ahead(block, strip, fetched).upcoming()},
                    strip.keys.begin - block.keys.begin, block.keys.size());
   }
 
   static void clearOutside(const Block& block, Part tile, int64_t row, KeyRange seen, KeyRange all) {
     std::fill(block.score(tile, row, all.begin), block.score(tile, row, seen.begin), 0.0F);
     std::fill(block.score(tile, row, seen.end), block.score(tile, row, all.end), 0.0F);
-  }
-
-  /// A head's rows are short and far apart, which the processor cannot foresee. So while it works on one, we fetch a
-  /// later one, or if the head is soon done, the same row of the next head.
-  void prefetch(const Block& block, int64_t row, std::initializer_list<Role> ofQueries,
-                std::initializer_list<Role> ofKeys) const {
-    const bool isShort = keys_ <= blockKeys_;
-    const auto fetch = [&](Role role) {
-      const auto& strides = tensors_[role].strides;
-      const float* next = block.row(role, row) + (isShort ? strides[1] : 2 * tiles_.stripRows * strides[2]);
-      for (int64_t at = 0; at < keyDepth_; at += kLineFloats) __builtin_prefetch(next + at, 0, 2);
-    };
-    std::ranges::for_each(ofQueries, fetch);
-    if (isShort) std::ranges::for_each(ofKeys, fetch);
   }
 
   /// Raises a row's maximum, and shrinks what the earlier blocks have summed to match.
@@ -217,7 +231,7 @@ class AttentionKernel final : public Kernel {
   }
 
   void forwardStrip(const Block& block, const Queries& strip) const {
-    multiplyAcross(block, strip, kScores, 0, kQ, kKeysAcross, keyDepth_);
+    multiplyAcross(block, strip, kScores, 0, kQ, kKeysAcross, keyDepth_, {kQ, kK});
     // Two loops, so that one row's work fills the wait for another's maximum.
     for (int64_t i = 0, query = strip.first; i < strip.count; ++i, ++query) {
       const KeyRange seen = block.visibleKeys(query).within(strip.keys);
@@ -231,14 +245,13 @@ class AttentionKernel final : public Kernel {
       }
     }
     for (int64_t i = 0, query = strip.first; i < strip.count; ++i, ++query) {
-      prefetch(block, query, {kQ, kY}, {kK, kV});
       const KeyRange seen = block.visibleKeys(query).within(strip.keys);
       const float largest = *block.row(kRowMax, query);
       *block.row(kRowSum, query) += rows_.attentionWeights(
           block.score(kScores, i, seen.begin), largest == kMasked ? 0 : largest, block.kept(query, seen), seen.size());
       clearOutside(block, kScores, i, seen, strip.keys);
     }
-    multiplyDown(block, strip, kY, kScores, 0, kValues, valueDepth_);
+    multiplyDown(block, strip, kY, kScores, 0, kValues, valueDepth_, {kY, kV});
     if (!strip.isLastBlock) return;
     for (int64_t query = strip.first; query < strip.first + strip.count; ++query) {
       rows_.scaleBy(block.row(kY, query), boost_ / statisticsOf(block, query).total, valueDepth_);
@@ -266,31 +279,33 @@ class AttentionKernel final : public Kernel {
   void backwardStrip(const Block& block, const Queries& tile, const Queries& strip) const {
     const int64_t top = strip.first - tile.first;
     if (strip.keys.size() > 0) {
-      multiplyAcross(block, strip, kScores, top, kQ, kKeysAcross, keyDepth_);
-      multiplyAcross(block, strip, kDScores, top, kDy, kValues, valueDepth_);
+      multiplyAcross(block, strip, kScores, top, kQ, kKeysAcross, keyDepth_, {kQ, kK, kV});
+      multiplyAcross(block, strip, kDScores, top, kDy, kValues, valueDepth_, {kDy, kY});
     }
+    float* weightedSums = block.part(kWeightedSums);
+    for (int64_t query = strip.first; strip.isFirstBlock && query < strip.first + strip.count; ++query) {
+      weightedSums[query] = rows_.dot(block.row(kY, query), block.row(kDy, query), valueDepth_);
+    }
+    // A strip's range is rounded, and may reach beyond the tile's.
+    const KeyRange read = strip.keys.size() > 0 ? tile.keys.hull(strip.keys) : tile.keys;
     for (int64_t i = top, query = strip.first; i < top + strip.count; ++i, ++query) {
-      prefetch(block, query, {kQ, kY, kDy, kDq}, {kK, kV, kDk, kDv});
       const KeyRange seen = block.visibleKeys(query).within(tile.keys);
-      const float weightedSum = rows_.dot(block.row(kY, query), block.row(kDy, query), valueDepth_);
-      rows_.attentionGrad(
-          block.score(kScores, i, seen.begin), block.score(kDScores, i, seen.begin),
-          {scale_, block.mask(query, seen), block.kept(query, seen), boost_, statisticsOf(block, query), weightedSum},
-          seen.size());
-      // A strip's range is rounded, and may reach beyond the tile's.
-      const KeyRange read = strip.keys.size() > 0 ? tile.keys.hull(strip.keys) : tile.keys;
+      rows_.attentionGrad(block.score(kScores, i, seen.begin), block.score(kDScores, i, seen.begin),
+                          {scale_, block.mask(query, seen), block.kept(query, seen), boost_, statisticsOf(block, query),
+                           weightedSums[query]},
+                          seen.size());
       for (const Part part : {kScores, kDScores}) clearOutside(block, part, i, seen, read);
     }
-    if (strip.keys.size() > 0) multiplyDown(block, strip, kDq, kDScores, top, kKeysDown, keyDepth_);
+    if (strip.keys.size() > 0) multiplyDown(block, strip, kDq, kDScores, top, kKeysDown, keyDepth_, {kDq, kDk, kDv});
   }
 
-  /// The rows of `result` += the transposed tile x its queries' rows of `right`.
-  void addToKeys(const Block& block, const Queries& tile, Role result, Part left, Role right, int64_t columns) const {
+  /// The rows of `result` = the transposed tile x its queries' rows of `right`, plus what they hold unless `isFirst`.
+  void sumOverQueries(const Block& block, const Queries& tile, Role result, Part left, Role right, int64_t columns,
+                      bool isFirst) const {
     tiles_.packPanels(block.part(kQueries), block.rowsFrom(right, tile.first), tile.count, columns);
     int64_t top = 0;
     for (int64_t key = tile.keys.begin; key < tile.keys.end; key += tiles_.stripRows) {
-      while (top < tile.count && block.visibleKeys(tile.first + top).end <= key) ++top;
-      if (top == tile.count) return;
+      while (top + 1 < tile.count && block.visibleKeys(tile.first + top).end <= key) ++top;
       float* sums = block.row(result, key);
       multiplyByRows({{block.score(left, top, key), 1, scoreStride_},
                       block.part(kQueries),
@@ -299,8 +314,15 @@ class AttentionKernel final : public Kernel {
                       tile.count - top,
                       sums,
                       block.rowStride(result),
-                      sums},
+                      isFirst ? nullptr : sums},
                      top, tile.count);
+    }
+  }
+
+  void clearGradients(const Block& block, KeyRange keys) const {
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      std::fill_n(block.row(kDk, key), keyDepth_, 0.0F);
+      std::fill_n(block.row(kDv, key), valueDepth_, 0.0F);
     }
   }
 
@@ -309,19 +331,22 @@ class AttentionKernel final : public Kernel {
     tiles_.packPanels(block.part(kKeysAcross), block.rowsFrom(kK, keys.begin).transposed(), keyDepth_, keys.size());
     tiles_.packPanels(block.part(kValues), block.rowsFrom(kV, keys.begin).transposed(), valueDepth_, keys.size());
     tiles_.packPanels(block.part(kKeysDown), block.rowsFrom(kK, keys.begin), keys.size(), keyDepth_);
-    for (int64_t key = keys.begin; key < keys.end; ++key) {
-      std::fill_n(block.row(kDk, key), keyDepth_, 0.0F);
-      std::fill_n(block.row(kDv, key), valueDepth_, 0.0F);
-    }
+    bool isFirst = true;
     for (int64_t first = 0; first < queries_; first += kBlockQueries) {
       const Queries tile = queriesFrom(block, first, kBlockQueries);
       if (tile.keys.size() == 0) continue;
       for (int64_t query = first; query < first + tile.count; query += tiles_.stripRows) {
         backwardStrip(block, tile, queriesFrom(block, query, tiles_.stripRows));
       }
-      addToKeys(block, tile, kDv, kScores, kDy, valueDepth_);
-      addToKeys(block, tile, kDk, kDScores, kQ, keyDepth_);
+      if (isFirst) {
+        clearGradients(block, {keys.begin, tile.keys.begin});
+        clearGradients(block, {tile.keys.end, keys.end});
+      }
+      sumOverQueries(block, tile, kDv, kScores, kDy, valueDepth_, isFirst);
+      sumOverQueries(block, tile, kDk, kDScores, kQ, keyDepth_, isFirst);
+      isFirst = false;
     }
+    if (isFirst) clearGradients(block, keys);
   }
 
   const TileRoutines& tiles_ = tileRoutines();

@@ -60,13 +60,14 @@ class TermRows {
   /// Finds which keys each query sees, once for all the heads and examples that share a mask. It goes by the values, so
   /// causal masks, windows, padding and packed sequences are all skipped, however they were spelled.
   void survey(const KernelArguments& arguments) const;
-  KeyRange visibleKeys(const KernelArguments& arguments, RowIndex row) const {
-    return {surveyed(arguments, row).begin, surveyed(arguments, row).end};
+  /// What the survey found for a head's first query. That for each next one is `queryStride` further on.
+  const VisibleKeys* visibleKeys(const KernelArguments& arguments, int64_t example, int64_t head) const {
+    return &surveyed(arguments, {example, head, 0});
   }
+  int64_t queryStride() const { return surveyStrides_[2]; }
 
-  /// For some of a row's visible keys. Valid until the thread's next call.
+  /// These are valid until the thread's next call.
   ScoreMask mask(const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const {
-    if (surveyed(arguments, row).isPlain) return {};
     return {evaluate(kBias, arguments, thread, row, keys), evaluate(kShown, arguments, thread, row, keys)};
   }
   const float* kept(const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const {

@@ -104,22 +104,27 @@ float attentionWeights(float* x, float shift, const float* kept, int64_t count) 
   return sumOf(totals);
 }
 
-void attentionGrad(float* products, float* dWeights, const AttentionRow& row, int64_t count) {
+template <bool kIsPlain>
+void attentionGradOf(float* products, float* dWeights, const AttentionRow& row, int64_t count) {
+  const ScoreMask mask = kIsPlain ? ScoreMask{} : row.mask;
+  const float* const kept = kIsPlain ? nullptr : row.kept;
   const Vector scale = splat(row.scale);
   const Vector largest = splat(row.statistics.largest);
   const Vector factor = splat(row.boost / row.statistics.total);
-  const Vector weightedSum = splat(row.weightedSum / row.boost);
-  const auto run = [&](ScoreMask mask, const float* kept) HWY_ATTR __attribute__((always_inline)) {
-    forEachVector(count, [&](auto part) HWY_ATTR {
-      const Vector weight =
-          hn::Mul(expBounded(hn::Sub(scoreOf(part.load(products), scale, mask, part), largest)), factor);
-      const Vector slope = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
-      part.store(onlyWhere(kept, part, weight), products);
-      part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), slope)), dWeights);
-    });
-  };
-  // The usual row gets a loop without tests.
-  row.mask.bias == nullptr&& row.kept == nullptr ? run({}, nullptr) : run(row.mask, row.kept);
+  const Vector weightedSum = splat(kIsPlain ? row.weightedSum : row.weightedSum / row.boost);
+  forEachVector(
+      count, [&](auto part) HWY_ATTR __attribute__((always_inline)) {
+        const Vector score = scoreOf(part.load(products), scale, mask, part);
+        const Vector weight = hn::Mul(expBounded(hn::Sub(score, largest)), factor);
+        const Vector slope = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
+        part.store(onlyWhere(kept, part, weight), products);
+        part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), slope)), dWeights);
+      });
+}
+
+void attentionGrad(float* products, float* dWeights, const AttentionRow& row, int64_t count) {
+  const bool isPlain = row.mask.bias == nullptr && row.kept == nullptr;
+  (isPlain ? attentionGradOf<true> : attentionGradOf<false>)(products, dWeights, row, count);
 }
 
 float logSumExp(const float* x, int64_t count) {
