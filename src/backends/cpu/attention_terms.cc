@@ -12,10 +12,12 @@ TileProgram TermProgram::translate(Value term, const KernelSpec& spec) {
   GraphCopier copier(term.graph(), *body);
   Graph outer;
   Values operands;
+  std::vector<Ints> stridesInRow;
   const auto addSource = [&](const Node& node, Source source) {
     const std::string name = std::to_string(sources_.size());
     copier.bind(node.result(), input(*body, name, node.types[0]));
     operands.push_back(input(outer, name, node.types[0]));
+    stridesInRow.push_back({source.strides[3]});
     sources_.push_back(std::move(source));
   };
   const std::vector<bool> needed = findAncestors(term.graph(), {term});
@@ -32,7 +34,7 @@ TileProgram TermProgram::translate(Value term, const KernelSpec& spec) {
   }
   body->outputs.push_back({"0", cast(copier[term], DType::F32)});
   const Node& fused = outer.add(Op::Fused, operands, {{"body", std::shared_ptr<const Graph>(body)}});
-  return TileProgram(KernelSpec{fused, {}, {std::vector<bool>(operands.size())}});
+  return TileProgram(KernelSpec{fused, stridesInRow, {std::vector<bool>(operands.size())}});
 }
 
 int64_t TermProgram::scratchBytes() const {
