@@ -41,7 +41,7 @@ Value viewedLike(Value x, Value other) {
   return apply(x.op(), {viewedLike(x.operand(0), other)}, x.node().attributes, {{other.dtype(), x.shape()}});
 }
 
-bool keepsOrder(Value x) { return !isView(x.op()) || (x.op() == Op::Reshape && keepsOrder(x.operand(0))); }
+Value beneathReshapes(Value x) { return x.op() == Op::Reshape ? beneathReshapes(x.operand(0)) : x; }
 
 /// A graph that computes terms from views of smaller tensors. All its values have the scores' shape.
 class Body {
@@ -56,10 +56,10 @@ class Body {
   Value absorb(Value x) {
     Value& inner = inner_[x.id()];
     if (inner) return inner;
-    const Node& source = beneathViews(x).node();
-    if (source.op == Op::Random && keepsOrder(x)) {
-      return inner = apply(Op::Random, {newInput(source.operands[0])}, source.attributes, {x.type()});
+    if (const Node& draws = beneathReshapes(x).node(); draws.op == Op::Random) {
+      return inner = apply(Op::Random, {newInput(draws.operands[0])}, draws.attributes, {x.type()});
     }
+    const Node& source = beneathViews(x).node();
     const bool isLarge = source.types[0].size() >= x.dim(2) * x.dim(3);
     if (!isElementwise(source.op) || !isLarge || !canFuse_(source) || ++absorbed_ > kLargestBody) {
       return inner = newInput(x);

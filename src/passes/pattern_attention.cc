@@ -31,11 +31,23 @@ struct Scores {
   Value shown;
 };
 
+/// Whether `x` only merges or splits the axes before its matrices, as exporters do around a product of rank 3.
+bool regroupsMatrices(Value x) {
+  return x.op() == Op::Reshape && x.rank() > 2 && x.operand(0).rank() > 2 && x.operand(0).dim(-1) == x.dim(-1) &&
+         x.operand(0).dim(-2) == x.dim(-2);
+}
+
 Scores parseScores(Value y, int depth) {
   constexpr double kMasked = -std::numeric_limits<double>::infinity();
   Scores scores;
   if (const Value bare = withoutScale(y, scores.scale); bare.op() == Op::MatMul) {
     return {bare, scores.scale, fullLike(y, 0), {}};
+  }
+  if (regroupsMatrices(y)) {
+    scores = parseScores(y.operand(0), depth);
+    if (scores.product) scores.bias = reshape(scores.bias, y.shape());
+    if (scores.shown) scores.shown = reshape(scores.shown, y.shape());
+    return scores;
   }
   if (depth == 0 || (y.op() != Op::Add && y.op() != Op::Select)) return {};
   const size_t first = y.op() == Op::Select ? 1 : 0;
@@ -65,13 +77,9 @@ Value beneathGuard(Value y) {
   return negation.operand(0).op() == Op::Equal && negation.operand(0).node().operands == Values{p, p} ? p : Value();
 }
 
-/// Undoes the keys' transposition, also where an exporter has merged the leading axes around it.
 Value untransposed(Value x) {
-  const Value inner = x.op() == Op::Reshape ? x.operand(0) : Value();
-  if (!inner || inner.op() != Op::Transpose || inner.dim(-1) != x.dim(-1) || inner.dim(-2) != x.dim(-2)) {
-    return transposeMatrix(x);
-  }
-  return reshape(transposeMatrix(inner), joined(sublist(x.shape(), 0, x.rank() - 2), {x.dim(-1), x.dim(-2)}));
+  if (!regroupsMatrices(x)) return transposeMatrix(x);
+  return reshape(transposeMatrix(x.operand(0)), joined(sublist(x.shape(), 0, x.rank() - 2), {x.dim(-1), x.dim(-2)}));
 }
 
 }  // namespace
@@ -90,15 +98,21 @@ Value matchAttention(Value y) {
   if (!scores.product) return {};
   const Value q = withoutScale(scores.product.operand(0), scores.scale);
   const Value k = untransposed(withoutScale(scores.product.operand(1), scores.scale));
-  const auto asHeads = [](Value x) {
-    return reshape(x, {elementCount(x.shape(), 0, x.rank() - 3), x.dim(-3), x.dim(-2), x.dim(-1)});
+  // The mask tells examples from heads, and broadcasts without a copy only in its own shape.
+  const Value mask = regroupsMatrices(scores.bias) ? scores.bias.operand(0) : scores.bias;
+  const auto asHeads = [&](Value x) {
+    return reshape(x, {elementCount(mask.shape(), 0, mask.rank() - 3), mask.dim(-3), x.dim(-2), x.dim(-1)});
   };
-  Values operands;
-  for (Value operand : {q, k, y.operand(1), scores.bias, scores.shown, drops ? left.operand(0) : Value()}) {
-    if (operand) operands.push_back(asHeads(operand));
-  }
+  Values operands = {asHeads(q), asHeads(k), asHeads(y.operand(1)), asHeads(scores.bias)};
+  if (scores.shown) operands.push_back(asHeads(scores.shown));
   Attributes attributes = {{"scale", scores.scale}, {"guarded", int64_t{guarded ? 1 : 0}}};
-  if (drops) attributes.set("boost", boost);
+  if (drops) {
+    // A Reshape after the comparison would keep the random numbers from being drawn in the kernel.
+    const Value kept = left.operand(0);
+    operands.push_back(kept.op() == Op::LessEqual ? lessEqual(asHeads(kept.operand(0)), asHeads(kept.operand(1)))
+                                                  : asHeads(kept));
+    attributes.set("boost", boost);
+  }
   return reshape(apply(Op::Attention, operands, attributes), y.shape());
 }
 

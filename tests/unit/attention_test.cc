@@ -109,6 +109,26 @@ TEST_P(AttentionSpelling, MatchesTheUnfusedGraph) {
 INSTANTIATE_TEST_SUITE_P(All, AttentionSpelling, testing::ValuesIn(spellings()),
                          [](const auto& info) { return info.param.name; });
 
+TEST(FuseIntoAttention, StoresNoScoresWhereHeadsAreMergedWithExamples) {
+  const auto forward = [] {
+    TestGraph t;
+    const Scene s{t, reshape(matmul(t.in({6, 270, 2}), transposeMatrix(t.in({6, 270, 2}))), {2, 3, 270, 270})};
+    const Value masked = s.scores + s.penalty(s.causal() & s.unpadded(), -FLT_MAX);
+    t.out(matmul(s.dropout(softmax(reshape(masked, {6, 270, 270}), 2)), t.in({6, 270, 2})));
+    return std::move(t.graph);
+  };
+  const std::unique_ptr<Backend> backend = makeCpuBackend(1);
+  const Graph fused = withGradients(optimiseForward(forward(), *backend));
+  const NamedTensors leaves = randomLeaves(fused);
+  expectClose(runOnCpu(fused, leaves), reference::run(withGradients(forward()), leaves), 2e-5);
+  const Graph step = optimiseStep(withoutDeadNodes(fused), *backend);
+  for (const Node* node : step.nodes()) {
+    if (!isView(node->op)) {
+      EXPECT_LT(node->types[0].size(), 270 * 270) << nameOf(node->op);
+    }
+  }
+}
+
 TEST(FuseIntoAttention, TakesInTheMaskAndDropsTheRepetition) {
   expectRewrite([](const Graph& graph) { return fuseIntoAttention(graph, [](const Node&) { return true; }); }, R"(
     %q = input {name="q"} : f32[1,4,3,2]
