@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ir/attention.h"
+#include "ir/barrier.h"
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 
@@ -41,7 +42,8 @@ Value viewedLike(Value x, Value other) {
   return apply(x.op(), {viewedLike(x.operand(0), other)}, x.node().attributes, {{other.dtype(), x.shape()}});
 }
 
-Value beneathReshapes(Value x) { return x.op() == Op::Reshape ? beneathReshapes(x.operand(0)) : x; }
+/// Barriers keep the order of the elements too.
+Value beneathReshapes(Value x) { return x.op() == Op::Reshape || isBarrier(x) ? beneathReshapes(x.operand(0)) : x; }
 
 /// A graph that computes terms from views of smaller tensors. All its values have the scores' shape.
 class Body {

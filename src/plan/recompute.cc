@@ -37,7 +37,8 @@ struct Passes {
       for (Value operand : node->operands) {
         const Value storage = storageOf(operand);
         if (!isForward[storage.node().id] || isLeaf(storage.op())) continue;
-        if (!isSaved[storage.id()]) sizes.push_back(storage.type().bytes());
+        // Attention's masks would dwarf the rest, but are not stored in the end.
+        if (!isSaved[storage.id()] && node->op != Op::AttentionGrad) sizes.push_back(storage.type().bytes());
         isSaved[storage.id()] = true;
       }
     }

@@ -113,7 +113,7 @@ def test_outputs_equal_onnx_runtimes_also_in_rows_that_see_nothing(onnxfit, rng,
     np.testing.assert_allclose(onnxfit.run(model, data)["logits"], run_onnxruntime(model, data)["logits"], atol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"replicas": 2}, {"accumulate": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"replicas": 2}, {"accumulate": 2}, {"recompute": "all"}], ids=str)
 @pytest.mark.parametrize("mask", ["lowest", "filled"])
 def test_dropout_draws_what_the_unfused_graph_draws(onnxfit, rng, mask, options):
     model, data = decoder(rng, MASKS[mask]), texts(rng, 21, padding=(0, 3, 9))
@@ -123,7 +123,9 @@ def test_dropout_draws_what_the_unfused_graph_draws(onnxfit, rng, mask, options)
         np.testing.assert_allclose(gradients[name], expected[name], atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"dropout": 0.1, "replicas": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"dropout": 0.1, "replicas": 2}, {"dropout": 0.1, "recompute": "all"}], ids=str
+)
 @pytest.mark.parametrize("mask", MASKS)
 def test_memory_grows_linearly_with_the_length(onnxfit, rng, mask, options):
     model = decoder(rng, MASKS[mask])
