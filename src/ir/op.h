@@ -107,10 +107,10 @@ enum class Op : uint8_t {
   LayerNorm,         ///< x [R, C], scale [1, C], bias [1, C] {epsilon} -> y, mean, inverseDeviation
   LayerNormGrad,     ///< x, scale, mean, inverseDeviation, dy -> dx, dScale, dBias
   BatchNorm,         ///< x, scale [1, C, 1...], bias {epsilon} -> y, mean, variance of the batch
-  /// q [B, H, S, D], k [B, H, T, D], v [B, H, T, E], bias [B, H, S, T] {scale, guarded} -> y, rowMax, rowSum.
-  /// When guarded, a row whose scores are all -inf gives zeros instead of NaN.
+  /// q [B, H, S, D], k [B, G, T, D], v [B, G, T, E], terms... {scale, guarded, optional boost and body} -> y, rowMax,
+  /// rowSum. G divides H, and attention.h has the terms. When guarded, a row of -inf scores gives zeros instead of NaN.
   Attention,
-  AttentionGrad,  ///< q, k, v, bias, y, rowMax, rowSum, dy {scale, guarded} -> dq, dk, dv
+  AttentionGrad,  ///< q, k, v, y, rowMax, rowSum, dy, terms... {the same} -> dq, dk, dv, each with H heads
   /// base [M, C], targets [N], table [R, C], sources [N], optional weights [N]: base, with each weighted source row of
   /// the table added to its target row. That is an embedding bag, and with the indices swapped its gradient.
   BagSum,
