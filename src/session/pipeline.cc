@@ -12,6 +12,7 @@
 #include "parallel/merge.h"
 #include "passes/decompose.h"
 #include "passes/fuse.h"
+#include "passes/fuse_attention.h"
 #include "passes/fuse_lookups.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
@@ -83,6 +84,7 @@ Graph optimiseStep(Graph graph, const Backend& backend) {
                    {
                        {"decompose", [&](const Graph& step) { return decomposeUnless(step, hasKernel); }, kRequired},
                        {"simplify", simplify},
+                       {"fuse-attention", [&](const Graph& step) { return fuseIntoAttention(step, canFuse); }},
                        {"fuse-lookups", [&](const Graph& step) { return fuseLookups(step, hasKernel); }},
                        {"sink-reshapes", sinkReshapes},
                        {"chunk-logits", [](const Graph& step) { return chunkLogits(step); }},
