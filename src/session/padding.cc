@@ -90,12 +90,4 @@ Batch Padding::cut(Batch batch, int64_t length) const {
   return batch;
 }
 
-Tensor withoutPaddedLabels(const Tensor& tokens, const Tensor& mask) {
-  Tensor labels(tokens.type());
-  for (int64_t i = 0; i < labels.size(); ++i) {
-    labels.setInteger(i, mask.real(i) == 0 ? kIgnoredLabel : tokens.integer(i));
-  }
-  return labels;
-}
-
 }  // namespace onnxfit

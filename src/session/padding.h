@@ -25,7 +25,4 @@ struct Padding {
   Batch cut(Batch batch, int64_t length) const;
 };
 
-/// A copy of `tokens` with the ignored label wherever `mask` is 0.
-Tensor withoutPaddedLabels(const Tensor& tokens, const Tensor& mask);
-
 }  // namespace onnxfit

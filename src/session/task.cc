@@ -140,8 +140,11 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
       checkTargets(loss_, arrays[kLabelsInput]);
     });
     const bool areTokens = labels_.empty() && labelsName == "input_ids";
-    if (areTokens && file.arrays.contains(kMaskInput) && file.arrays.at(kMaskInput).shape() == labels.shape()) {
-      arrays[kLabelsInput] = withoutPaddedLabels(arrays[kLabelsInput], file.arrays.at(kMaskInput));
+    if (areTokens && file.arrays.contains(kMaskInput) && contains(file.arrays.at(kMaskInput).integers(), 0)) {
+      notify(observer_,
+             fmt::format("{}: the labels are \"input_ids\", padding included. To leave that out, add an array "
+                         "\"labels\" that has {} in its place.",
+                         file.path, kIgnoredLabel));
     }
   }
   Dataset data(file.path, std::move(arrays), ragged_);
@@ -199,12 +202,12 @@ Padding Task::confirmPadding(Session& session, Padding padding, const Dataset& d
   return {};
 }
 
-Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples,
-                          const Padding& padding) const {
+Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
+                          int64_t parts) const {
   Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
   if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
   Dataset data = examples.share();
-  const int64_t size = batcher.capacity().value_or(std::min(batchSize_, data.size()));
+  const int64_t size = batcher.capacity().value_or(std::min(ceilDiv(batchSize_, parts), data.size()));
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
     const int64_t end = std::min(first + size, data.size());

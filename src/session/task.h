@@ -48,7 +48,9 @@ class Task {
   /// That padding if the session's model proves to ignore it, and otherwise none.
   Padding confirmPadding(Session& session, Padding padding, const Dataset& data, onnx::ImportSettings settings) const;
 
-  Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding) const;
+  /// Each batch is taken in `parts`, as in training, so as to need no more memory.
+  Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
+                      int64_t parts = 1) const;
 
  private:
   /// Makes the loss read what goes into a final Softmax or Sigmoid.

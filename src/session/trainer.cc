@@ -110,7 +110,8 @@ StepReport Trainer::step() {
   report.gradient_norm = totals.gradientNorm;
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (setup_.heldOut() && (state_.position.example == 0 || isDone())) {
-    report.evaluation = setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut);
+    report.evaluation =
+        setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut, setup_.options().accumulate);
   }
   return report;
 }

@@ -51,7 +51,8 @@ Objective crossEntropyLoss(const LossSpec& spec, Value output, Value labels, Val
   const int64_t axis = findClassAxis(spec, output, labels);
   const int64_t last = output.rank() - 1;
   const Value logits = moveAxis(output, axis, last);
-  const Value predicted = squeeze(argMax(logits, last), last);
+  // On the same matrix as the cross-entropy, so that both can take it in chunks.
+  const Value predicted = reshape(argMax(flatten(logits, last), 1), sublist(logits.shape(), 0, last));
   if (isFloat(labels.dtype())) {
     const Value wanted = moveAxis(labels, axis, last);
     const Value losses = -squeeze(sum(wanted * logSoftmax(logits, last), {last}), last);

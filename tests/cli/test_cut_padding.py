@@ -81,7 +81,8 @@ def tagger(rng, mixing=ATTENTION, tokens="tokens", rows=WORDS):
 def padded(rng):
     """Batches of four are 8, 24 and 16 tokens long."""
     mask = np.arange(TOKENS) < np.array([3, 8, 2, 5, 4, 20, 9, 1, 16, 7, 2])[:, None]
-    return {"input_ids": rng.integers(1, WORDS, size=mask.shape) * mask, "attention_mask": mask.astype(np.int64)}
+    ids = rng.integers(1, WORDS, size=mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "labels": np.where(mask, ids, -100)}
 
 
 def lengths_run(onnxfit, model, data, **options):
@@ -137,7 +138,6 @@ def test_a_fixed_axis_is_not_cut(onnxfit, rng):
 
 def test_an_odd_example_keeps_its_batch_whole(onnxfit, rng):
     data = padded(rng)
-    data["labels"] = np.where(data["attention_mask"], data["input_ids"], -100)
     data["labels"][0, 30] = 1
     data["attention_mask"][4] = 0
     data["labels"][4] = -100
@@ -162,10 +162,19 @@ def test_plan_shows_the_padded_length(onnxfit, rng):
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_padding": True}, {"replicas": 2}])
-def test_next_token_ignores_masked_positions(onnxfit, rng, options):
+def test_a_cut_evaluation_is_the_mean_over_the_labels_that_count(onnxfit, rng, options):
     model, data = tagger(rng), padded(rng)
     logs = log_softmax(onnxfit.run(model, data)["y"][:, :-1])
     losses = -np.take_along_axis(logs, data["input_ids"][:, 1:, None], 2)
     expected = losses[data["attention_mask"][:, 1:] == 1].mean()
     actual = onnxfit.eval(model, data, loss="next-token", batch_size=4, **options)["loss"]
     assert actual == pytest.approx(expected, rel=1e-5)
+
+
+def test_next_tokens_default_labels_include_the_padding_and_say_so(onnxfit, rng):
+    model, data = tagger(rng), padded(rng)
+    del data["labels"]
+    logs = log_softmax(onnxfit.run(model, data)["y"][:, :-1])
+    expected = -np.take_along_axis(logs, data["input_ids"][:, 1:, None], 2).mean()
+    assert onnxfit.eval(model, data, loss="next-token")["loss"] == pytest.approx(expected, rel=1e-5)
+    assert "padding included" in onnxfit.stderr
