@@ -1,4 +1,4 @@
-"""PyTorch's side of replicas.py: two one-thread ranks over Gloo on loopback, which take a step for each line of input."""
+"""PyTorch's side of replicas.py: two one-thread ranks over Gloo on loopback. Each line of input is a step."""
 
 from __future__ import annotations
 

@@ -142,8 +142,9 @@ def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
             ours.gigaflops_per_step() / seconds / peak for seconds, peak in zip(side.seconds, peaks, strict=True)
         )
         print(
-            f"| {workload} | {name} | {median(side.seconds):.3f} s | {ratio_to(side, ours.measured)} | {side.peak_bytes / 1e9:.2f} GB"
-            f" | {side.first_step:.1f} s | {share:.0%} of {median(peaks):.0f} GFLOP/s |",
+            f"| {workload} | {name} | {median(side.seconds):.3f} s | {ratio_to(side, ours.measured)}"
+            f" | {side.peak_bytes / 1e9:.2f} GB | {side.first_step:.1f} s"
+            f" | {share:.0%} of {median(peaks):.0f} GFLOP/s |",
             flush=True,
         )
     if options.profile:

@@ -93,7 +93,7 @@ def main() -> int:
     common = "train model.onnx --data train.npz --eval-data test.npz --loss cross-entropy --schedule cosine"
     runs = {
         "tuned.onnx": "--epochs 3 --batch-size 64 --lr 0.003",
-        "lamb.onnx": "--epochs 1 --batch-size 256 --lr 0.02 --warmup 20 --optimizer lamb --replicas 2 --shard gradients",
+        "lamb.onnx": "--epochs 1 --batch-size 256 --lr 0.02 --optimizer lamb --replicas 2 --shard gradients",
     }
     print(f"$ cd {folder}")
     for tuned, options in runs.items():

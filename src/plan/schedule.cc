@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "ir/collective.h"
+
 namespace onnxfit {
 namespace {
 
@@ -143,8 +145,8 @@ class Scheduler {
     const std::optional<int> next = chooseSafely();
     if (next && memoryGrowth(*graph_.nodes()[*next]) <= kNegligibleBytes) return nullptr;
     // A full bucket whose turn has not come is waiting for an update, and that for an earlier bucket.
-    const auto isBucket = [&](const Node* collective) { return !isPrefetch(*collective); };
-    const auto oldest = std::ranges::find_if(inFlight_, isBucket);
+    const auto isBucket = [&](const Node* each) { return !isPrefetch(*each) && wholeBytes(*each) > kNegligibleBytes; };
+    const auto oldest = std::ranges::find_if(inFlight_, [&](const Node* each) { return !isPrefetch(*each); });
     if (oldest != inFlight_.end() && nextCollective() == nullptr &&
         std::ranges::any_of(startable_, [&](const auto& entry) { return isBucket(entry.second); })) {
       return *oldest;

@@ -52,7 +52,7 @@ def test_a_limit_is_kept_and_changes_nothing(onnxfit, deep):
 
 
 def test_a_limit_that_is_too_low_names_one_that_works(onnxfit, deep):
-    with pytest.raises(Refused, match="least that would do is .* with --accumulate 4 --recompute all") as refusal:
+    with pytest.raises(Refused, match=r"least that would do is .* with --accumulate 4 --recompute all") as refusal:
         onnxfit.train(*deep, loss="mse", memory_limit="20MiB")
     least = re.search(r"is (\d+)MB", str(refusal.value))[1]
     assert resident_bytes(onnxfit, *deep, loss="mse", memory_limit=f"{least}MB") < int(least) * 1e6

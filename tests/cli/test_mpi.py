@@ -22,7 +22,7 @@ CASES = list(itertools.product(OPTIMIZERS, [[], 0.05], [1, 3]))
 
 @pytest.mark.parametrize(("optimizer", "clip_norm", "accumulate"), CASES, ids=str)
 def test_ten_steps_match_one_replica(onnxfit, optimizer, clip_norm, accumulate):
-    # Starting a job is slow, so the cases take turns with the numbers of ranks. Each optimizer meets each at each level.
+    # Starting a job is slow, so the cases share out the numbers of ranks. Each optimizer meets each at each level.
     counts = np.roll([2, 3, 4, 8], CASES.index((optimizer, clip_norm, accumulate)))
     each = [spreads([n], [level], accumulate=accumulate)[0] for n, level in zip(counts, LEVELS, strict=True)]
     common = TEN_STEPS | EXACT | OPTIMIZERS[optimizer] | {"clip_norm": clip_norm}

@@ -1,4 +1,4 @@
-"""Real exports on sharded replicas and in other layouts, against one replica, which the other tests compare to PyTorch."""
+"""Real exports on sharded replicas and in other layouts, against one replica, which other tests hold to PyTorch."""
 
 import numpy as np
 import pytest
