@@ -18,23 +18,24 @@ const KernelFamily* familyOf(const Node& node) {
   if (node.op != Op::Concat && std::ranges::any_of(node.operands, isEmpty)) return nullptr;
   for (const KernelFamily* family :
        {&kRepackKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels, &kGatherKernels, &kAxisKernels,
-        &kRowKernels, &kAttentionKernels, &kConvolutionKernels, &kPoolKernels, &kRandomKernels}) {
+        &kRowKernels, &kAttentionKernels, &kDepthwiseKernels, &kConvolutionKernels, &kPoolKernels, &kRandomKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;
 }
 
 std::optional<Packing> packingOf(const Node& node, size_t slot, int threads) {
-  if (familyOf(node) != &kConvolutionKernels) return std::nullopt;
+  const KernelFamily* family = familyOf(node);
+  if (family == nullptr || family->packing == nullptr) return std::nullopt;
   // oneDNN's choice of kernel may depend on the number of threads.
   const ThreadCountScope scope(threads);
-  return convolutionPacking(node, slot);
+  return family->packing(node, slot);
 }
 
 std::optional<Creator> creatorOf(const Node& node, size_t operand, int threads) {
   const Box whole = Box::whole(node.operands[operand].shape());
-  if (familyOf(node) == &kConvolutionKernels) {
-    const bool isActivation = kConvolutionKernels.form(node, operand) == Form::ChannelsLast;
+  if (const KernelFamily* family = familyOf(node); family == &kConvolutionKernels || family == &kDepthwiseKernels) {
+    const bool isActivation = family->form(node, operand) == Form::ChannelsLast;
     const Packing plain =
         Packing::inOrder(whole, isActivation ? channelsLastOrder(whole.rank()) : range(0, whole.rank()));
     return Creator{Creator::Kind::Convolution, packingOf(node, operand, threads).value_or(plain)};

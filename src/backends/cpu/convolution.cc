@@ -217,9 +217,7 @@ bool accepts(const Node& node) {
 
 Form form(const Node& node, size_t slot) { return slot == weightSlot(node) ? Form::RowMajor : Form::ChannelsLast; }
 
-}  // namespace
-
-std::optional<Packing> convolutionPacking(const Node& node, size_t slot) try {
+std::optional<Packing> packing(const Node& node, size_t slot) try {
   if (slot != weightSlot(node)) return std::nullopt;
   const Problem problem(node);
   return packingOf(problem.weightsFor(node.op), problem, node);
@@ -227,6 +225,8 @@ std::optional<Packing> convolutionPacking(const Node& node, size_t slot) try {
   fail("{}: oneDNN has no kernel for it: {}", node.origin, error.what());
 }
 
-const KernelFamily kConvolutionKernels = {accepts, makeKernel<ConvolutionKernel>, form};
+}  // namespace
+
+const KernelFamily kConvolutionKernels = {accepts, makeKernel<ConvolutionKernel>, form, nullptr, packing};
 
 }  // namespace onnxfit::cpu

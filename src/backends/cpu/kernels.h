@@ -10,11 +10,14 @@ struct KernelFamily {
   std::unique_ptr<Kernel> (*make)(const KernelSpec&, int threads);
   Form (*form)(const Node&, size_t slot) = nullptr;                            ///< Null: any strides will do.
   bool (*canOverwrite)(const Node&, size_t operand, size_t result) = nullptr;  ///< Null: never.
+  /// For a convolution: the order in which it reads its weights or writes their gradient, if its Form cannot say that.
+  std::optional<Packing> (*packing)(const Node&, size_t slot) = nullptr;
 };
 
 extern const KernelFamily kAttentionKernels;
 extern const KernelFamily kAxisKernels;
 extern const KernelFamily kConvolutionKernels;
+extern const KernelFamily kDepthwiseKernels;
 extern const KernelFamily kElementwiseKernels;
 extern const KernelFamily kGatherKernels;
 extern const KernelFamily kIndexKernels;
@@ -26,9 +29,6 @@ extern const KernelFamily kRepackKernels;
 extern const KernelFamily kRowKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;
-
-/// The packing in which a convolution reads its weights or writes their gradient, unless that has padding.
-std::optional<Packing> convolutionPacking(const Node& node, size_t slot);
 
 bool isAllFloat32(const Node& node);
 
