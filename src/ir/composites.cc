@@ -60,9 +60,14 @@ Values decomposeLayerNormGrad(Value x, Value scale, Value mean, Value inverseDev
   return {dx, sum(dy * normal, {0}), sum(dy, {0})};
 }
 
+/// Both moments are taken about the mean of a sixteenth of x, so one pass over x gives them. That mean cannot be more
+/// than four deviations from the true one, so the variance loses at most four bits to cancellation, whatever the data.
 Values decomposeBatchNorm(Value x, Value scale, Value bias, double epsilon) {
-  const Value centre = mean(x, batchNormAxes(x));
-  const Value variance = mean(square(x - centre), batchNormAxes(x));
+  const Ints axes = batchNormAxes(x);
+  const Value guess = mean(x.rank() > 2 ? sliceAxis(x, 2, 0, ceilDiv(x.dim(2), 16)) : x, axes);
+  const Value correction = mean(x - guess, axes);
+  const Value centre = guess + correction;
+  const Value variance = maximum(mean(square(x - guess), axes) - square(correction), 0.0);
   return {(x - centre) * (scale / sqrt(variance + epsilon)) + bias, centre, variance};
 }
 

@@ -1,15 +1,19 @@
 // Grouping goes in two rounds. First, a value that only one group reads joins that group and is never stored. Then a
 // group merges with one that it reads, if either can move to the other's place in the order. Every group always has a
-// place in an order that can run, so no merge can make a cycle.
+// place in an order that can run, so no merge can make a cycle. A value that several groups read is stored, unless it
+// is a cheap function of one stored tensor: then each of them computes it again.
 #include "passes/fusion_groups.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace onnxfit {
 namespace {
 
 /// Bounds the memory streams and registers of one kernel.
 constexpr size_t kLargestGroup = 48;
+/// So many cheap operations on a tile in the cache take about as long as fetching it from memory.
+constexpr int kLongestRecomputation = 12;
 constexpr int kNone = FusionGroups::kNone;
 
 using Group = FusionGroups::Group;
@@ -18,6 +22,14 @@ const Node* findMember(const Group& group, Op op) {
   const auto found = std::ranges::find(group.members, op, &Node::op);
   return found == group.members.end() ? nullptr : *found;
 }
+
+bool isCheap(Op op) { return op == Op::Add || op == Op::Sub || op == Op::Mul || op == Op::Max || op == Op::Min; }
+
+/// How a value follows, by cheap operations with broadcasts, from one tensor that is stored anyway.
+struct Derivation {
+  Value source;  ///< Null if it does not.
+  int operations = 0;
+};
 
 bool canShareKernel(const Group& a, const Group& b) {
   if (a.members.size() + b.members.size() > kLargestGroup) return false;
@@ -31,13 +43,14 @@ bool canShareKernel(const Group& a, const Group& b) {
 class Grouper {
  public:
   Grouper(const Graph& graph, const std::function<bool(const Node&)>& canFuse)
-      : graph_(graph), users_(findUsers(graph)), fusible_(graph.nodes().size()) {
+      : graph_(graph), users_(findUsers(graph)), fusible_(graph.nodes().size()), derivations_(fusible_.size()) {
     result_.groupOf.assign(fusible_.size(), kNone);
     result_.recomputed.resize(fusible_.size());
     for (const Node* node : graph.nodes()) {
       const bool rightKind = isElementwise(node->op) || node->op == Op::ReduceSum ||
                              (node->op == Op::MatMul && node->types[0].rank() == 2);
       fusible_[node->id] = rightKind && canFuse(*node);
+      if (fusible_[node->id] && isCheap(node->op)) derivations_[node->id] = derive(*node);
     }
   }
 
@@ -51,6 +64,7 @@ class Grouper {
         if (operand.op() != Op::ReduceSum) tryMerge(groupOf(&operand.node()), groupOf(node));
       }
     }
+    mergeSumsOfOneTensor();
     return std::move(result_);
   }
 
@@ -64,12 +78,23 @@ class Grouper {
   /// Such a node has no place of its own in the order.
   bool isTransparent(const Node* node) const { return isView(node->op) || result_.recomputed[node->id]; }
 
-  /// One cheap operation on one tensor that is stored anyway costs less to repeat than to store.
+  Derivation derivationOf(Value value) const {
+    return fusible_[value.node().id] ? derivations_[value.node().id] : Derivation{value};
+  }
+
+  Derivation derive(const Node& node) const {
+    Derivation whole{.operations = 1};
+    for (Value operand : node.operands) {
+      if (operand.op() == Op::Broadcast) continue;
+      const Derivation part = derivationOf(operand);
+      if (!part.source || (whole.source && whole.source != part.source)) return {};
+      whole = {part.source, whole.operations + part.operations};
+    }
+    return whole.operations <= kLongestRecomputation ? whole : Derivation();
+  }
+
   bool isWorthRecomputing(const Node& node) const {
-    if (node.op != Op::Add && node.op != Op::Sub && node.op != Op::Mul) return false;
-    Values whole = node.operands;
-    std::erase_if(whole, [](Value operand) { return operand.op() == Op::Broadcast; });
-    return whole.size() == 1 && !fusible_[whole[0].node().id] &&
+    return derivations_[node.id].source &&
            std::ranges::all_of(users_[node.firstValueId], [&](const Node* user) { return readsInTiles(user); });
   }
 
@@ -131,9 +156,20 @@ class Grouper {
     producer.members.clear();
   }
 
+  /// Such sums, like a mean and a variance, share their one pass over memory though neither reads the other.
+  void mergeSumsOfOneTensor() {
+    std::vector<const Node*> lastSumOf(graph_.valueCount());
+    for (const Node* node : graph_.nodes()) {
+      if (node->op != Op::ReduceSum || groupOf(node) == kNone) continue;
+      const Value source = derivationOf(node->operands[0]).source;
+      if (source) tryMerge(groupOf(std::exchange(lastSumOf[source.id()], node)), groupOf(node));
+    }
+  }
+
   const Graph& graph_;
   std::vector<std::vector<const Node*>> users_;
   std::vector<bool> fusible_;
+  std::vector<Derivation> derivations_;  // By node id.
   FusionGroups result_;
 };
 

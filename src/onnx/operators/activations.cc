@@ -35,7 +35,7 @@ Value hardSigmoid(const OnnxNode& node) {
   return clamp(node.real("alpha", 0.2F) * node.input(0) + node.real("beta", 0.5), 0, 1);
 }
 
-Value hardSwish(const OnnxNode& node) { return node.input(0) * clamp(node.input(0) / 6.0 + 0.5, 0, 1); }
+Value hardSwish(const OnnxNode& node) { return node.input(0) * clamp(node.input(0) * (1.0 / 6) + 0.5, 0, 1); }
 Value mish(const OnnxNode& node) { return node.input(0) * tanh(softplus(node.input(0))); }
 Value softsign(const OnnxNode& node) { return node.input(0) / (1.0 + abs(node.input(0))); }
 Value swish(const OnnxNode& node) { return node.input(0) * sigmoid(node.real("alpha", 1) * node.input(0)); }
