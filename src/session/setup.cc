@@ -101,6 +101,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
     recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings_);
     recipe.complete = [=, this](Graph& graph) { appendTrainingStep(graph, phase, weights_, optimizer_, scope); };
   }
+  if (scope != LossScope::OneReplica) planRowLists();
   if (isCoupled && microBatches(fullBatchSize()).size() > 1) {
     notify(
         observer,
@@ -144,6 +145,23 @@ void TrainingSetup::chooseLayouts() {
 
 Compiler TrainingSetup::compiler(int64_t replica, int threads) const {
   return {trainingModel_, tensors_, options_, threads, distribution_.seenFrom(replica), layouts_};
+}
+
+// The micro-batches of a step share a list, so its length must be known before any of them is compiled.
+void TrainingSetup::planRowLists() {
+  const std::vector<MicroBatch> parts = microBatches(fullBatchSize());
+  const auto isRagged = [&](const auto& entry) {
+    return entry.second.rank() > 0 && !data_->hasRowPerExample(entry.first);
+  };
+  if (parts.size() == 1 || std::ranges::any_of(data_->arrays(), isRagged)) return;
+  std::vector<TrainedWeight> planned = weights_;
+  Recipe probe = task_->recipe("", settings_);
+  probe.complete = [&](Graph& graph) { planAccumulatedRows(graph, std::ssize(parts), planned); };
+  Dataset data = data_->share();
+  NamedTensors shapesFrom;
+  compiler(0, options_.threads).compile(probe, batcher_.batch(data, range(0, parts[0].count)), &shapesFrom);
+  // If shapes depend on the data, another batch may have more lookups.
+  if (shapesFrom.empty()) weights_ = std::move(planned);
 }
 
 Batcher TrainingSetup::batcher(int64_t replica) const {

@@ -44,6 +44,7 @@ class TrainingSetup {
 
  private:
   bool couplesExamples() const;
+  void planRowLists();
 
   TrainOptions options_;
   Distribution distribution_;
