@@ -145,6 +145,49 @@ TEST(Fuse, NeverJoinsAcrossAValueThatNeedsTheWholeGroup) {
     output "y" = %y)");
 }
 
+TEST(Fuse, RepeatsCheapWorkOnOneTensorAndSharesItsSums) {
+  expectRewrite(fuseAll, R"(
+    %x = input {name="x"} : f32[2,3]
+    %k = input {name="k"} : f32[1,3]
+    %b = broadcast %k : f32[2,3]
+    %d = sub %x, %b
+    %r = max %d, %b
+    %s = reduce_sum %r {axes=[0]}
+    %q = mul %r, %r
+    %t = reduce_sum %q {axes=[0]}
+    %w = broadcast %t : f32[2,3]
+    %y = div %r, %w
+    output "s" = %s
+    output "y" = %y)",
+                R"(
+    %x = input {name="x"} : f32[2,3]
+    %k = input {name="k"} : f32[1,3]
+    %b = broadcast %k : f32[2,3]
+    %s, %t = fused %x, %b {body={
+      %0 = input {name="0"} : f32[2,3]
+      %1 = input {name="1"} : f32[2,3]
+      %d = sub %0, %1
+      %r = max %d, %1
+      %s = reduce_sum %r {axes=[0]}
+      %q = mul %r, %r
+      %t = reduce_sum %q {axes=[0]}
+      output "0" = %s
+      output "1" = %t
+    }}
+    %w = broadcast %t : f32[2,3]
+    %y = fused %x, %b, %w {body={
+      %0 = input {name="0"} : f32[2,3]
+      %1 = input {name="1"} : f32[2,3]
+      %d = sub %0, %1
+      %r = max %d, %1
+      %2 = input {name="2"} : f32[2,3]
+      %y = div %r, %2
+      output "0" = %y
+    }}
+    output "s" = %s
+    output "y" = %y)");
+}
+
 /// How many composites of this kind the pass finds. It must not change the results.
 int countRecognised(const Graph& graph, Op op) {
   const Graph result = recognise(simplify(graph));

@@ -19,7 +19,7 @@ const KernelFamily* familyOf(const Node& node) {
   for (const KernelFamily* family :
        {&kRepackKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels, &kGatherKernels, &kScatterKernels,
         &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels, &kAttentionKernels, &kDepthwiseKernels,
-        &kConvolutionKernels, &kPoolKernels, &kRandomKernels}) {
+        &kWinogradKernels, &kConvolutionKernels, &kPoolKernels, &kRandomKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;
@@ -35,7 +35,7 @@ std::optional<Packing> packingOf(const Node& node, size_t slot, int threads) {
 
 std::optional<Creator> creatorOf(const Node& node, size_t operand, int threads) {
   const Box whole = Box::whole(node.operands[operand].shape());
-  if (const KernelFamily* family = familyOf(node); family == &kConvolutionKernels || family == &kDepthwiseKernels) {
+  if (const KernelFamily* family = familyOf(node); family != nullptr && family->packing != nullptr) {
     const bool isActivation = family->form(node, operand) == Form::ChannelsLast;
     const Packing plain =
         Packing::inOrder(whole, isActivation ? channelsLastOrder(whole.rank()) : range(0, whole.rank()));

@@ -29,6 +29,7 @@ extern const KernelFamily kRepackKernels;
 extern const KernelFamily kRowKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;
+extern const KernelFamily kWinogradKernels;
 
 bool isAllFloat32(const Node& node);
 

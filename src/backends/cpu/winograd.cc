@@ -1,0 +1,340 @@
+// Dense 3x3 convolutions of stride 1 by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
+//
+// Tiles of the images and windows of weights are transformed into 36 points each. At each point, the sum over channels,
+// or for the weights' gradient over tiles, is then a matrix product. A task transforms only as many tiles as it is
+// about to multiply, so the points, which are 2.25 times as large as the images, stay in the caches.
+#include "backends/cpu/simd/winograd.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/simd/rows.h"
+#include "backends/cpu/simd/tiles.h"
+#include "backends/cpu/threads.h"
+#include "ir/window.h"
+
+namespace onnxfit::cpu {
+namespace {
+
+/// Weights lie in square blocks of this many channels, a whole number of vectors on any processor.
+constexpr int64_t kBlock = 16;
+/// Added to distances that would be powers of two, and so crowd into few sets of the cache.
+constexpr int64_t kSkew = 16;
+/// The tiles that are transformed and multiplied together. Each round streams all the weights' points once.
+constexpr int64_t kRoundTiles = 64;
+constexpr int64_t kFloatBytes = sizeof(float);
+
+struct Range {
+  int64_t first;
+  int64_t count;
+};
+
+/// One of `parts` nearly equal parts, cut at multiples of `unit`.
+Range cut(Range whole, int64_t unit, int64_t parts, int64_t part) {
+  const auto start = [&](int64_t i) { return std::min(ceilDiv(whole.count, unit) * i / parts * unit, whole.count); };
+  return {whole.first + start(part), start(part + 1) - start(part)};
+}
+
+int64_t countTiles(const Shape& images) {
+  return images[0] * ceilDiv(images[2], kTileSide) * ceilDiv(images[3], kTileSide);
+}
+
+/// A convolution from source to target. For the input's gradient, that is the one with the window turned round.
+class Tiling {
+ public:
+  explicit Tiling(const Node& node) : sliding_(node), isTurned_(node.op == Op::ConvInputGrad) {
+    if (isTurned_) {
+      std::swap(sliding_.inputShape, sliding_.outputShape);
+      for (int64_t& padding : sliding_.padding) padding = kWindowSide - 1 - padding;
+    }
+    zeros_.resize(std::max(sources(), targets()));
+  }
+
+  int64_t sources() const { return sliding_.inputShape[1]; }
+  int64_t targets() const { return sliding_.outputShape[1]; }
+  int64_t tiles() const { return countTiles(sliding_.outputShape); }
+
+  Pixels patch(float* source, int64_t tile) {
+    return square(source, sliding_.inputShape, tile, kPatchSide, sliding_.padding[0], sliding_.padding[1],
+                  zeros_.data());
+  }
+
+  /// Pixels beyond the image are at `outside`, which by default holds zeros.
+  Pixels tile(float* target, int64_t tile, float* outside = nullptr) {
+    return square(target, sliding_.outputShape, tile, kTileSide, 0, 0, outside != nullptr ? outside : zeros_.data());
+  }
+
+  /// The weights between two channels. Those of the following targets come next, up to the end of the block.
+  Spaced window(float* weights, int64_t source, int64_t target) const {
+    constexpr int64_t kPlace = kBlock * kBlock;
+    constexpr int64_t kPlaces = kWindowSide * kWindowSide;
+    const int64_t block = target / kBlock * (sources() / kBlock) + source / kBlock;
+    float* first = weights + block * kPlaces * kPlace + source % kBlock * kBlock + target % kBlock;
+    return isTurned_ ? Spaced{first + (kPlaces - 1) * kPlace, -kPlace} : Spaced{first, kPlace};
+  }
+
+ private:
+  Pixels square(float* images, const Shape& shape, int64_t tile, int side, int64_t up, int64_t left,
+                float* outside) const {
+    const int64_t down = ceilDiv(sliding_.outputShape[2], kTileSide);
+    const int64_t across = ceilDiv(sliding_.outputShape[3], kTileSide);
+    const int64_t example = tile / across / down;
+    const int64_t firstRow = tile / across % down * kTileSide - up;
+    const int64_t firstColumn = tile % across * kTileSide - left;
+    Pixels pixels;
+    float** next = pixels.addresses.data();
+    for (int64_t row = firstRow; row < firstRow + side; ++row) {
+      for (int64_t column = firstColumn; column < firstColumn + side; ++column) {
+        const bool isInside = row >= 0 && row < shape[2] && column >= 0 && column < shape[3];
+        *next++ = isInside ? images + ((example * shape[2] + row) * shape[3] + column) * shape[1] : outside;
+      }
+    }
+    return pixels;
+  }
+
+  SlidingWindow sliding_;
+  bool isTurned_;
+  std::vector<float> zeros_;
+};
+
+/// What both kernels share. A task is a range of tiles and a range of target channels, and takes its tiles in rounds.
+class WinogradKernel : public Kernel {
+ protected:
+  WinogradKernel(const Node& node, int threads) : tiling_(node), threads_(threads) {}
+
+  /// The channels are cut only as far as it takes to keep every thread busy, since each part transforms the patches.
+  void chooseTasks(int64_t fewestTiles, int64_t partsPerThread) {
+    tileParts_ = std::clamp<int64_t>(tiling_.tiles() / fewestTiles, 1, threads_ == 1 ? 1 : threads_ * partsPerThread);
+    targetParts_ = std::min(ceilDiv(threads_, tileParts_), ceilDiv(tiling_.targets(), panel_));
+  }
+
+  struct Round {
+    Range tiles;
+    Range targets;
+    int64_t tilePart;
+    int thread;
+  };
+
+  template <class Body>
+  void forEachRound(const Body& body) const {
+    parallelTasks(tileParts_ * targetParts_, [&](int64_t task, int thread) {
+      const int64_t part = task / targetParts_;
+      const Range tiles = cut({0, tiling_.tiles()}, products_.stripRows, tileParts_, part);
+      const Range targets = cut({0, tiling_.targets()}, panel_, targetParts_, task % targetParts_);
+      for (int64_t round = 0, rounds = ceilDiv(tiles.count, kRoundTiles); round < rounds; ++round) {
+        body(Round{cut(tiles, products_.stripRows, rounds, round), targets, part, thread});
+      }
+    });
+  }
+
+  /// Multiplies any number of rows by one panel. Each strip prefetches its share of the next panel.
+  void multiply(Strip strip, const float* nextPanel) const {
+    const int64_t rows = strip.rows;
+    Upcoming share{nextPanel, strip.depth * panel_ / ceilDiv(rows, products_.stripRows)};
+    strip.upcoming = {&share, 1};
+    for (int64_t row = 0; row < rows; row += products_.stripRows, share.start += share.floats) {
+      strip.rows = std::min(products_.stripRows, rows - row);
+      products_.multiply(strip);
+      strip.a = strip.a.from(strip.rows, 0);
+      strip.c += strip.rows * strip.cStride;
+    }
+  }
+
+  const TileRoutines& products_ = tileRoutines();
+  const WinogradRoutines& transforms_ = winogradRoutines();
+  const int64_t panel_ = products_.panelColumns;
+  /// So many target channels always lie in one panel, and in one block of the weights.
+  const int64_t piece_ = std::gcd(panel_, kBlock);
+  Tiling tiling_;
+  int threads_;
+  int64_t tileParts_ = 1;
+  int64_t targetParts_ = 1;
+};
+
+/// The forward pass and the input's gradient. All the weights are transformed first, straight into packed panels.
+class ImageKernel final : public WinogradKernel {
+ public:
+  ImageKernel(const Node& node, int threads) : WinogradKernel(node, threads) {
+    chooseTasks(kRoundTiles, /*partsPerThread=*/8);
+  }
+
+  int64_t scratchBytes() const override { return (kPoints * weightDistance_ + threads_ * threadFloats_) * kFloatBytes; }
+
+  void run(const KernelArguments& arguments) override {
+    const Spaced weights{reinterpret_cast<float*>(arguments.scratch), weightDistance_};
+    parallelTasks(ceilDiv(tiling_.targets(), panel_),
+                  [&](int64_t panel, int /*thread*/) { transformPanel(weights, arguments.floats(1), panel * panel_); });
+    forEachRound([&](const Round& round) {
+      const Spaced points{weights[kPoints] + round.thread * threadFloats_, pointDistance_};
+      convolve(arguments.floats(2), arguments.floats(0), weights, points, round.tiles, round.targets);
+    });
+  }
+
+ private:
+  void transformPanel(Spaced packed, float* weights, int64_t first) const {
+    for (int64_t source = 0; source < tiling_.sources(); ++source) {
+      const Spaced row = packed + (first * tiling_.sources() + source * panel_);
+      for (int64_t column = 0; column < std::min(panel_, tiling_.targets() - first); column += piece_) {
+        transforms_.fromWindow(row + column, tiling_.window(weights, source, first + column), piece_);
+      }
+    }
+  }
+
+  /// The patches' points start one place late, so that each product can replace the operand of the one before.
+  void convolve(float* target, float* source, Spaced weights, Spaced points, Range tiles, Range targets) {
+    const int64_t depth = tiling_.sources();
+    for (int64_t i = 0; i < tiles.count; ++i) {
+      transforms_.fromPatch(points + (points.distance + i * tileStride_), tiling_.patch(source, tiles.first + i),
+                            depth);
+    }
+    for (int point = 0; point < kPoints; ++point) {
+      for (int64_t column = 0; column < targets.count; column += panel_) {
+        const float* panel = weights[point] + (targets.first + column) * depth;
+        const bool isLast = column + panel_ >= targets.count;
+        multiply({.a = {points[point + 1], tileStride_, 1},
+                  .packedB = panel,
+                  .rows = tiles.count,
+                  .columns = std::min(panel_, targets.count - column),
+                  .depth = depth,
+                  .c = points[point] + column,
+                  .cStride = tileStride_},
+                 isLast ? weights[point + 1] + targets.first * depth : panel + panel_ * depth);
+      }
+    }
+    for (int64_t i = 0; i < tiles.count; ++i) {
+      Pixels tile = tiling_.tile(target, tiles.first + i, /*outside=*/points[kPoints]);
+      tile.firstChannel = targets.first;
+      transforms_.toTile(tile, points + i * tileStride_, targets.count);
+    }
+  }
+
+  const int64_t weightDistance_ = products_.packedSize(tiling_.sources(), tiling_.targets()) + kSkew;
+  const int64_t tileStride_ = std::max(tiling_.sources(), tiling_.targets()) + kSkew;
+  const int64_t pointDistance_ = kRoundTiles * tileStride_ + kSkew;
+  const int64_t threadFloats_ = (kPoints + 1) * pointDistance_;
+};
+
+/// The weights' gradient. Each range of tiles has sums of its own, which are added up in a fixed order.
+class WeightKernel final : public WinogradKernel {
+ public:
+  WeightKernel(const Node& node, int threads) : WinogradKernel(node, threads), weights_(node.types[0].size()) {
+    // With fewer tiles, clearing and adding up a range's sums would be felt.
+    chooseTasks(/*fewestTiles=*/2 * kRoundTiles, /*partsPerThread=*/2);
+    const int64_t panels = ceilDiv(ceilDiv(tiling_.targets(), panel_), targetParts_);
+    threadFloats_ = kPoints * (productDistance_ + bands_ * bandDistance_ + panels * panelDistance_);
+  }
+
+  int64_t scratchBytes() const override {
+    return ((tileParts_ - 1) * weights_ + threads_ * threadFloats_) * kFloatBytes;
+  }
+
+  void run(const KernelArguments& arguments) override {
+    auto* scratch = reinterpret_cast<float*>(arguments.scratch);
+    const auto sumsOf = [&](int64_t part) { return part == 0 ? arguments.floats(2) : scratch + (part - 1) * weights_; };
+    parallelTasks(tileParts_, [&](int64_t part, int /*thread*/) { std::fill_n(sumsOf(part), weights_, 0.0F); });
+    forEachRound([&](const Round& round) {
+      float* own = scratch + (tileParts_ - 1) * weights_ + round.thread * threadFloats_;
+      transform(own, arguments.floats(0), arguments.floats(1), round.tiles, round.targets);
+      correlate(sumsOf(round.tilePart), own, round.tiles.count, round.targets);
+    });
+    for (int64_t part = 1; part < tileParts_; ++part) addTo_(sumsOf(0), sumsOf(part), weights_);
+  }
+
+ private:
+  /// The source channels of one product.
+  static constexpr int64_t kBand = 32;
+
+  // A thread's scratch memory holds the points of one product, then of each band of the patches, then of each panel of
+  // the tiles.
+  Spaced bandIn(float* scratch, int64_t band) const {
+    return {scratch + kPoints * (productDistance_ + band * bandDistance_), bandDistance_};
+  }
+  Spaced panelIn(float* scratch, int64_t panel) const {
+    return {bandIn(scratch, bands_).first + kPoints * panel * panelDistance_, panelDistance_};
+  }
+
+  void transform(float* scratch, float* source, float* target, Range tiles, Range targets) {
+    for (int64_t i = 0; i < tiles.count; ++i) {
+      Pixels patch = tiling_.patch(source, tiles.first + i);
+      for (int64_t band = 0; band < bands_; ++band) {
+        patch.firstChannel = band * kBand;
+        transforms_.fromPatch(bandIn(scratch, band) + i * kBand, patch,
+                              std::min(kBand, tiling_.sources() - band * kBand));
+      }
+      Pixels tile = tiling_.tile(target, tiles.first + i);
+      for (int64_t panel = 0; panel * panel_ < targets.count; ++panel) {
+        tile.firstChannel = targets.first + panel * panel_;
+        transforms_.fromTile(panelIn(scratch, panel) + i * panel_, tile,
+                             std::min(panel_, targets.count - panel * panel_));
+      }
+    }
+  }
+
+  void correlate(float* sums, float* scratch, int64_t tiles, Range targets) const {
+    const Spaced products{scratch, productDistance_};
+    for (int64_t column = 0; column < targets.count; column += panel_) {
+      for (int64_t source = 0; source < tiling_.sources(); source += kBand) {
+        const Spaced band = bandIn(scratch, source / kBand);
+        const Spaced panel = panelIn(scratch, column / panel_);
+        const int64_t rows = std::min(kBand, tiling_.sources() - source);
+        const int64_t columns = std::min(panel_, targets.count - column);
+        for (int point = 0; point < kPoints; ++point) {
+          multiply({{band[point], 1, kBand}, panel[point], rows, columns, tiles, products[point], panel_},
+                   panel[point + 1]);
+        }
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t at = 0; at < columns; at += piece_) {
+            transforms_.addToWindow(tiling_.window(sums, source + row, targets.first + column + at),
+                                    products + (row * panel_ + at), piece_);
+          }
+        }
+      }
+    }
+  }
+
+  decltype(RowRoutines::addTo) addTo_ = rowRoutines().addTo;
+  const int64_t bands_ = ceilDiv(tiling_.sources(), kBand);
+  const int64_t bandDistance_ = kRoundTiles * kBand + kSkew;
+  const int64_t panelDistance_ = kRoundTiles * panel_ + kSkew;
+  const int64_t productDistance_ = kBand * panel_ + kSkew;
+  int64_t weights_;
+  int64_t threadFloats_ = 0;
+};
+
+/// The transforms pay only if many channels share each tile's, and many tiles the weights'.
+bool accepts(const Node& node) {
+  constexpr int64_t kFewestChannels = 32;
+  constexpr int64_t kFewestTiles = 32;
+  if (node.op < Op::Conv || node.op > Op::ConvWeightGrad || !isAllFloat32(node)) return false;
+  const auto [input, output, window, strides, dilations, padding] = SlidingWindow(node);
+  const auto fits = [](int64_t channels) { return channels >= kFewestChannels && channels % kBlock == 0; };
+  return window == Shape{kWindowSide, kWindowSide} && strides == Ints{1, 1} && dilations == Ints{1, 1} &&
+         node.attributes.integer("groups") == 1 && fits(input[1]) && fits(output[1]) &&
+         countTiles(output) >= kFewestTiles && std::min(output[2], output[3]) >= kTileSide && elementCount(input) > 0;
+}
+
+std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
+  if (spec.node.op == Op::ConvWeightGrad) return std::make_unique<WeightKernel>(spec.node, threads);
+  return std::make_unique<ImageKernel>(spec.node, threads);
+}
+
+/// As `Tiling::window` reads them.
+std::optional<Packing> packing(const Node& node, size_t slot) {
+  if (slot != (node.op == Op::ConvWeightGrad ? 2 : 1)) return std::nullopt;
+  const Shape& shape = node.op == Op::ConvWeightGrad ? node.types[0].shape : node.operands[1].shape();
+  const int64_t target = node.op == Op::ConvInputGrad ? 1 : 0;
+  const int64_t source = 1 - target;
+  return Packing(Box::whole(shape), {{target, shape[target] / kBlock, kBlock},
+                                     {source, shape[source] / kBlock, kBlock},
+                                     {2, kWindowSide, 1},
+                                     {3, kWindowSide, 1},
+                                     {source, kBlock, 1},
+                                     {target, kBlock, 1}});
+}
+
+}  // namespace
+
+const KernelFamily kWinogradKernels = {accepts, make, everySlot<Form::ChannelsLast>, nullptr, packing};
+
+}  // namespace onnxfit::cpu
