@@ -40,6 +40,13 @@ std::vector<bool> findScalars(const Graph& body, const KernelSpec& spec) {
   return isScalar;
 }
 
+bool isRepeated(const Shape& shape, const Ints& strides) {
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    if (strides[axis] == 0 && shape[axis] > 1) return true;
+  }
+  return false;
+}
+
 bool isContiguous(const Window& window, int64_t rows, int64_t columns) {
   return (window.columnStride == 1 || columns == 1) && (rows == 1 || window.rowStride == columns);
 }
@@ -116,7 +123,7 @@ void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
     definedAt.push_back(node->op == Op::Input ? -1 : static_cast<int>(instructions_.size()));
     lastUse.push_back(definedAt.back());
     if (node->op == Op::Input) {
-      if (!isScalar[node->firstValueId]) fetchedStreams_.push_back(streams_.size());
+      if (!isRepeated(node->types[0].shape, spec.strides[streams_.size()])) fetchedStreams_.push_back(streams_.size());
       streams_.push_back({.slot = slot, .width = width, .isScalar = isScalar[node->firstValueId]});
       continue;
     }

@@ -28,7 +28,8 @@ class TileProgram {
   static bool canRun(const Node& node);
 
   size_t streamCount() const { return streams_.size(); }
-  /// The streams that have memory of their own: not sums, and not results that are written over an operand.
+  /// The streams that have memory of their own: not broadcasts, not sums, and not results that are written over an
+  /// operand.
   const std::vector<size_t>& fetchedStreams() const { return fetchedStreams_; }
   bool isSum(size_t stream) const { return streams_[stream].isSum; }
   int64_t elementBytes(size_t stream) const { return streams_[stream].isSum ? 8 : streams_[stream].width; }

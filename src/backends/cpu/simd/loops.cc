@@ -121,23 +121,40 @@ HWY_INLINE auto applyToScalars(T a, [[maybe_unused]] T b) {
 
 // The loops below mix element widths or are rarely hot, and are left to the compiler to vectorise.
 
+/// The compiler takes a whole vector of bytes at a time, and would leave the rest to scalar code that branches on the
+/// data. So where computing an element twice does no harm, the last block overlaps the one before it.
+template <bool kMayRepeat, class Body>
+HWY_INLINE void forEachElement(int64_t count, const Body& body) {
+  constexpr int64_t kBlock = kLanes * sizeof(float);
+  if (kMayRepeat && count >= kBlock) {
+    for (int64_t at = 0; at < count; at += kBlock) {
+      const int64_t first = std::min(at, count - kBlock);
+#pragma omp simd
+      for (int64_t i = 0; i < kBlock; ++i) body(first + i);
+    }
+    return;
+  }
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) body(i);
+}
+
 template <Op kOp, class T>
 void scalarLoop(void* result, const void* a, const void* b, const void* /*c*/, int64_t count) {
   using Result = decltype(applyToScalars<kOp, T>(0, 0));
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
+  // A result of another width cannot lie over an operand.
+  forEachElement<sizeof(Result) != sizeof(T)>(count, [=](int64_t i) HWY_ATTR {
     static_cast<Result*>(result)[i] = applyToScalars<kOp, T>(static_cast<const T*>(a)[i], static_cast<const T*>(b)[i]);
-  }
+  });
 }
 
 template <class T>
 void selectLoop(void* result, const void* a, const void* b, const void* c, int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
+  // Choosing again changes nothing, as long as the condition is intact.
+  forEachElement<(sizeof(T) > 1)>(count, [=](int64_t i) HWY_ATTR {
     const T ifTrue = static_cast<const T*>(b)[i];
     const T ifFalse = static_cast<const T*>(c)[i];
     static_cast<T*>(result)[i] = static_cast<const uint8_t*>(a)[i] != 0 ? ifTrue : ifFalse;
-  }
+  });
 }
 
 template <class From, class To>
