@@ -73,9 +73,9 @@ TEST(WinogradKernels, PartialTilesAnyPaddingAndEveryWayToCutTheWork) {
   const auto check = [](const Shape& x, int64_t filters, const Ints& padding, int threads) {
     expectKernelsMatchOracle({x, {filters, x[1], 3, 3}, {1, 1}, {1, 1}, padding}, cpu::kWinogradKernels, threads);
   };
-  check({9, 80, 5, 7}, 32, {1, 1}, 1);
-  check({2, 32, 15, 10}, 112, {0, 3}, 3);
-  check({60, 32, 7, 7}, 32, {2, 2}, 2);
+  check({16, 80, 7, 8}, 32, {1, 1}, 1);
+  check({7, 32, 17, 7}, 112, {0, 3}, 3);
+  check({67, 32, 5, 5}, 32, {2, 2}, 2);
 }
 
 TEST(BatchNormKernels, VarianceSurvivesALargeMeanAndAnUntypicalSample) {

@@ -302,16 +302,17 @@ class WeightKernel final : public WinogradKernel {
   int64_t threadFloats_ = 0;
 };
 
-/// The transforms pay only if many channels share each tile's, and many tiles the weights'.
+/// The transforms pay only if many channels share each tile's, a whole round of tiles shares the weights', and the
+/// tiles lie mostly inside the images.
 bool accepts(const Node& node) {
-  constexpr int64_t kFewestChannels = 32;
-  constexpr int64_t kFewestTiles = 32;
   if (node.op < Op::Conv || node.op > Op::ConvWeightGrad || !isAllFloat32(node)) return false;
   const auto [input, output, window, strides, dilations, padding] = SlidingWindow(node);
-  const auto fits = [](int64_t channels) { return channels >= kFewestChannels && channels % kBlock == 0; };
-  return window == Shape{kWindowSide, kWindowSide} && strides == Ints{1, 1} && dilations == Ints{1, 1} &&
-         node.attributes.integer("groups") == 1 && fits(input[1]) && fits(output[1]) &&
-         countTiles(output) >= kFewestTiles && std::min(output[2], output[3]) >= kTileSide && elementCount(input) > 0;
+  if (window != Shape(2, kWindowSide) || strides != Ints{1, 1} || dilations != Ints{1, 1}) return false;
+  if (node.attributes.integer("groups") != 1 || elementCount(input) == 0) return false;
+  const auto fillsBlocks = [](int64_t channels) { return channels >= 2 * kBlock && channels % kBlock == 0; };
+  constexpr int64_t kFewestPixelsPerTile = 10;
+  return fillsBlocks(input[1]) && fillsBlocks(output[1]) && countTiles(output) >= kRoundTiles &&
+         output[0] * output[2] * output[3] >= countTiles(output) * kFewestPixelsPerTile;
 }
 
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
