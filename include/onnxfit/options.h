@@ -31,6 +31,7 @@ struct EvalOptions : CommonOptions {
   std::string model_output;  ///< Empty: the first output.
   std::optional<int64_t> class_axis;
   int64_t batch_size = 32;
+  bool keep_padding = false;
 };
 
 /// Globs that choose among a model's tensors.
@@ -75,6 +76,8 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   double dropout = 0;
   std::vector<std::string> padding_row;  ///< Each is GLOB:INDEX.
   int64_t accumulate = 1;
+  std::string recompute = "cheap";
+  std::string memory_limit;       ///< Such as "4GB". Empty: none.
   std::optional<int64_t> epochs;  ///< With neither, one epoch.
   std::optional<int64_t> steps;
   uint64_t seed = 0;
@@ -82,6 +85,7 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   std::string eval_data;
   std::string log;
   bool profile = false;
+  std::string trace;
   std::string layouts = "all";
   std::string checkpoint;
   std::optional<int64_t> checkpoint_every;  ///< Absent: only at the end.
