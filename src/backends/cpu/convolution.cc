@@ -1,5 +1,5 @@
-// Convolution and its gradients through oneDNN 2.x or 3.x. Activations are channels-last. Weights come in the order
-// that oneDNN asks for. Only if that has padding do they come row-major, to be repacked around the call.
+// Convolutions that have no kernel of our own, through oneDNN 2.x or 3.x. Activations are channels-last. Weights come
+// in the order that oneDNN asks for. Only if that has padding do they come row-major, to be repacked around the call.
 #include <algorithm>
 #include <array>
 #include <oneapi/dnnl/dnnl.hpp>

@@ -12,13 +12,12 @@
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/simd/tiles.h"
 #include "backends/cpu/threads.h"
-#include "ir/window.h"
+#include "backends/cpu/winograd_tiling.h"
 
 namespace onnxfit::cpu {
 namespace {
 
-/// Weights lie in square blocks of this many channels, a whole number of vectors on any processor.
-constexpr int64_t kBlock = 16;
+constexpr int64_t kBlock = WinogradTiling::kBlock;
 /// Added to distances that would be powers of two, and so crowd into few sets of the cache.
 constexpr int64_t kSkew = 16;
 /// The tiles that are transformed and multiplied together. Each round streams all the weights' points once.
@@ -35,68 +34,6 @@ Range cut(Range whole, int64_t unit, int64_t parts, int64_t part) {
   const auto start = [&](int64_t i) { return std::min(ceilDiv(whole.count, unit) * i / parts * unit, whole.count); };
   return {whole.first + start(part), start(part + 1) - start(part)};
 }
-
-int64_t countTiles(const Shape& images) {
-  return images[0] * ceilDiv(images[2], kTileSide) * ceilDiv(images[3], kTileSide);
-}
-
-/// A convolution from source to target. For the input's gradient, that is the one with the window turned round.
-class Tiling {
- public:
-  explicit Tiling(const Node& node) : sliding_(node), isTurned_(node.op == Op::ConvInputGrad) {
-    if (isTurned_) {
-      std::swap(sliding_.inputShape, sliding_.outputShape);
-      for (int64_t& padding : sliding_.padding) padding = kWindowSide - 1 - padding;
-    }
-    zeros_.resize(std::max(sources(), targets()));
-  }
-
-  int64_t sources() const { return sliding_.inputShape[1]; }
-  int64_t targets() const { return sliding_.outputShape[1]; }
-  int64_t tiles() const { return countTiles(sliding_.outputShape); }
-
-  Pixels patch(float* source, int64_t tile) {
-    return square(source, sliding_.inputShape, tile, kPatchSide, sliding_.padding[0], sliding_.padding[1],
-                  zeros_.data());
-  }
-
-  /// Pixels beyond the image are at `outside`, which by default holds zeros.
-  Pixels tile(float* target, int64_t tile, float* outside = nullptr) {
-    return square(target, sliding_.outputShape, tile, kTileSide, 0, 0, outside != nullptr ? outside : zeros_.data());
-  }
-
-  /// The weights between two channels. Those of the following targets come next, up to the end of the block.
-  Spaced window(float* weights, int64_t source, int64_t target) const {
-    constexpr int64_t kPlace = kBlock * kBlock;
-    constexpr int64_t kPlaces = kWindowSide * kWindowSide;
-    const int64_t block = target / kBlock * (sources() / kBlock) + source / kBlock;
-    float* first = weights + block * kPlaces * kPlace + source % kBlock * kBlock + target % kBlock;
-    return isTurned_ ? Spaced{first + (kPlaces - 1) * kPlace, -kPlace} : Spaced{first, kPlace};
-  }
-
- private:
-  Pixels square(float* images, const Shape& shape, int64_t tile, int side, int64_t up, int64_t left,
-                float* outside) const {
-    const int64_t down = ceilDiv(sliding_.outputShape[2], kTileSide);
-    const int64_t across = ceilDiv(sliding_.outputShape[3], kTileSide);
-    const int64_t example = tile / across / down;
-    const int64_t firstRow = tile / across % down * kTileSide - up;
-    const int64_t firstColumn = tile % across * kTileSide - left;
-    Pixels pixels;
-    float** next = pixels.addresses.data();
-    for (int64_t row = firstRow; row < firstRow + side; ++row) {
-      for (int64_t column = firstColumn; column < firstColumn + side; ++column) {
-        const bool isInside = row >= 0 && row < shape[2] && column >= 0 && column < shape[3];
-        *next++ = isInside ? images + ((example * shape[2] + row) * shape[3] + column) * shape[1] : outside;
-      }
-    }
-    return pixels;
-  }
-
-  SlidingWindow sliding_;
-  bool isTurned_;
-  std::vector<float> zeros_;
-};
 
 /// What both kernels share. A task is a range of tiles and a range of target channels, and takes its tiles in rounds.
 class WinogradKernel : public Kernel {
@@ -146,7 +83,7 @@ class WinogradKernel : public Kernel {
   const int64_t panel_ = products_.panelColumns;
   /// So many target channels always lie in one panel, and in one block of the weights.
   const int64_t piece_ = std::gcd(panel_, kBlock);
-  Tiling tiling_;
+  WinogradTiling tiling_;
   int threads_;
   int64_t tileParts_ = 1;
   int64_t targetParts_ = 1;
@@ -320,18 +257,9 @@ std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
   return std::make_unique<ImageKernel>(spec.node, threads);
 }
 
-/// As `Tiling::window` reads them.
 std::optional<Packing> packing(const Node& node, size_t slot) {
   if (slot != (node.op == Op::ConvWeightGrad ? 2 : 1)) return std::nullopt;
-  const Shape& shape = node.op == Op::ConvWeightGrad ? node.types[0].shape : node.operands[1].shape();
-  const int64_t target = node.op == Op::ConvInputGrad ? 1 : 0;
-  const int64_t source = 1 - target;
-  return Packing(Box::whole(shape), {{target, shape[target] / kBlock, kBlock},
-                                     {source, shape[source] / kBlock, kBlock},
-                                     {2, kWindowSide, 1},
-                                     {3, kWindowSide, 1},
-                                     {source, kBlock, 1},
-                                     {target, kBlock, 1}});
+  return WinogradTiling(node).packing();
 }
 
 }  // namespace

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "backends/cpu/simd/winograd.h"
+#include "ir/window.h"
+#include "layout/packing.h"
+
+namespace onnxfit::cpu {
+
+/// The tiles that cover a batch of images.
+int64_t countTiles(const Shape& images);
+
+/// Where the tiles, patches and weights of a 3x3 convolution lie. It goes from source to target, both channels-last.
+/// For the input's gradient, that is the convolution from output to input with the window turned round.
+class WinogradTiling {
+ public:
+  /// Weights lie in square blocks of this many channels, a whole number of vectors on any processor.
+  static constexpr int64_t kBlock = 16;
+
+  explicit WinogradTiling(const Node& node);
+
+  /// The numbers of channels.
+  int64_t sources() const { return sliding_.inputShape[1]; }
+  int64_t targets() const { return sliding_.outputShape[1]; }
+  int64_t tiles() const { return countTiles(sliding_.outputShape); }
+
+  /// Pixels beyond the image hold zeros. A tile that is to be written needs a place of its own `outside` instead.
+  Pixels patch(float* source, int64_t tile);
+  Pixels tile(float* target, int64_t tile, float* outside = nullptr);
+
+  Packing packing() const;
+  /// The weights between two channels, in that packing. Those of the next targets follow, up to the end of the block.
+  Spaced window(float* weights, int64_t source, int64_t target) const;
+
+ private:
+  Pixels square(float* images, const Shape& shape, int64_t tile, int side, int64_t up, int64_t left,
+                float* outside) const;
+
+  SlidingWindow sliding_;
+  bool isTurned_;
+  std::vector<float> zeros_;
+};
+
+}  // namespace onnxfit::cpu
