@@ -1,5 +1,5 @@
-// Convolution and its gradients through oneDNN 2.x or 3.x. Activations are channels-last. Weights come in the order
-// that oneDNN asks for. Only if that has padding do they come row-major, to be repacked around the call.
+// Convolutions that have no kernel of our own, through oneDNN 2.x or 3.x. Activations are channels-last. Weights come
+// in the order that oneDNN asks for. Only if that has padding do they come row-major, to be repacked around the call.
 #include <algorithm>
 #include <array>
 #include <oneapi/dnnl/dnnl.hpp>
@@ -217,9 +217,7 @@ bool accepts(const Node& node) {
 
 Form form(const Node& node, size_t slot) { return slot == weightSlot(node) ? Form::RowMajor : Form::ChannelsLast; }
 
-}  // namespace
-
-std::optional<Packing> convolutionPacking(const Node& node, size_t slot) try {
+std::optional<Packing> packing(const Node& node, size_t slot) try {
   if (slot != weightSlot(node)) return std::nullopt;
   const Problem problem(node);
   return packingOf(problem.weightsFor(node.op), problem, node);
@@ -227,6 +225,8 @@ std::optional<Packing> convolutionPacking(const Node& node, size_t slot) try {
   fail("{}: oneDNN has no kernel for it: {}", node.origin, error.what());
 }
 
-const KernelFamily kConvolutionKernels = {accepts, makeKernel<ConvolutionKernel>, form};
+}  // namespace
+
+const KernelFamily kConvolutionKernels = {accepts, makeKernel<ConvolutionKernel>, form, nullptr, packing};
 
 }  // namespace onnxfit::cpu
