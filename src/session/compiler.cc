@@ -65,7 +65,7 @@ Placement Compiler::placeState(const std::string& name, const TensorType& type) 
     return distribution_.shards(level, type) ? Placement::shard(distribution_.shardGroup) : otherwise;
   };
   // Each replica adds up its own micro-batches, and they meet once, in the last.
-  const Placement ownSum = Placement::summed(Grouping::all(distribution_.replicas()));
+  Placement ownSum = Placement::summed(Grouping::all(distribution_.replicas()));
   if (const auto stored = roles_.find(name); stored != roles_.end()) {
     const bool isStatistic = stored->second == StoredTensor::Role::Statistic;
     return isStatistic ? Placement::whole() : shardedFrom(ShardLevel::Weights, Placement::whole());

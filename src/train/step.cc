@@ -110,8 +110,9 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
   }
   for (auto& [name, value] : graph.outputs) value = accumulated(kOutputPrefix + name, value, phase);
   // The partitioner takes the first root for the end of the forward pass.
-  if (phase == StepPhase::Accumulate)
-    std::ranges::rotate(graph.updates, graph.updates.end() - std::ssize(graph.outputs));
+  if (phase == StepPhase::Accumulate) {
+    std::rotate(graph.updates.begin(), graph.updates.end() - std::ssize(graph.outputs), graph.updates.end());
+  }
   // A batch in which no label counts has a gradient of zero.
   const Value share = 1.0 / maximum(outputNamed(graph, kCountOutput), 1.0);
 
