@@ -92,7 +92,7 @@ def test_given_positions_and_a_given_switch_win(onnxfit, rng):
 def test_eval_and_train_say_what_they_supply(onnxfit, rng, merged):
     model, (given, implied) = decoder(rng, merged=merged), prompts(rng)
     scores = log_softmax(run_onnxruntime(model, given | implied)["logits"][:, :-1])
-    loss = -np.take_along_axis(scores, given["input_ids"][:, 1:, None], -1)[given["attention_mask"][:, 1:] == 1].mean()
+    loss = -np.take_along_axis(scores, given["input_ids"][:, 1:, None], -1).mean()
     assert onnxfit.eval(model, given, loss="next-token", batch_size=4)["loss"] == pytest.approx(loss, rel=1e-5)
 
     gradients = onnxfit.gradients(model, given, loss="next-token", profile=True)
