@@ -6,15 +6,13 @@ It has 26 tables of 100,000 x 64, skewed indices, batches of 2,048 and a small M
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from step import HERE, Measurements, Onnxfit, Peer, ratio_to
+from step import HERE, Measurements, Onnxfit, Peer, arguments_from, ratio_to
 
 TABLES, ROWS = 26, 100_000
 PARTS = ["dense", "sparse", "large"]
@@ -29,10 +27,7 @@ class Model:
         self.threads = f"--threads={threads}"
         self.script = [sys.executable, str(HERE / "recommender_peer.py"), self.threads, f"--folder={self.folder}"]
         self.script += [f"--tables={tables}", f"--rows={rows}"]
-        prepared = subprocess.run([*self.script, "prepare"], capture_output=True, text=True, check=False)
-        if prepared.returncode != 0:
-            sys.exit(f"error: could not prepare {self.name}:\n{prepared.stderr}")
-        self.arguments: list[str] = json.loads(prepared.stdout.splitlines()[-1])
+        self.arguments = arguments_from([*self.script, "prepare"], self.name)
 
     def in_onnxfit(self, sparse: bool) -> Onnxfit:
         return Onnxfit([*self.arguments, self.threads, *(["--sparse-updates"] if sparse else [])], self.folder)

@@ -112,12 +112,16 @@ def peer_command(mode: str, workload: str, folder: Path, threads: int = 1) -> li
     return [sys.executable, str(HERE / "peer.py"), mode, workload, f"--folder={folder}", f"--threads={threads}"]
 
 
-def prepare(workload: str, folder: Path) -> list[str]:
-    """Writes a workload's files, and returns onnxfit's arguments for it."""
-    prepared = subprocess.run(peer_command("prepare", workload, folder), capture_output=True, text=True, check=False)
+def arguments_from(command: list[str], name: str) -> list[str]:
+    """Runs a command that writes a model's files, and returns the arguments for onnxfit that it prints."""
+    prepared = subprocess.run(command, capture_output=True, text=True, check=False)
     if prepared.returncode != 0:
-        sys.exit(f"error: could not prepare {workload}:\n{prepared.stderr}")
+        sys.exit(f"error: could not prepare {name}:\n{prepared.stderr}")
     return list(json.loads(prepared.stdout.splitlines()[-1]))
+
+
+def prepare(workload: str, folder: Path) -> list[str]:
+    return arguments_from(peer_command("prepare", workload, folder), workload)
 
 
 def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
