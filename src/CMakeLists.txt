@@ -11,6 +11,12 @@ target_link_libraries(onnxfit PRIVATE
   fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip PkgConfig::xxhash
   ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
 
+# It also goes into a Python module, where it must not meet other libraries' symbols.
+set_target_properties(onnxfit PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_precompile_headers(onnxfit PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory> <numeric>
+  <optional> <ranges> <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)
+
 # Only the back end and the collectives' arithmetic take time at every step. The rest is built for a quick compile.
 set(cold ${sources})
 list(FILTER cold EXCLUDE REGEX "/src/(backends/cpu/|base/|reference/|comm/combine)")

@@ -48,8 +48,13 @@ Value iota(Graph& graph, const Shape& shape, int64_t axis) {
   return reshape(constant(graph, range(0, shape.at(axis))), replaced(Shape(shape.size(), 1), axis, shape[axis]));
 }
 
-std::optional<double> uniformValue(Value x) {
+Value storageOf(Value x) {
   while (isView(x.op())) x = x.operand(0);
+  return x;
+}
+
+std::optional<double> uniformValue(Value x) {
+  x = storageOf(x);
   if (x.op() != Op::Constant || x.size() != 1) return std::nullopt;
   return x.node().attributes.tensor("value").real(0);
 }

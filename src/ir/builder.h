@@ -30,6 +30,8 @@ inline Value fullLike(Value x, double value) { return full(x.graph(), x.type(), 
 /// 0, 1, 2, ... along `axis` of an int64 tensor whose other axes have size 1.
 Value iota(Graph& graph, const Shape& shape, int64_t axis);
 
+/// The value beneath all views.
+Value storageOf(Value x);
 /// The number that every element of `x` is known to equal.
 std::optional<double> uniformValue(Value x);
 
@@ -69,6 +71,7 @@ Value sign(Value x);
 Value softplus(Value x);
 
 Value reshape(Value x, const Shape& shape);
+inline Value flat(Value x) { return reshape(x, {x.size()}); }
 /// A matrix whose rows run over the axes before `axis`.
 Value flatten(Value x, int64_t axis);
 Value unsqueeze(Value x, int64_t axis);

@@ -95,8 +95,11 @@ enum class Op : uint8_t {
   AllReduce,
   ReduceScatter,  ///< Declared, as vectors: this member's chunk of each reduction, then zeros if there is room.
   AllGather,      ///< Declared: the members' chunks, joined. An operand may be longer than its chunk.
+  Send,           ///< {peer, tag}, in place of those two. Its one result is empty.
+  Receive,        ///< Declared. {peer, tag}: the operands of that rank's Send with the same tag.
   /// {as}: its operand, with a word for the partitioner on how the replicas hold it from here on. Each has it "whole",
-  /// or has a "shard" of it. As an "addend", what each computed on its own counts towards their sum.
+  /// or has a "shard" of it. As an "addend", what each computed on its own counts towards their sum. As "staged", it
+  /// passes {from} one stage of a pipeline {to} another.
   Place,
 
   // Composites, each defined by its decomposition in composites.cc. So are Gelu and GeluGrad.
@@ -127,7 +130,8 @@ inline constexpr int kOpCount = static_cast<int>(Op::Fused) + 1;
 constexpr bool isLeaf(Op op) { return op <= Op::Constant; }
 constexpr bool isElementwise(Op op) { return op >= Op::Neg && op <= Op::GeluGrad; }
 constexpr bool isView(Op op) { return op >= Op::Reshape && op <= Op::Slice; }
-constexpr bool isCollective(Op op) { return op >= Op::AllReduce && op <= Op::AllGather; }
+constexpr bool isCollective(Op op) { return op >= Op::AllReduce && op <= Op::Receive; }
+constexpr bool isPointToPoint(Op op) { return op == Op::Send || op == Op::Receive; }
 constexpr bool isComposite(Op op) {
   return op == Op::Gelu || op == Op::GeluGrad || (op >= Op::Softmax && op <= Op::Fused);
 }

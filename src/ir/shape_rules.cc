@@ -241,6 +241,16 @@ Types collective(const Candidate& c) {
   return results;
 }
 
+Types send(const Candidate& c) {
+  c.require(!c.operands.empty(), "something to send");
+  return {{DType::Bool, {0}}};
+}
+
+Types receive(const Candidate& c) {
+  c.require(!c.declared.empty(), "something to receive");
+  return c.declared;
+}
+
 Types softmax(const Candidate& c) {
   c.require(c[0].rank() >= 1, "an axis");
   return floating(c);
@@ -439,6 +449,8 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::AllReduce, "all_reduce", kAny, collective},
     {Op::ReduceScatter, "reduce_scatter", kAny, collective, kDeclared},
     {Op::AllGather, "all_gather", kAny, collective, kDeclared},
+    {Op::Send, "send", kAny, send},
+    {Op::Receive, "receive", 0, receive, kDeclared},
     {Op::Place, "place", 1, alike},
     {Op::Softmax, "softmax", 1, softmax},
     {Op::SoftmaxGrad, "softmax_grad", 2, softmax},

@@ -91,7 +91,7 @@ class Partitioner {
   int readyAt(Value value) const { return readyAt_[value.node().id]; }
 
   bool showsShardedState(Value value) const {
-    while (isView(value.op())) value = value.operand(0);
+    value = storageOf(value);
     return value.op() == Op::State && forms_[value.id()][0].placement.kind == Kind::Shard;
   }
 

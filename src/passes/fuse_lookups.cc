@@ -8,7 +8,6 @@
 namespace onnxfit {
 namespace {
 
-Value flat(Value x) { return reshape(x, {x.size()}); }
 Value asRows(Value x, int64_t width) { return reshape(x, {x.size() / width, width}); }
 
 /// For each element of `stretched`, the position of the one in `shape` that it repeats.

@@ -15,10 +15,7 @@ constexpr int64_t kLargestFold = 1 << 16;
 
 Value simplified(Value value);
 
-bool isConstant(Value value) {
-  while (isView(value.op())) value = value.operand(0);
-  return value.op() == Op::Constant;
-}
+bool isConstant(Value value) { return storageOf(value).op() == Op::Constant; }
 
 /// A constant whose elements are all equal becomes a broadcast scalar, which the other rules can see through.
 Value compactConstant(Graph& graph, const Tensor& value) {
@@ -116,11 +113,7 @@ Value simplifyElementwise(const Node& node) {
 Value simplifyView(const Node& node) {
   const Value x = node.operands[0];
   const Shape& shape = node.types[0].shape;
-  if (uniformValue(x) && elementCount(shape) > 1) {
-    Value source = x;
-    while (isView(source.op())) source = source.operand(0);
-    return broadcast(reshape(source, {}), shape);
-  }
+  if (uniformValue(x) && elementCount(shape) > 1) return broadcast(reshape(storageOf(x), {}), shape);
   // The builder merges these with a view of their own kind beneath them.
   if (node.op == Op::Reshape) return reshape(x, shape);
   if (node.op == Op::Broadcast) return broadcast(x, shape);

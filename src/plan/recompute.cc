@@ -14,11 +14,6 @@ constexpr int kLongestCheapChain = 4;
 /// A value this many times smaller than a typical saved one is not worth any work.
 constexpr int64_t kNegligibleShare = 16;
 
-Value storageOf(Value value) {
-  while (isView(value.op())) value = value.operand(0);
-  return value;
-}
-
 /// The smallest values, up to this size, hold a tenth of all the bytes.
 int64_t typicalSize(Ints sizes) {
   std::ranges::sort(sizes);

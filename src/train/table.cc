@@ -5,8 +5,6 @@
 namespace onnxfit {
 namespace {
 
-Value flat(Value x) { return reshape(x, {x.size()}); }
-
 /// A scatter's updates: the axes of its indices, and then the others as they stand in `order`.
 Value rowsOf(const Node& scatter, const Ints& order) {
   const int64_t first = scatter.attributes.integer("axis");

@@ -269,7 +269,7 @@ TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
                        State, And, Or, Xor, LessEqual, CheckIndex, Unique, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
-                       Place, BagSum, GatherConcat, ScatterFused, Fused};
+                       Send, Receive, Place, BagSum, GatherConcat, ScatterFused, Fused};
   for (const Case& each : cases()) {
     TestGraph t;
     each.build({t});
