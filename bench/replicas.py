@@ -14,6 +14,7 @@ from statistics import median
 
 from step import HERE, Onnxfit, Peer, prepare, ratio_to
 
+TWO_RANKS = ["mpirun", "-n", "2", "--use-hwthread-cpus", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
 PYTORCH = {"ddp": "DistributedDataParallel", "zero": "ZeroRedundancyOptimizer", "fsdp": "FSDP"}
 
 
@@ -22,13 +23,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per side and round")
     options = parser.parse_args()
-    mpirun = ["mpirun", "-n", "2", "--use-hwthread-cpus", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         arguments = prepare("minilm", folder)
         sharded = [*arguments, "--shard=gradients"]
-        ranks = Onnxfit([*sharded, "--threads=1"], folder, launcher=mpirun)
+        ranks = Onnxfit([*sharded, "--threads=1"], folder, launcher=TWO_RANKS)
         sides: dict[str, Onnxfit | Peer] = {
             "onnxfit, 2 MPI ranks": ranks,
             "onnxfit, 2 replicas in one process": Onnxfit([*sharded, "--replicas=2", "--threads=2"], folder),

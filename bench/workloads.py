@@ -161,6 +161,12 @@ WORKLOADS = {
         loss=next_token_loss,
         options=["--loss=next-token"],
     ),
+    "gpt2": Workload(
+        model=lambda: LanguageModel(transformers.GPT2LMHeadModel(transformers.GPT2Config())).eval(),
+        batch=lambda: token_batch(4, 128, vocabulary=50257),
+        loss=next_token_loss,
+        options=["--loss=next-token"],
+    ),
     "resnet18": Workload(
         model=lambda: torchvision.models.resnet18().train(),
         batch=lambda: image_batch(16),

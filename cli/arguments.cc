@@ -105,6 +105,8 @@ void declareSharding(Declarations& add, ShardOptions& options) {
   add.value("--shard", "LEVEL", options.shard, "What replicas divide: none, optimizer, gradients or weights (none)");
   add.value("--shard-min-elements", "N", options.shard_min_elements, "Smaller tensors stay whole (8192)");
   add.value("--shard-group", "N", options.shard_group, "Replicas that share one copy (all)");
+  add.value("--tensor-parallel", "N", options.tensor_parallel, "Devices that split each layer (1)");
+  add.value("--pipeline", "N", options.pipeline, "Stages that the layers are divided into (1)");
 }
 
 void declareTrain(Declarations& add, TrainOptions& options, bool writes) {

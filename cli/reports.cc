@@ -67,12 +67,28 @@ std::vector<std::pair<const char*, int64_t>> byKind(const Plan::Memory& memory) 
           {"process", memory.process},         {"total", memory.total()}};
 }
 
+Json toJson(const Plan::Memory& memory) {
+  Json result;
+  for (const auto& [kind, bytes] : byKind(memory)) result[kind] = bytes;
+  return result;
+}
+
 Json toJson(const Plan& plan) {
-  Json memory;
-  for (const auto& [kind, bytes] : byKind(plan.memory)) memory[kind] = bytes;
+  Json stages = Json::array();
+  for (const Plan::Memory& stage : plan.stages) stages.push_back(toJson(stage));
+  Json placements = Json::array();
+  for (const auto& [tensor, stage, axis, sizes, reason] : plan.placements) {
+    placements.push_back({{"tensor", tensor},
+                          {"stage", stage},
+                          {"split_axis", axis ? Json(*axis) : Json()},
+                          {"split_sizes", sizes},
+                          {"reason", reason}});
+  }
   Json collectives = Json::array();
   for (const Plan::Collective& each : plan.collectives) {
     collectives.push_back({{"kind", each.kind},
+                           {"axis", each.axis},
+                           {"stage", each.stage},
                            {"reduction", each.reduction.empty() ? Json() : Json(each.reduction)},
                            {"group_size", each.group_size},
                            {"tensors", each.tensors},
@@ -96,12 +112,16 @@ Json toJson(const Plan& plan) {
     copies.push_back({{"kind", kind}, {"type", type}, {"origin", origin}, {"bytes", bytes}, {"per_step", times}});
   }
   return {{"replicas", plan.replicas},
+          {"tensor_parallel", plan.tensor_parallel},
+          {"pipeline", plan.pipeline},
           {"shard", plan.shard},
           {"accumulate", plan.accumulate},
           {"recompute", plan.recompute},
           {"trainable_parameters", plan.trainable_parameters},
-          {"memory", memory},
+          {"memory", toJson(plan.memory)},
+          {"stages", stages},
           {"collectives", collectives},
+          {"placements", placements},
           {"layouts", layouts},
           {"copies", copies}};
 }
@@ -115,19 +135,43 @@ std::string inUnits(int64_t bytes) {
   return fmt::format("{:.1f} TB", amount);
 }
 
-std::string collectivesSection(const std::vector<Plan::Collective>& collectives) {
+std::string memorySection(const std::vector<Plan::Memory>& stages) {
+  Table rows;
+  for (const auto& [kind, bytes] : byKind({})) rows.push_back({kind});
+  for (const Plan::Memory& stage : stages) {
+    auto row = rows.begin();
+    for (const auto& [kind, bytes] : byKind(stage)) (row++)->push_back(fmt::format("{:>9}", inUnits(bytes)));
+  }
+  return section(stages.size() > 1 ? "Memory per rank, by stage" : "Memory per rank", rows);
+}
+
+std::string placementsSection(const std::vector<Plan::Placement>& placements) {
+  if (placements.empty()) return "";
+  Table rows = {{"tensor", "stage", "split", "why"}};
+  for (const auto& [tensor, stage, axis, sizes, reason] : placements) {
+    const std::string split = axis ? fmt::format("axis {}: {}", *axis, fmt::join(sizes, " + ")) : "whole";
+    rows.push_back({tensor, std::to_string(stage), split, reason});
+  }
+  return section("Placement", rows);
+}
+
+std::string collectivesSection(const Plan& plan, int64_t stage) {
+  std::vector<Plan::Collective> collectives = plan.collectives;
+  std::erase_if(collectives, [&](const Plan::Collective& each) { return each.stage != stage; });
   if (collectives.empty()) return "\nThere are no collectives.\n";
-  Table rows = {{"kind", "times", "ranks", "tensors", "size", "first for"}};
+  Table rows = {{"kind", "axis", "times", "ranks", "tensors", "size", "first for"}};
   int64_t count = 0;
   int64_t sent = 0;
   for (const Plan::Collective& each : collectives) {
     count += each.per_step;
     sent += each.per_step * each.bytes_sent;
-    rows.push_back({each.kind + (each.reduction.empty() ? "" : " (" + each.reduction + ")"),
+    rows.push_back({each.kind + (each.reduction.empty() ? "" : " (" + each.reduction + ")"), each.axis,
                     std::to_string(each.per_step), std::to_string(each.group_size), std::to_string(each.tensors),
                     inUnits(each.bytes), each.origin});
   }
-  return section(fmt::format("Collectives: {} per step, in which each rank sends {}", count, inUnits(sent)), rows);
+  const std::string whose = plan.stages.size() > 1 ? fmt::format(" of stage {}", stage) : "";
+  return section(fmt::format("Collectives{}: {} per step, in which each rank sends {}", whose, count, inUnits(sent)),
+                 rows);
 }
 
 std::string layoutsSection(const std::vector<Plan::Layout>& layouts) {
@@ -156,12 +200,13 @@ std::string copiesSection(const std::vector<Plan::Copy>& copies) {
 
 std::string report(const Plan& plan, bool json) {
   if (json) return toText(toJson(plan));
-  Table memory;
-  for (const auto& [kind, bytes] : byKind(plan.memory)) memory.push_back({kind, fmt::format("{:>9}", inUnits(bytes))});
-  return fmt::format("{} trainable parameters, --replicas {}, --shard {}, --accumulate {}, --recompute {}\n",
-                     plan.trainable_parameters, plan.replicas, plan.shard, plan.accumulate, plan.recompute) +
-         section("Memory per rank", memory) + collectivesSection(plan.collectives) + layoutsSection(plan.layouts) +
-         copiesSection(plan.copies);
+  std::string text = fmt::format("{} trainable parameters, --replicas {}, ", plan.trainable_parameters, plan.replicas);
+  if (!plan.placements.empty())
+    text += fmt::format("--tensor-parallel {}, --pipeline {}, ", plan.tensor_parallel, plan.pipeline);
+  text += fmt::format("--shard {}, --accumulate {}, --recompute {}\n", plan.shard, plan.accumulate, plan.recompute);
+  text += memorySection(plan.stages) + placementsSection(plan.placements);
+  for (int64_t stage = 0; stage < std::ssize(plan.stages); ++stage) text += collectivesSection(plan, stage);
+  return text + layoutsSection(plan.layouts) + copiesSection(plan.copies);
 }
 
 std::string summary(const Evaluation& evaluation) {

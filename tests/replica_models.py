@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import declare, make_model, node, weights_of
+from harness import declare, make_model, mpirun, node, weights_of
 
 EXAMPLES = 23
 EXACT = {"device": "reference"}
@@ -20,6 +20,10 @@ OPTIMIZERS = {
 
 def spreads(counts, levels=LEVELS, **options):
     return [{"replicas": n, "shard": level, "shard_min_elements": 0, **options} for n in counts for level in levels]
+
+
+def launch_for(spread):
+    return mpirun(spread.get("replicas", 1) * spread.get("tensor_parallel", 1) * spread.get("pipeline", 1))
 
 
 def tagger(dtype=np.float64, batch="n"):
@@ -85,7 +89,7 @@ def assert_same_run(onnxfit, model, arrays, common, spreads, tolerance=1e-9, lau
     before = weights_of(onnx.load(model) if isinstance(model, Path) else model)
     assert any(not np.array_equal(value, before.get(name)) for name, value in weights_of(expected).items())
     for spread in spreads:
-        onnxfit.launcher = launcher(spread["replicas"]) if launcher else []
+        onnxfit.launcher = launcher(spread) if launcher else []
         try:
             assert_same_weights(onnxfit.train(model, arrays, **common | spread), expected, tolerance)
             np.testing.assert_allclose(onnxfit.losses, losses, rtol=tolerance, atol=tolerance)

@@ -63,7 +63,7 @@ struct Inspection {
   std::map<std::string, int> unsupported;  ///< Operators, each with the number of its nodes.
 };
 
-/// What a step of training would need on rank 0, which needs the most.
+/// What a step of training would need on the rank that needs the most.
 struct Plan {
   /// In bytes.
   struct Memory {
@@ -79,7 +79,9 @@ struct Plan {
   };
   struct Collective {
     std::string kind;
-    std::string reduction;  ///< Empty for all_gather.
+    std::string axis;       ///< "data", "tensor" or "pipeline".
+    int64_t stage = 0;      ///< The one that starts it.
+    std::string reduction;  ///< Empty for all_gather, send and receive.
     int64_t group_size = 0;
     int64_t tensors = 0;
     int64_t bytes = 0;       ///< Of the whole tensors.
@@ -108,13 +110,26 @@ struct Plan {
     int64_t per_step = 0;
   };
 
+  /// Where a weight lives in a split model.
+  struct Placement {
+    std::string tensor;
+    int64_t stage = 0;
+    std::optional<int64_t> split_axis;
+    std::vector<int64_t> split_sizes;  ///< Along that axis, by device.
+    std::string reason;                ///< What it is split as, or why it is not.
+  };
+
   int64_t replicas = 1;
+  int64_t tensor_parallel = 1;
+  int64_t pipeline = 1;
   std::string shard;
   int64_t accumulate = 1;  ///< With `recompute`, as --memory-limit has left it.
   std::string recompute;
   int64_t trainable_parameters = 0;
   Memory memory;
-  std::vector<Collective> collectives;  ///< In the order in which they start.
+  std::vector<Memory> stages;           ///< The same for each stage of a pipeline.
+  std::vector<Collective> collectives;  ///< By stage, in the order in which they start.
+  std::vector<Placement> placements;    ///< Empty unless the model is split.
   std::vector<Layout> layouts;
   std::vector<Copy> copies;
 };

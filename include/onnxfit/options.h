@@ -15,7 +15,7 @@ struct CommonOptions {
   int threads = 0;  ///< 0: all usable cores.
   std::string device = "cpu";
   std::string precision = "fp32";
-  std::optional<int64_t> replicas;  ///< Absent: one, or as many as mpirun or srun started.
+  std::optional<int64_t> replicas;  ///< Absent: one, or as many as the ranks of mpirun or srun make up.
   double bucket_mb = 25;
 };
 
@@ -66,6 +66,8 @@ struct ShardOptions {
   std::string shard = "none";
   int64_t shard_min_elements = 8192;
   std::optional<int64_t> shard_group;  ///< Absent: all replicas.
+  int64_t tensor_parallel = 1;
+  int64_t pipeline = 1;
 };
 
 struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions {

@@ -7,6 +7,7 @@
 #include "ir/builder.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
+#include "ir/staged.h"
 
 namespace onnxfit {
 namespace {
@@ -153,11 +154,20 @@ Value batchNormGradient(const Node& node, size_t position, Value dy) {
   return (dy - dBias / count - centred * (dScale * inverseDeviation / count)) * (node.operands[1] * inverseDeviation);
 }
 
+Value crossEntropyGradient(const Node& node, Value dLosses, Value dLogSumExp) {
+  const Value logits = node.operands[0];
+  const Value logSumExp = node.result(1);
+  const Value byLosses =
+      dLosses ? apply(Op::CrossEntropyGrad, {logits, node.operands[1], logSumExp, dLosses}) : Value();
+  if (!dLogSumExp) return byLosses;
+  const Value byLogSumExp = exp(logits - logSumExp) * dLogSumExp;
+  return byLosses ? byLosses + byLogSumExp : byLogSumExp;
+}
+
 Value compositeGradient(const Node& node, size_t position, Value dy) {
   const Values& in = node.operands;
   switch (node.op) {
     case Op::Softmax: return apply(Op::SoftmaxGrad, {node.result(), dy});
-    case Op::CrossEntropy: return apply(Op::CrossEntropyGrad, {in[0], in[1], node.result(1), dy});
     case Op::LayerNorm:
       return node.graph->add(Op::LayerNormGrad, {in[0], in[1], node.result(1), node.result(2), dy}).result(position);
     case Op::BatchNorm: return batchNormGradient(node, position, dy);
@@ -169,6 +179,14 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
     }
     default: fail("{} has no gradient", nameOf(node.op));
   }
+}
+
+/// A {refusal} says why the value has no gradient at all.
+Value graftGradient(const Node& node, size_t position, Value dy) {
+  if (node.attributes.has("refusal")) {
+    reject("{}: {}, so freeze the weights before this node", node.origin, node.attributes.text("refusal"));
+  }
+  return position == 1 ? dy : Value();
 }
 
 /// For a loss that is summed over the replicas. Each tensor gets a node of its own, for the merging pass to join.
@@ -193,6 +211,7 @@ Value collectiveGradient(const Node& node, Value x, Value dy) {
 
 Value operandGradient(const Node& node, size_t position, const Values& dResults) {
   if (isCollective(node.op)) return collectiveGradient(node, node.operands[position], dResults[position]);
+  if (node.op == Op::CrossEntropy) return crossEntropyGradient(node, dResults[0], dResults[1]);
   for (size_t i = 1; i < dResults.size(); ++i) {
     if (dResults[i]) reject("{}: the loss depends on its statistics, which have no gradient", node.origin);
   }
@@ -202,6 +221,8 @@ Value operandGradient(const Node& node, size_t position, const Values& dResults)
   const Value x = in[0];
   const Attributes& attributes = node.attributes;
   switch (node.op) {
+    case Op::Graft: return graftGradient(node, position, dy);
+    case Op::Place: return staged(dy, attributes.integer("to"), attributes.integer("from"));
     case Op::Copy:
     case Op::Reshape: return reshape(dy, x.shape());
     case Op::Transpose: return transpose(dy, inversePermutation(attributes.ints("order")));

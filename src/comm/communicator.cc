@@ -15,6 +15,7 @@ namespace {
 // The fingerprints of the communicator's own check-ins.
 constexpr uint64_t kEndOfWork = 0x656e64;
 constexpr uint64_t kGatherText = 0x74657874;
+constexpr uint64_t kGatherVectors = 0x766563746f72;
 constexpr uint64_t kGatherChunks = 0x6368756e6b;
 
 /// An error travels as a letter for its kind, and then its message.
@@ -52,7 +53,7 @@ TransferPtr prepareGather(const Communicator& communicator, const TensorType& ow
 void TransferDeleter::operator()(Transfer* transfer) const { delete transfer; }
 
 Communicator::Communicator(std::unique_ptr<Transport> transport)
-    : transport_(std::move(transport)), rollCall_(std::make_unique<RollCall>(*transport_)) {}
+    : transport_(std::move(transport)), rollCall_(std::make_unique<RollCall>(*transport_)), transfersWith_(size()) {}
 
 Communicator::~Communicator() = default;
 
@@ -69,7 +70,7 @@ TransferPtr Communicator::prepare(const Node& collective) const {
 }
 
 void Communicator::start(Transfer& transfer, std::byte* const* tensors, std::byte* staging) {
-  transfer.start(std::exchange(nextTag_, nextTag_ + Transfer::kTags), tensors, staging);
+  transfer.start(transfersWith_, tensors, staging);
   Transfer** end = &oldestInFlight_;
   while (*end != nullptr) end = &(*end)->nextInFlight;
   *end = &transfer;
@@ -115,7 +116,7 @@ void Communicator::together(const std::function<void()>& work) {
 }
 
 void Communicator::agree(uint64_t fingerprint, const std::exception_ptr& error) {
-  rollCall_->start(nextTag_++, fingerprint, error != nullptr);
+  rollCall_->start(tagFor(Traffic::RollCall, rollCalls_++), fingerprint, error != nullptr);
   waitUntil([&] { return rollCall_->advance(); });
   const RollCall::News news = rollCall_->news();
   failureAgreed_ = news.firstFailed < size() || news.leastFingerprint != news.greatestFingerprint;
@@ -142,6 +143,34 @@ Tensor Communicator::gatherChunks(const Tensor& own, const TensorType& whole, co
   checkIn(kGatherChunks + whole.bytes());
   exchange(*gather, own, result);
   return result;
+}
+
+std::vector<Tensor> Communicator::gatherVectors(const Tensor& own, const Ints& lengths,
+                                                std::optional<int64_t> receiver) {
+  const auto receives = [&](int64_t who) { return receiver.value_or(who) == who; };
+  std::vector<Tensor> vectors(receives(rank()) ? size() : 0, own);
+  Graph graph;
+  std::vector<std::pair<TransferPtr, std::byte*>> transfers;
+  const auto add = [&](const Node& node, const Tensor& tensor) {
+    transfers.emplace_back(prepare(node), const_cast<std::byte*>(tensor.data()));
+  };
+  for (int64_t peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    // Between two ranks, the lower one's vector goes first.
+    for (const int64_t sender : {std::min(peer, rank()), std::max(peer, rank())}) {
+      if (sender == rank() && receives(peer)) {
+        add(graph.add(Op::Send, {input(graph, "own", own.type())}, {{"peer", peer}}), own);
+      } else if (sender == peer && receives(rank())) {
+        vectors[peer] = Tensor({own.dtype(), {lengths[peer]}});
+        add(graph.add(Op::Receive, {}, {{"peer", peer}}, {vectors[peer].type()}), vectors[peer]);
+      }
+    }
+  }
+  checkIn(kGatherVectors + dot(lengths, range(1, size() + 1)));
+  for (const auto& [transfer, address] : transfers)
+    start(*transfer, std::array<std::byte*, 2>{address}.data(), nullptr);
+  for (const auto& [transfer, address] : transfers) finish(*transfer);
+  return vectors;
 }
 
 std::vector<std::string> Communicator::exchangeText(const std::string& own) {

@@ -3,6 +3,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "ir/collective.h"
 
@@ -47,6 +48,8 @@ class Communicator {
   std::vector<std::string> gatherText(const std::string& own);
   /// A tensor of this type, from each member's chunk of it.
   Tensor gatherChunks(const Tensor& own, const TensorType& whole, const Grouping& grouping);
+  /// Every rank's vector, whose lengths all know, on one `receiver` or else on all. The others get none.
+  std::vector<Tensor> gatherVectors(const Tensor& own, const Ints& lengths, std::optional<int64_t> receiver);
 
  private:
   /// Calls `progress` until `isDone()`.
@@ -61,8 +64,8 @@ class Communicator {
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<RollCall> rollCall_;
   Transfer* oldestInFlight_ = nullptr;
-  /// Replicas finish collectives in any order, but start them in the same one, so a count names a message.
-  uint64_t nextTag_ = 0;
+  uint64_t rollCalls_ = 0;
+  std::vector<uint64_t> transfersWith_;  // By peer.
   /// The error now on its way up is known to every replica.
   bool failureAgreed_ = false;
 };

@@ -128,7 +128,8 @@ Communicator& jobCommunicator() { return membership().communicator; }
 void runReplicas(int64_t replicas, int threads, const Work& work) {
   if (findLaunch()) return runInJob(replicas, threads, work);
   if (replicas < 1 || replicas > kMostReplicasInProcess) {
-    reject("--replicas must be between 1 and {} in one process, not {}", kMostReplicasInProcess, replicas);
+    reject("--replicas must be between 1 and {} in one process, counting each part of a split model, not {}",
+           kMostReplicasInProcess, replicas);
   }
   runOnThreads(replicas, threads, work);
 }

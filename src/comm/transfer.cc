@@ -55,6 +55,8 @@ class Transfer::Planner {
  private:
   enum Side { kOperands, kResults };
 
+  int64_t rankOf(int64_t member) const { return collective_.grouping.peerOf(transport_.rank(), member); }
+
   /// The part of each tensor that a member combines.
   Pieces shares(Side side, int64_t member) const {
     const bool holdsOnlyChunk = node_.op == (side == kOperands ? Op::AllGather : Op::ReduceScatter);
@@ -90,19 +92,10 @@ class Transfer::Planner {
     for (int64_t distance = 1; distance < members_; ++distance) {
       const int64_t from = (self_ + members_ - distance) % members_;
       const int64_t to = (self_ + distance) % members_;
-      addRoute(all, Direction::Receive, from, receivedFrom(from));
-      addRoute(all, Direction::Send, to, sentTo(to));
+      addRoute(all, transport_, Direction::Receive, rankOf(from), receivedFrom(from));
+      addRoute(all, transport_, Direction::Send, rankOf(to), sentTo(to));
     }
     return all;
-  }
-
-  void addRoute(Routes& all, Direction direction, int64_t member, Pieces pieces) const {
-    std::erase_if(pieces, [](const Piece& piece) { return piece.bytes == 0; });
-    if (pieces.empty()) return;
-    Ints sizes(pieces.size());
-    std::ranges::transform(pieces, sizes.begin(), &Piece::bytes);
-    const int64_t peer = collective_.grouping.peerOf(transport_.rank(), member);
-    all.push_back({std::move(pieces), std::vector<std::byte*>(sizes.size()), transport_.open(direction, peer, sizes)});
   }
 
   const Node& node_;
@@ -116,10 +109,28 @@ class Transfer::Planner {
   int64_t stagedBytes_ = 0;  ///< From each other member.
 };
 
+void Transfer::addRoute(Routes& routes, Transport& transport, Direction direction, int64_t peer, Pieces pieces) {
+  std::erase_if(pieces, [](const Piece& piece) { return piece.bytes == 0; });
+  if (pieces.empty()) return;
+  Ints sizes(pieces.size());
+  std::ranges::transform(pieces, sizes.begin(), &Piece::bytes);
+  routes.push_back(
+      {std::move(pieces), std::vector<std::byte*>(sizes.size()), transport.open(direction, peer, sizes), peer});
+}
+
 Transfer::Transfer(const Node& node, Transport& transport)
-    : reduction_(node.op == Op::AllGather ? Reduction::Local : Collective::of(node).reduction),
-      dtype_(node.types[0].dtype),
-      buffers_(2 * node.operands.size() + 1) {
+    : dtype_(node.types[0].dtype), buffers_(node.operands.size() + node.types.size() + 1) {
+  if (isPointToPoint(node.op)) {
+    peers_ = {node.attributes.integer("peer")};
+    Pieces pieces;
+    for (size_t i = 0; i < tensorCount(node); ++i) pieces.push_back({i, 0, wholeType(node, i).bytes()});
+    addRoute(scatter_, transport, node.op == Op::Send ? Direction::Send : Direction::Receive, peers_[0], pieces);
+    return;
+  }
+  const auto [op, grouping, reduction] = Collective::of(node);
+  if (op != Op::AllGather) reduction_ = reduction;
+  for (int64_t member = 0; member < grouping.size; ++member)
+    peers_.push_back(grouping.peerOf(transport.rank(), member));
   const Planner planner(node, transport);
   scatter_ = planner.scatter();
   combinations_ = planner.combinations();
@@ -127,12 +138,14 @@ Transfer::Transfer(const Node& node, Transport& transport)
   terms_.resize(combinations_[0].terms.size());
 }
 
-void Transfer::start(uint64_t firstTag, std::byte* const* tensors, std::byte* staging) {
+void Transfer::start(std::span<uint64_t> counts, std::byte* const* tensors, std::byte* staging) {
   std::copy_n(tensors, buffers_.size() - 1, buffers_.begin());
   buffers_.back() = staging;
-  firstTag_ = firstTag;
+  for (Route& route : scatter_) route.tag = tagFor(Traffic::Scatter, counts[route.peer]);
+  for (Route& route : gather_) route.tag = tagFor(Traffic::Gather, counts[route.peer]);
+  for (int64_t peer : peers_) ++counts[peer];
   phase_ = Phase::Scatter;
-  post(scatter_, firstTag_);
+  post(scatter_);
 }
 
 void Transfer::advance() {
@@ -144,15 +157,15 @@ void Transfer::advance() {
   if (phase_ == Phase::Scatter && allDone(scatter_)) {
     combineAll();
     phase_ = Phase::Gather;
-    post(gather_, firstTag_ + 1);
+    post(gather_);
   }
   if (phase_ == Phase::Gather && allDone(gather_)) phase_ = Phase::Done;
 }
 
-void Transfer::post(Routes& routes, uint64_t tag) {
+void Transfer::post(Routes& routes) {
   for (Route& route : routes) {
     std::ranges::transform(route.pieces, route.addresses.begin(), [&](const Piece& each) { return addressOf(each); });
-    route.message->post(tag, route.addresses.data());
+    route.message->post(route.tag, route.addresses.data());
   }
 }
 

@@ -4,7 +4,8 @@
 //   combine   each member reduces what it now holds, in the order of the members, into its results
 //   gather    each member sends each other one its own chunk of every result
 //
-// An element is reduced by the same steps whoever does it, so the bits depend neither on merging nor on the transport.
+// A Send and its Receive have only the first. An element is reduced by the same steps whoever does it, so the bits
+// depend neither on merging nor on the transport.
 #pragma once
 
 #include "comm/transport.h"
@@ -14,12 +15,11 @@ namespace onnxfit {
 
 class Transfer {
  public:
-  /// The tags that one run takes.
-  static constexpr uint64_t kTags = 2;
-
   Transfer(const Node& node, Transport& transport);
 
-  void start(uint64_t firstTag, std::byte* const* tensors, std::byte* staging);
+  /// Two ranks start the transfers that they share in the same order, so a count of those names a message. It is kept
+  /// in `counts`, by peer.
+  void start(std::span<uint64_t> counts, std::byte* const* tensors, std::byte* staging);
   /// Goes on as far as it can without waiting.
   void advance();
   bool isDone() const { return phase_ == Phase::Done; }
@@ -41,6 +41,8 @@ class Transfer {
     Pieces pieces;
     std::vector<std::byte*> addresses;
     std::unique_ptr<Message> message;
+    int64_t peer;
+    uint64_t tag = 0;
   };
   using Routes = std::vector<Route>;
 
@@ -53,18 +55,19 @@ class Transfer {
 
   class Planner;
 
+  static void addRoute(Routes& routes, Transport& transport, Direction direction, int64_t peer, Pieces pieces);
   std::byte* addressOf(const Piece& piece) const { return buffers_[piece.buffer] + piece.offset; }
-  void post(Routes& routes, uint64_t tag);
+  void post(Routes& routes);
   void combineAll();
 
-  Reduction reduction_;
+  Reduction reduction_ = Reduction::Local;
   DType dtype_;
+  Ints peers_;
   Routes scatter_;
   std::vector<Combination> combinations_;
   Routes gather_;
 
   Phase phase_ = Phase::Done;
-  uint64_t firstTag_ = 0;
   std::vector<std::byte*> buffers_;
   std::vector<std::byte*> terms_;
 };

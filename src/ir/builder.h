@@ -70,6 +70,9 @@ Value sign(Value x);
 /// log(1 + e^x), which large x cannot overflow.
 Value softplus(Value x);
 
+/// `value`, differentiated as if it were `carrier`.
+inline Value graft(Value value, Value carrier) { return apply(Op::Graft, {value, carrier}); }
+
 Value reshape(Value x, const Shape& shape);
 inline Value flat(Value x) { return reshape(x, {x.size()}); }
 /// A matrix whose rows run over the axes before `axis`.

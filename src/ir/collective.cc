@@ -42,18 +42,25 @@ Attributes Collective::attributes() const {
           {"reduction", std::string(nameOf(reduction))}};
 }
 
+Value allReduce(Value x, const Grouping& grouping) {
+  return x.graph().add(Op::AllReduce, {x}, Collective{Op::AllReduce, grouping}.attributes()).result();
+}
+
+size_t tensorCount(const Node& collective) { return std::max(collective.operands.size(), collective.types.size()); }
+
 const TensorType& wholeType(const Node& collective, size_t position) {
-  return collective.op == Op::AllGather ? collective.types[position] : collective.operands[position].type();
+  const bool isResult = collective.op == Op::AllGather || collective.op == Op::Receive;
+  return isResult ? collective.types[position] : collective.operands[position].type();
 }
 
 int64_t wholeBytes(const Node& collective) {
   int64_t bytes = 0;
-  for (size_t i = 0; i < collective.operands.size(); ++i) bytes += wholeType(collective, i).bytes();
+  for (size_t i = 0; i < tensorCount(collective); ++i) bytes += wholeType(collective, i).bytes();
   return bytes;
 }
 
 int64_t stagingBytes(const Node& collective) {
-  if (collective.op == Op::AllGather) return 0;
+  if (collective.op == Op::AllGather || isPointToPoint(collective.op)) return 0;
   const int64_t members = Collective::of(collective).grouping.size;
   const int64_t whole = wholeBytes(collective);
   if (collective.op == Op::AllReduce && whole <= kLargestOneRoundBytes) return (members - 1) * whole;

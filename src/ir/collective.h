@@ -49,7 +49,13 @@ struct Collective {
   bool operator==(const Collective&) const = default;
 };
 
-/// The type of a collective's tensor on the side where it is whole: AllGather's result, or else the operand.
+/// Over a grouping, by addition.
+Value allReduce(Value x, const Grouping& grouping);
+
+/// How many tensors a collective moves.
+size_t tensorCount(const Node& collective);
+/// The type of a collective's tensor on the side where it is whole: the result of AllGather and Receive, or else the
+/// operand.
 const TensorType& wholeType(const Node& collective, size_t position);
 /// The bytes of all its whole tensors.
 int64_t wholeBytes(const Node& collective);

@@ -133,10 +133,10 @@ Message& Message::fieldsFrom(Bytes source, std::initializer_list<uint32_t> excep
   return *this;
 }
 
-void Message::writeTo(AtomicFile& file) const {
+void Message::writeTo(const Sink& write) const {
   for (const Piece& piece : pieces_) {
-    file.write(asBytes(piece.owned));
-    file.write(piece.borrowed);
+    write(asBytes(piece.owned));
+    write(piece.borrowed);
   }
 }
 

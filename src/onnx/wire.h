@@ -1,6 +1,7 @@
 // Protocol Buffers messages as lists of fields, over protozero.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,8 @@ struct Field {
 
 std::vector<Field> fieldsOf(Bytes message);
 
+using Sink = std::function<void(Bytes)>;
+
 /// A message under construction. It refers to large payloads instead of copying them.
 class Message {
  public:
@@ -37,7 +40,7 @@ class Message {
   Message& fieldsFrom(Bytes source, std::initializer_list<uint32_t> except = {});
 
   size_t size() const { return size_; }
-  void writeTo(AtomicFile& file) const;
+  void writeTo(const Sink& write) const;
 
  private:
   /// Bytes of our own, then bytes that something else keeps alive.

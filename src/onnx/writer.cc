@@ -1,5 +1,7 @@
 #include "onnx/writer.h"
 
+#include <unistd.h>
+
 #include <filesystem>
 #include <limits>
 
@@ -39,6 +41,17 @@ Message encodeValue(const ValueRecord& value) {
   return message;
 }
 
+constexpr size_t kLargePiece = 1 << 20;
+
+/// Tensors come from mapped files, whose pages would otherwise all stay in memory.
+Sink sinkFor(AtomicFile& file, const Model& model) {
+  return [&](Bytes bytes) {
+    file.write(bytes);
+    if (bytes.size() < kLargePiece) return;
+    for (const auto& [path, source] : model.files) source->releasePages();
+  };
+}
+
 class Encoder {
  public:
   Encoder(std::string dataFileName, bool allLargeAreExternal)
@@ -59,11 +72,11 @@ class Encoder {
 
   bool hasExternalData() const { return !external_.empty(); }
 
-  void writeExternalData(AtomicFile& file) const {
+  void writeExternalData(const Sink& write) const {
     int64_t end = 0;
     for (const auto& [offset, tensor] : external_) {
-      file.write(asBytes(std::string(offset - end, '\0')));
-      file.write(tensor.bytes());
+      write(asBytes(std::string(offset - end, '\0')));
+      write(tensor.bytes());
       end = offset + tensor.type().bytes();
     }
   }
@@ -151,6 +164,18 @@ void checkOutputPath(const Model& model, const std::string& path) {
   if (model.files.size() > 1) checkWritable(dataPathOf(path));
 }
 
+void moveToDisk(Model& model, TensorRecord& record, const std::string& path) {
+  if (record.value.bytes().size() < kLargePiece) return;
+  const std::string scratchPath = fmt::format("{}.{}.tensor", path, getpid());
+  AtomicFile scratch(scratchPath);
+  scratch.write(record.value.bytes());
+  scratch.commit();
+  const std::shared_ptr<const MappedFile> file = MappedFile::open(scratchPath);
+  std::filesystem::remove(scratchPath);
+  record.value = Tensor(record.value.type(), file->bytes().data(), file);
+  model.files.emplace_back("", file);
+}
+
 void writeModel(const Model& model, const std::string& path) {
   const std::string dataFileName = std::filesystem::path(dataPathOf(path)).filename();
   Encoder encoder(dataFileName, /*allLargeAreExternal=*/false);
@@ -160,10 +185,10 @@ void writeModel(const Model& model, const std::string& path) {
     message = encoder.model(model);
   }
   AtomicFile file(path);
-  message.writeTo(file);
+  message.writeTo(sinkFor(file, model));
   if (encoder.hasExternalData()) {
     AtomicFile data(dataPathOf(path));
-    encoder.writeExternalData(data);
+    encoder.writeExternalData(sinkFor(data, model));
     data.commit();
   }
   file.commit();

@@ -11,4 +11,7 @@ void checkOutputPath(const Model& model, const std::string& path);
 /// if the file would pass the 2 GB that Protocol Buffers allow.
 void writeModel(const Model& model, const std::string& path);
 
+/// Keeps a large edited tensor in a nameless file beside `path` instead of in memory, for as long as the model lasts.
+void moveToDisk(Model& model, TensorRecord& record, const std::string& path);
+
 }  // namespace onnxfit::onnx

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "ir/collective.h"
 #include "ir/rewrite.h"
@@ -16,59 +17,89 @@ struct Bucket {
   int64_t turn = -1;
 };
 
+bool hasTurn(const Node& node) { return isCollective(node.op) && node.attributes.has("turn"); }
 Ints dueOf(const Node* node) { return node->attributes.has("due") ? node->attributes.ints("due") : Ints{node->id}; }
 
+/// The collectives that one merging looks at, and what must come before each node.
+class Participants {
+ public:
+  Participants(const Graph& graph, const std::optional<Grouping>& only) : previous_(graph.nodes().size()), only_(only) {
+    const Node* lastWithTurn = nullptr;
+    for (const Node* node : graph.nodes()) {
+      if (has(*node)) nodes_.push_back(node);
+      if (hasTurn(*node)) previous_[node->id] = std::exchange(lastWithTurn, node);
+    }
+    std::ranges::sort(nodes_, {}, dueOf);
+  }
+
+  const std::vector<const Node*>& byDue() const { return nodes_; }
+  bool has(const Node& node) const {
+    return hasTurn(node) || (isCollective(node.op) && (!only_ || Collective::of(node).grouping == *only_));
+  }
+
+  /// Its operands' nodes, and the collective that it already follows in turn.
+  std::vector<const Node*> sourcesOf(const Node& node) const {
+    std::vector<const Node*> sources;
+    if (previous_[node.id] != nullptr) sources.push_back(previous_[node.id]);
+    for (Value operand : node.operands) sources.push_back(&operand.node());
+    return sources;
+  }
+
+  bool canShareBucket(const Node& a, const Node& b) const {
+    const auto canShare = [&](const Node& node) { return !hasTurn(node) && (!only_ || node.types[0].rank() == 0); };
+    return canShare(a) && canShare(b) && a.types[0].dtype == b.types[0].dtype && Collective::of(a) == Collective::of(b);
+  }
+
+ private:
+  std::vector<const Node*> nodes_;
+  std::vector<const Node*> previous_;  // By node id.
+  std::optional<Grouping> only_;
+};
+
 /// For each node, the longest chain of collectives that depends on it.
-std::vector<int> countFollowers(const Graph& graph) {
+std::vector<int> countFollowers(const Graph& graph, const Participants& collectives) {
   std::vector<int> followers(graph.nodes().size());
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
-    const int chain = followers[(*node)->id] + (isCollective((*node)->op) ? 1 : 0);
-    for (Value operand : (*node)->operands) {
-      followers[operand.node().id] = std::max(followers[operand.node().id], chain);
-    }
+    const int chain = followers[(*node)->id] + (collectives.has(**node) ? 1 : 0);
+    for (const Node* source : collectives.sourcesOf(**node))
+      followers[source->id] = std::max(followers[source->id], chain);
   }
   return followers;
-}
-
-bool canShareBucket(const Node& a, const Node& b) {
-  return a.types[0].dtype == b.types[0].dtype && Collective::of(a) == Collective::of(b);
 }
 
 /// A collective that none follows, such as the loss's, can go with any that comes after all that it needs. If it would
 /// otherwise travel alone, it counts as having that one's followers. It never holds up one that needs no other, as the
 /// count of the labels does, because the backward pass waits for that.
-void findCompany(const Graph& graph, const std::vector<const Node*>& collectives, std::vector<int>& followers) {
+void findCompany(const Graph& graph, const Participants& collectives, std::vector<int>& followers) {
   constexpr int kNone = std::numeric_limits<int>::max();
   std::vector<int> fewestBefore(graph.nodes().size(), kNone);
   for (const Node* node : graph.nodes()) {
-    for (Value operand : node->operands) {
-      const int source = operand.node().id;
+    for (const Node* source : collectives.sourcesOf(*node)) {
       fewestBefore[node->id] =
-          std::min(fewestBefore[node->id], isCollective(operand.op()) ? followers[source] : fewestBefore[source]);
+          std::min(fewestBefore[node->id], (collectives.has(*source) ? followers : fewestBefore)[source->id]);
     }
   }
-  for (const Node* node : collectives) {
+  for (const Node* node : collectives.byDue()) {
     if (followers[node->id] > 0) continue;
     int fewest = fewestBefore[node->id];
-    for (const Node* other : collectives) {
+    for (const Node* other : collectives.byDue()) {
       const bool canWait = followers[other->id] == 0 || fewestBefore[other->id] != kNone;
-      if (other != node && canWait && canShareBucket(*node, *other)) fewest = std::min(fewest, followers[other->id]);
+      if (other != node && canWait && collectives.canShareBucket(*node, *other)) {
+        fewest = std::min(fewest, followers[other->id]);
+      }
     }
     if (fewest < fewestBefore[node->id]) followers[node->id] = fewest;
   }
 }
 
 /// In the order in which their last members are due.
-std::vector<Bucket> fillBuckets(const Graph& graph, int64_t bucketBytes) {
-  std::vector<const Node*> collectives = graph.nodes();
-  std::erase_if(collectives, [](const Node* node) { return !isCollective(node->op); });
-  std::ranges::sort(collectives, {}, dueOf);
-  std::vector<int> followers = countFollowers(graph);
+std::vector<Bucket> fillBuckets(const Graph& graph, const Participants& collectives, int64_t bucketBytes) {
+  std::vector<int> followers = countFollowers(graph, collectives);
   findCompany(graph, collectives, followers);
   std::vector<Bucket> buckets;
-  for (const Node* node : collectives) {
+  for (const Node* node : collectives.byDue()) {
     const auto latest = std::find_if(buckets.rbegin(), buckets.rend(), [&](const Bucket& bucket) {
-      return bucket.followers == followers[node->id] && canShareBucket(*bucket.members[0], *node);
+      return bucket.followers == followers[node->id] && collectives.canShareBucket(*bucket.members[0], *node);
     });
     const bool fits = latest != buckets.rend() && bucketBytes > 0 && latest->bytes + wholeBytes(*node) <= bucketBytes;
     Bucket& bucket = fits ? *latest : buckets.emplace_back(Bucket{.followers = followers[node->id]});
@@ -81,9 +112,11 @@ std::vector<Bucket> fillBuckets(const Graph& graph, int64_t bucketBytes) {
 
 class Merger {
  public:
-  Merger(const Graph& graph, int64_t bucketBytes)
+  Merger(const Graph& graph, int64_t bucketBytes, const std::optional<Grouping>& only)
       : graph_(graph),
-        buckets_(fillBuckets(graph, bucketBytes)),
+        isLastMerging_(!only),
+        collectives_(graph, only),
+        buckets_(fillBuckets(graph, collectives_, bucketBytes)),
         bucketOf_(graph.nodes().size()),
         copier_(graph, merged_) {
     for (Bucket& bucket : buckets_) {
@@ -98,8 +131,8 @@ class Merger {
     auto nextBucket = inTurn.begin();
     for (const Node* node : graph_.nodes()) {
       while (!isEmitted[node->id]) {
-        for (const Node* next : withSources(isCollective(node->op) ? (*nextBucket++)->members[0] : node, isEmitted)) {
-          isCollective(next->op) ? emit(*bucketOf_[next->id]) : static_cast<void>(copier_.copy(*next));
+        for (const Node* next : withSources(bucketOf_[node->id] ? (*nextBucket++)->members[0] : node, isEmitted)) {
+          bucketOf_[next->id] ? emit(*bucketOf_[next->id]) : static_cast<void>(copier_.copy(*next));
         }
       }
     }
@@ -119,8 +152,8 @@ class Merger {
       const Node* node = pending.back();
       const size_t waiting = pending.size();
       for (const Node* member : isDone[node->id] ? std::vector<const Node*>() : groupOf(node)) {
-        for (Value operand : member->operands) {
-          if (!isDone[operand.node().id]) pending.push_back(&operand.node());
+        for (const Node* source : collectives_.sourcesOf(*member)) {
+          if (!isDone[source->id]) pending.push_back(source);
         }
       }
       if (pending.size() > waiting) {
@@ -159,7 +192,9 @@ class Merger {
       std::ranges::copy(member->types, std::back_inserter(types));
     }
     const Node& first = *bucket.members[0];
-    Attributes attributes = Collective::of(first).attributes();
+    Attributes attributes = isPointToPoint(first.op) ? Attributes{{"peer", first.attributes.integer("peer")}}
+                                                     : Collective::of(first).attributes();
+    if (!isLastMerging_) attributes.set("due", dueOf(bucket.members.back()));
     attributes.set("turn", bucket.turn);
     merged_.setOrigin(first.origin);
     const Node& node = merged_.add(first.op, operands, attributes, types);
@@ -170,6 +205,8 @@ class Merger {
   }
 
   const Graph& graph_;
+  bool isLastMerging_;
+  Participants collectives_;
   std::vector<Bucket> buckets_;
   std::vector<Bucket*> bucketOf_;  // By node id.
   Graph merged_;
@@ -178,6 +215,8 @@ class Merger {
 
 }  // namespace
 
-Graph mergeCollectives(const Graph& graph, int64_t bucketBytes) { return Merger(graph, bucketBytes).run(); }
+Graph mergeCollectives(const Graph& graph, int64_t bucketBytes, const std::optional<Grouping>& only) {
+  return Merger(graph, bucketBytes, only).run();
+}
 
 }  // namespace onnxfit

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "ir/graph.h"
+#include <optional>
+
+#include "ir/collective.h"
 
 namespace onnxfit {
 
@@ -10,6 +12,10 @@ namespace onnxfit {
 /// long chains of other collectives. Then none depends on another, and no two buckets on each other. They fill buckets
 /// in the order in which they are {due}, which is also the buckets' order as far as their dependencies allow. None of
 /// this looks at anything that differs between replicas.
-Graph mergeCollectives(const Graph& graph, int64_t bucketBytes);
+///
+/// Collectives that have a turn already stay apart, and in that order. With `only`, it passes over those of other
+/// groupings, and merges nothing but scalars. A split model's tensor groups go first in that way: the other sizes
+/// differ between ranks that must agree on their order.
+Graph mergeCollectives(const Graph& graph, int64_t bucketBytes, const std::optional<Grouping>& only = {});
 
 }  // namespace onnxfit

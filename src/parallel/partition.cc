@@ -7,49 +7,16 @@
 #include "ir/builder.h"
 #include "ir/composites.h"
 #include "ir/rewrite.h"
+#include "ir/staged.h"
 #include "parallel/axis_rules.h"
 
 namespace onnxfit {
 namespace {
 
 using Kind = Placement::Kind;
-using Placements = std::vector<Placement>;
 
 /// How far back a whole value's computation is repeated on a part, before the value is simply cut. Bounds the stack.
 constexpr int kDeepestNarrowing = 100;
-
-/// A way to compute a node on every replica.
-struct Strategy {
-  Placements operands;
-  Placements results;
-};
-
-Placements placementsFor(const Ints& axes, const Split& split, const Grouping& all) {
-  Placements placements;
-  for (int64_t axis : axes) {
-    placements.push_back(axis == AxisRule::kWhole    ? Placement::whole()
-                         : axis == AxisRule::kSummed ? Placement::summed(all)
-                                                     : Placement::split(split.along(axis)));
-  }
-  return placements;
-}
-
-/// The strategy that has one of a node's operands, or else results, split like this.
-std::optional<Strategy> splitStrategy(const Node& node, bool ofOperand, size_t position, const Split& split) {
-  if (node.op == Op::Reshape) {
-    const Shape& before = node.operands[0].shape();
-    const Shape& after = node.types[0].shape;
-    const std::optional<Split> other = ofOperand ? split.reshaped(before, after) : split.reshaped(after, before);
-    if (!other) return std::nullopt;
-    return Strategy{{Placement::split(ofOperand ? split : *other)}, {Placement::split(ofOperand ? *other : split)}};
-  }
-  const Grouping all = Grouping::all(std::ssize(split.bounds) - 1);
-  for (const AxisRule& rule : axisRules(node)) {
-    if ((ofOperand ? rule.operands : rule.results)[position] != split.axis) continue;
-    return Strategy{placementsFor(rule.operands, split, all), placementsFor(rule.results, split, all)};
-  }
-  return std::nullopt;
-}
 
 class Partitioner {
  public:
@@ -112,7 +79,7 @@ class Partitioner {
   void add(const Node& node) {
     local_.setOrigin(node.origin);
     if (node.op == Op::Input || node.op == Op::State) return addLeaf(node);
-    if (node.op == Op::Place) return addPlace(node);
+    if (node.op == Op::Place && !isStaged(node)) return addPlace(node);
     if (isView(node.op) && showsShardedState(node.result())) return;
     if (sumsShard(node)) {
       const Placement shard = placementOf(node.operands[0]);
@@ -120,8 +87,8 @@ class Partitioner {
       return record(node.result(), Placement::summed(shard.group), addend);
     }
     const Strategy strategy = choose(node);
-    const auto isSplit = [](const Placement& placement) { return placement.kind == Kind::Split; };
-    if (std::ranges::any_of(strategy.operands, isSplit) || isCollective(node.op)) readyAt_[node.id] = node.id;
+    if (std::ranges::any_of(strategy.operands, &Placement::isSplit) || isCollective(node.op))
+      readyAt_[node.id] = node.id;
     const Node& local = follow(node, strategy);
     for (Value result : node.results()) record(result, strategy.results[result.index()], local.result(result.index()));
   }
@@ -154,18 +121,17 @@ class Partitioner {
   Strategy choose(const Node& node) const {
     Placements given;
     for (Value operand : node.operands) given.push_back(placementOf(operand));
-    const auto alike = [&](const Placement& placement) {
-      return Strategy{Placements(given.size(), placement), Placements(node.types.size(), placement)};
-    };
+    // What moves a tensor along another axis of the mesh is the same for any part or addend of it.
+    if (isStaged(node) || (isCollective(node.op) && spec_.mesh.splitsModel())) return {given, given};
     // The largest operand costs the most to move.
     Ints bySize = range(0, std::ssize(given));
     std::ranges::stable_sort(bySize, {}, [&](int64_t position) { return -node.operands[position].size(); });
     for (int64_t position : bySize) {
-      if (given[position].kind == Kind::Shard && isElementwise(node.op)) return alike(given[position]);
+      if (given[position].kind == Kind::Shard && isElementwise(node.op)) return Strategy::alike(node, given[position]);
       if (given[position].kind != Kind::Split) continue;
-      if (auto strategy = splitStrategy(node, /*ofOperand=*/true, position, given[position].parts)) return *strategy;
+      if (auto strategy = splitStrategy(node, Side::Operand, position, given[position].parts)) return *strategy;
     }
-    Strategy strategy = alike(Placement::whole());
+    Strategy strategy = Strategy::alike(node, Placement::whole());
     for (const Ints& linear : given.empty() ? std::vector<Ints>() : linearOperands(node)) {
       const auto summed = std::ranges::find(linear, Kind::Summed, [&](int64_t i) { return given[i].kind; });
       if (summed == linear.end()) continue;
@@ -179,13 +145,9 @@ class Partitioner {
   const Node& follow(const Node& node, const Strategy& strategy) {
     Values operands;
     for (size_t i = 0; i < node.operands.size(); ++i) operands.push_back(fetch(node.operands[i], strategy.operands[i]));
-    Types types;
-    for (size_t i = 0; i < node.types.size(); ++i) {
-      types.push_back(strategy.results[i].localType(node.types[i], spec_.replica));
-    }
     local_.setOrigin(node.origin);
     return local_.add(node.op, operands, isCollective(node.op) ? dueAt(node.id, node.attributes) : node.attributes,
-                      types);
+                      strategy.localTypes(node, spec_.replica));
   }
 
   Value fetch(Value value, const Placement& wanted) {
@@ -250,7 +212,7 @@ class Partitioner {
   Value computePart(Value value, const Split& split) {
     const Node& node = value.node();
     if (node.op == Op::Random) return randomPart(node, split);
-    const std::optional<Strategy> strategy = splitStrategy(node, /*ofOperand=*/false, value.index(), split);
+    const std::optional<Strategy> strategy = splitStrategy(node, Side::Result, value.index(), split);
     if (!strategy || narrowing_ == kDeepestNarrowing) return {};
     ++narrowing_;
     const Value part = follow(node, *strategy).result(value.index());
@@ -282,7 +244,8 @@ class Partitioner {
     return attributes;
   }
 
-  Value communicate(const Collective& collective, Value operand, const TensorType& result, int due) {
+  Value communicate(Collective collective, Value operand, const TensorType& result, int due) {
+    collective.grouping = spec_.mesh.amongRanks(collective.grouping);
     return apply(collective.op, {operand}, dueAt(due, collective.attributes()), {result});
   }
 
@@ -301,12 +264,6 @@ class Partitioner {
 };
 
 }  // namespace
-
-TensorType Placement::localType(const TensorType& type, int64_t replica) const {
-  if (kind == Kind::Split) return {type.dtype, parts.partShape(type.shape, replica)};
-  if (kind == Kind::Shard) return {type.dtype, {chunkOf(type.size(), group.size, group.memberOf(replica)).count}};
-  return type;
-}
 
 Graph partition(const Graph& graph, const PartitionSpec& spec) {
   // Batch norm needs its sums over the examples in the open.

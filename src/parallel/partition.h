@@ -2,39 +2,20 @@
 
 #include <functional>
 
-#include "ir/collective.h"
-#include "parallel/split.h"
+#include "parallel/mesh.h"
+#include "parallel/placement.h"
 
 namespace onnxfit {
 
-/// How the replicas hold one tensor.
-struct Placement {
-  enum class Kind {
-    Whole,   ///< Each has all of it.
-    Split,   ///< Each has a part, cut along an axis.
-    Summed,  ///< It is the sum of what the members of a group have.
-    Shard,   ///< Each member of a group has its `chunkOf` the flattened tensor.
-  };
-
-  static Placement whole() { return {}; }
-  static Placement split(Split split) { return {.kind = Kind::Split, .parts = std::move(split)}; }
-  static Placement summed(const Grouping& group) { return {.kind = Kind::Summed, .group = group}; }
-  static Placement shard(const Grouping& group) { return {.kind = Kind::Shard, .group = group}; }
-
-  /// What this replica holds of a tensor.
-  TensorType localType(const TensorType& type, int64_t replica) const;
-  bool operator==(const Placement&) const = default;
-
-  Kind kind = Kind::Whole;
-  Split parts;
-  Grouping group;
-};
+/// For an Input or a State.
+using PlaceLeaf = std::function<Placement(Op leaf, const std::string& name, const TensorType&)>;
 
 struct PartitionSpec {
   int64_t replica;
   Grouping shardGroup;
-  /// For an Input or a State.
-  std::function<Placement(Op leaf, const std::string& name, const TensorType&)> placeLeaf;
+  PlaceLeaf placeLeaf;
+  /// The groupings above count replicas. If the model is split, the graph is of one part, and this finds their ranks.
+  Mesh mesh;
 };
 
 /// One replica's share of a graph that was written for the whole batch, with the collectives that keep its result.

@@ -137,8 +137,8 @@ class Timeline {
       peak = std::max(peak, held + savedBefore_[last + 1] - savedBefore_[first]);
       for (; first <= last; ++first) {
         for (Value result : nodes_[first]->results()) {
-          // Repeating a collective that the file names would change what the replicas must agree on.
-          const bool stays = lastRead_[result.id()] > last || passes_.isNegligible(result) || isCollective(result.op());
+          const bool hasTravelled = isCollective(result.op()) || result.op() == Op::Place;
+          const bool stays = lastRead_[result.id()] > last || passes_.isNegligible(result) || hasTravelled;
           isDropped[result.id()] = !stays;
           held += stays ? result.type().bytes() : 0;
         }

@@ -12,6 +12,8 @@ namespace {
 /// Scalars cost nothing to hold, and may be all that an early update waits for.
 constexpr int64_t kNegligibleBytes = 64;
 
+bool holdsMemory(const Node& collective) { return wholeBytes(collective) > kNegligibleBytes; }
+
 class Scheduler {
  public:
   explicit Scheduler(const LaidOutGraph& program)
@@ -121,7 +123,9 @@ class Scheduler {
     order_.push_back(&collective);
     startable_.erase(turn_++);
     for (const Node* earlier : std::vector(inFlight_)) {
-      if (earlier->op == collective.op && !isPrefetch(*earlier)) finish(*earlier);
+      // Waiting for a Receive or for a scalar would free nothing.
+      const bool canLinger = earlier->op == Op::Receive || (earlier->op == Op::Send && !holdsMemory(*earlier));
+      if (earlier->op == collective.op && !isPrefetch(*earlier) && !canLinger) finish(*earlier);
     }
     inFlight_.push_back(&collective);
   }
@@ -145,10 +149,11 @@ class Scheduler {
     const std::optional<int> next = chooseSafely();
     if (next && memoryGrowth(*graph_.nodes()[*next]) <= kNegligibleBytes) return nullptr;
     // A full bucket whose turn has not come is waiting for an update, and that for an earlier bucket.
-    const auto isBucket = [&](const Node* each) { return !isPrefetch(*each) && wholeBytes(*each) > kNegligibleBytes; };
-    const auto oldest = std::ranges::find_if(inFlight_, [&](const Node* each) { return !isPrefetch(*each); });
+    const auto isBucket = [&](const Node* each) { return !isPrefetch(*each) && !isPointToPoint(each->op); };
+    const auto oldest = std::ranges::find_if(inFlight_, isBucket);
     if (oldest != inFlight_.end() && nextCollective() == nullptr &&
-        std::ranges::any_of(startable_, [&](const auto& entry) { return isBucket(entry.second); })) {
+        std::ranges::any_of(startable_,
+                            [&](const auto& entry) { return isBucket(entry.second) && holdsMemory(*entry.second); })) {
       return *oldest;
     }
     const Node* needed = std::ranges::min(inFlight_, {}, [&](const Node* each) { return firstReader(*each); });

@@ -30,12 +30,13 @@ uint64_t fingerprintOf(const std::vector<const Node*>& collectives) {
 
 }  // namespace
 
-Executable::Executable(const Graph& graph, Workspace& workspace, Communicator* communicator)
+Executable::Executable(const Graph& graph, Workspace& workspace, Communicator* communicator,
+                       std::optional<uint64_t> fingerprint)
     : workspace_(workspace),
       communicator_(communicator),
       program_(graph, workspace.backend()),
       constants_(workspace.backend().allocate(program_.memory.constantBytes)),
-      fingerprint_(fingerprintOf(program_.collectives())) {
+      fingerprint_(fingerprint.value_or(fingerprintOf(program_.collectives()))) {
   bindLeavesAndRoots();
   for (const Program::Step& step : program_.steps) addCall(*step.node);
   arguments_.resize(addresses_.size());

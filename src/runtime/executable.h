@@ -25,8 +25,10 @@ class Executable {
     Address address;
   };
 
-  /// A graph with collectives needs a communicator.
-  Executable(const Graph& graph, Workspace& workspace, Communicator* communicator = nullptr);
+  /// A graph with collectives needs a communicator. Before each run, the ranks check that they have the same
+  /// collectives. The parts of a split model do not, and compare the `fingerprint` that they are given.
+  Executable(const Graph& graph, Workspace& workspace, Communicator* communicator = nullptr,
+             std::optional<uint64_t> fingerprint = {});
 
   const std::vector<Port>& inputs() const { return inputs_; }
   const std::vector<Port>& outputs() const { return outputs_; }
@@ -89,7 +91,7 @@ class Executable {
   std::vector<Port> outputs_;
   std::vector<Call> calls_;
   std::map<const Node*, TransferPtr> transfers_;
-  uint64_t fingerprint_ = 0;  // Of the collectives, which must be the same on every replica.
+  uint64_t fingerprint_ = 0;
   std::vector<Address> addresses_;
   std::vector<std::byte*> arguments_;
   const std::byte* boundArena_ = nullptr;

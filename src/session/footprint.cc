@@ -59,21 +59,36 @@ int64_t parseSize(const std::string& text) {
   return static_cast<int64_t>(amount);
 }
 
+/// A split model is written a tensor at a time, which then exists in parts and whole.
+int64_t bytesForWriting(const TrainingSetup& setup) {
+  int64_t all = 0;
+  int64_t largest = 0;
+  for (const TrainedWeight& weight : setup.weights()) {
+    all += weight.type.bytes();
+    largest = std::max(largest, weight.type.bytes());
+  }
+  return setup.distribution().mesh.splitsModel() ? 2 * largest : all;
+}
+
 /// The peak of the process that needs the most.
 int64_t measureNeed(const TrainingSetup& setup) {
   // Page tables, huge pages that are partly used, and the executables of other batch shapes.
   constexpr double kMargin = 1.03;
-  const Compiler compiler = setup.compiler(0, setup.options().threads);
-  const StepPrograms programs = compileStep(setup, compiler);
-  const Plan::Memory memory = measureMemory(programs, compiler);
-  int64_t written = 0;
-  for (const StoredTensor& tensor : setup.tensors()) {
-    if (tensor.role == StoredTensor::Role::Trained) written += tensor.value.type().bytes();
+  const Mesh& mesh = setup.distribution().mesh;
+  const std::optional<Launch> launch = findLaunch();
+  const int64_t copies = launch ? 1 : mesh.devices * mesh.replicas;
+  int64_t training = 0;
+  int64_t writing = bytesForWriting(setup);
+  int64_t process = 0;
+  for (int64_t stage : launch ? Ints{mesh.positionOf(launch->rank).stage} : range(0, mesh.stages)) {
+    const Compiler compiler = compilerOfStage(setup, stage);
+    const Plan::Memory memory = measureMemory(compileStep(setup, compiler), compiler);
+    training += copies * (memory.total() - memory.process);
+    writing += copies * memory.weights;
+    process = memory.process;
   }
-  const int64_t replicasHere = findLaunch() ? 1 : setup.distribution().replicas();
-  const int64_t bytes =
-      std::max(replicasHere * (memory.total() - memory.process), replicasHere * memory.weights + written);
-  return largestOnAnyRank(static_cast<int64_t>(kMargin * static_cast<double>(memory.process + bytes)));
+  const int64_t bytes = std::max(training, writing);
+  return largestOnAnyRank(static_cast<int64_t>(kMargin * static_cast<double>(process + bytes)));
 }
 
 /// The fastest first: micro-batches repeat no arithmetic.
@@ -94,6 +109,10 @@ std::string describe(const MemoryChoice& choice) {
 }
 
 }  // namespace
+
+Compiler compilerOfStage(const TrainingSetup& setup, int64_t stage) {
+  return setup.compiler(setup.distribution().mesh.rankAt({.stage = stage}), setup.options().threads);
+}
 
 StepPrograms compileStep(const TrainingSetup& setup, const Compiler& compiler) {
   Dataset data = setup.data().share();
@@ -123,7 +142,8 @@ Plan::Memory measureMemory(const StepPrograms& programs, const Compiler& compile
   }
   for (const StoredTensor& tensor : compiler.tensors()) {
     if (!tensor.isState()) continue;
-    memory.weights += compiler.placeState(tensor.name, stateType(tensor)).localType(stateType(tensor), 0).bytes();
+    const Holding held = compiler.holding(tensor.name, stateType(tensor), compiler.distribution().rank);
+    memory.weights += held.isHeld ? held.type.bytes() : 0;
     states.erase(tensor.name);
   }
   for (const auto& [name, bytes] : states) {
@@ -151,7 +171,8 @@ void fitInMemory(TrainingSetup& setup, const Observer& observer) {
   const int64_t megabytes = ceilDiv(*least + *least / 100, 1'000'000) + 2;
   reject(
       "the run does not fit --memory-limit {}. The least that would do is {}MB, with {}. To need less, use a smaller "
-      "--batch-size or shorter examples, --freeze some layers, or --shard over several machines.",
+      "--batch-size or shorter examples, --freeze some layers, or spread it over several machines with --shard, "
+      "--tensor-parallel or --pipeline.",
       setup.options().memory_limit, megabytes, describe(choices[least - needs.begin()]));
 }
 

@@ -12,6 +12,9 @@ using StepPrograms = std::vector<std::pair<Program, int64_t>>;
 StepPrograms compileStep(const TrainingSetup& setup, const Compiler& compiler);
 Plan::Memory measureMemory(const StepPrograms& programs, const Compiler& compiler);
 
+/// The first rank of a stage needs the most, since the larger parts come first.
+Compiler compilerOfStage(const TrainingSetup& setup, int64_t stage);
+
 /// Applies the fastest choice that fits `--memory-limit`, or rejects the run. Under mpirun, all ranks choose alike.
 void fitInMemory(TrainingSetup& setup, const Observer& observer);
 

@@ -148,6 +148,8 @@ Settings describe(const TrainOptions& options) {
                        {"--shard", options.shard},
                        {"--shard-min-elements", textOf(options.shard_min_elements)},
                        {"--shard-group", textOf(options.shard_group)},
+                       {"--tensor-parallel", textOf(options.tensor_parallel)},
+                       {"--pipeline", textOf(options.pipeline)},
                        {"--recompute", options.recompute},
                        {"--memory-limit", options.memory_limit},
                        {"--accumulate", textOf(options.accumulate)},

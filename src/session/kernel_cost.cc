@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "ir/collective.h"
 #include "ir/window.h"
 
 namespace onnxfit {
@@ -73,6 +74,7 @@ std::string kernelName(const Node& node) {
 }
 
 std::string kernelShapes(const Node& node) {
+  if (isPointToPoint(node.op)) return toString(wholeType(node, 0).shape);
   return fmt::format("{} -> {}", toString(node.operands[0].shape()), toString(node.types[0].shape));
 }
 

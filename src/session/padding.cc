@@ -83,6 +83,8 @@ int64_t Padding::lengthFor(std::span<const int64_t> examples) const {
 
 Batch Padding::cut(Batch batch, int64_t length) const {
   if (length == paddedLength) return batch;
+  for (Batch& part : batch.microBatches) part = cut(std::move(part), length);
+  if (!batch.microBatches.empty()) return Batch::joining(std::move(batch.microBatches));
   for (const std::string& name : arrays) batch.arrays[name] = firstTokens(batch.arrays.at(name), length);
   batch.fetchWhole = [this, length, fetch = std::move(batch.fetchWhole)](const std::string& name) {
     return arrays.contains(name) ? firstTokens(fetch(name), length) : fetch(name);

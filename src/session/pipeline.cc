@@ -27,6 +27,7 @@ struct Pass {
   std::string_view name;
   std::function<Graph(const Graph&)> run;
   bool isOptional = true;
+  bool isNeeded = true;
 };
 
 constexpr bool kRequired = false;
@@ -42,7 +43,7 @@ void dump(const Graph& graph, std::string_view pass) {
 
 Graph runPasses(Graph graph, const Backend& backend, std::initializer_list<Pass> passes) {
   for (const Pass& pass : passes) {
-    if (pass.isOptional && !backend.wantsOptimisation()) continue;
+    if (!pass.isNeeded || (pass.isOptional && !backend.wantsOptimisation())) continue;
     graph = pass.run(graph);
     verify(graph);
     dump(graph, pass.name);
@@ -51,6 +52,18 @@ Graph runPasses(Graph graph, const Backend& backend, std::initializer_list<Pass>
 }
 
 }  // namespace
+
+Graph revealStructure(Graph graph, const Backend& backend) {
+  return runPasses(std::move(graph), backend, {{"simplify", simplify, kRequired}, {"recognise", recognise, kRequired}});
+}
+
+Graph splitLayers(Graph graph, const Distribution& distribution, const Backend& backend) {
+  if (distribution.mesh.devices == 1) return graph;
+  const auto split = [&](const Graph& whole) {
+    return splitTensors(whole, distribution.layers.splits, distribution.mesh, distribution.position().device);
+  };
+  return runPasses(revealStructure(std::move(graph), backend), backend, {{"split-tensors", split, kRequired}});
+}
 
 Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& layouts) {
   return runPasses(std::move(graph), backend,
@@ -62,18 +75,40 @@ Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& 
                    });
 }
 
+Graph dropGrafts(Graph graph, const Backend& backend) {
+  const bool hasGrafts = std::ranges::count(graph.nodes(), Op::Graft, &Node::op) > 0;
+  const auto drop = [](const Graph& step) {
+    return rewrite(step, [](const Node& node) { return node.op == Op::Graft ? Values{node.operands[0]} : Values(); });
+  };
+  return runPasses(std::move(graph), backend, {{"drop-grafts", drop, kRequired, hasGrafts}});
+}
+
 Graph recompute(Graph graph, bool segments, const Backend& backend) {
   graph = runPasses(std::move(graph), backend, {{"recompute-cheap", recomputeCheapValues, kRequired}});
   if (segments) graph = runPasses(std::move(graph), backend, {{"recompute-segments", recomputeSegments, kRequired}});
   return graph;
 }
 
-Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, const Backend& backend) {
-  if (spec.shardGroup.replicas == 1 && std::ranges::none_of(graph.nodes(), isCollective, &Node::op)) return graph;
+Graph distribute(Graph graph, const Distribution& distribution, const PlaceLeaf& placeLeaf, const HomeOf& homeOf,
+                 const Backend& backend) {
+  const Mesh& mesh = distribution.mesh;
+  if (mesh.ranks() == 1 && std::ranges::none_of(graph.nodes(), isCollective, &Node::op)) return graph;
+  const Mesh::Position position = distribution.position();
+  const auto mark = [&](const Graph& step) { return markOptimizerStages(step, homeOf); };
+  const auto share = [&](const Graph& step) {
+    return partition(step, {position.replica, distribution.shardGroup, placeLeaf, mesh});
+  };
+  const auto stage = [&](const Graph& step) { return takeStage(step, homeOf, mesh, position); };
+  const auto merging = [&](std::optional<Grouping> only) {
+    return [&, only](const Graph& step) { return mergeCollectives(step, distribution.bucketBytes, only); };
+  };
   return runPasses(std::move(graph), backend,
                    {
-                       {"partition", [&](const Graph& step) { return partition(step, spec); }, kRequired},
-                       {"merge", [&](const Graph& step) { return mergeCollectives(step, bucketBytes); }, kRequired},
+                       {"mark-stages", mark, kRequired, mesh.stages > 1},
+                       {"partition", share, kRequired, mesh.replicas > 1},
+                       {"take-stage", stage, kRequired, mesh.stages > 1},
+                       {"merge-tensor", merging(mesh.tensorGroups()), kRequired, mesh.devices > 1},
+                       {"merge", merging(std::nullopt), kRequired},
                    });
 }
 

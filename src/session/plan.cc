@@ -1,23 +1,45 @@
 // The `plan` command.
+#include <algorithm>
+
 #include "session/footprint.h"
 #include "session/job.h"
 
 namespace onnxfit {
 namespace {
 
-Plan::Collective describeCollective(const Node& node, int64_t runs) {
+Plan::Collective describeCollective(const Node& node, int64_t runs, const Distribution& distribution) {
+  Plan::Collective described{.kind = std::string(nameOf(node.op)),
+                             .axis = "pipeline",
+                             .stage = distribution.position().stage,
+                             .group_size = 2,
+                             .tensors = static_cast<int64_t>(tensorCount(node)),
+                             .bytes = wholeBytes(node),
+                             .bytes_sent = node.op == Op::Send ? wholeBytes(node) : 0,
+                             .per_step = runs,
+                             .origin = node.origin};
+  if (isPointToPoint(node.op)) return described;
   const Collective collective = Collective::of(node);
   const int64_t members = collective.grouping.size;
   const int64_t bytes = wholeBytes(node);
   const int64_t rounds = node.op != Op::AllReduce ? 1 : bytes <= kLargestOneRoundBytes ? members : 2;
-  return {.kind = std::string(nameOf(node.op)),
-          .reduction = node.op == Op::AllGather ? "" : std::string(nameOf(collective.reduction)),
-          .group_size = members,
-          .tensors = std::ssize(node.operands),
-          .bytes = bytes,
-          .bytes_sent = collective.reduction == Reduction::Local ? 0 : rounds * bytes * (members - 1) / members,
-          .per_step = runs,
-          .origin = node.origin};
+  const Mesh& mesh = distribution.mesh;
+  described.axis = mesh.devices > 1 && collective.grouping == mesh.tensorGroups() ? "tensor" : "data";
+  described.reduction = node.op == Op::AllGather ? "" : nameOf(collective.reduction);
+  described.group_size = members;
+  described.bytes_sent = collective.reduction == Reduction::Local ? 0 : rounds * bytes * (members - 1) / members;
+  return described;
+}
+
+Plan::Placement describePlacement(const std::string& name, const Distribution& distribution) {
+  const auto& [splits, reasons, savedShare] = distribution.layers;
+  Plan::Placement described{name, distribution.stages.homeOf(name)};
+  if (reasons.contains(name)) described.reason = reasons.at(name);
+  if (!splits.contains(name)) return described;
+  const Split& split = splits.at(name);
+  described.split_axis = split.axis;
+  for (int64_t device : range(0, split.devices()))
+    described.split_sizes.push_back(split.unitsOf(device) * split.unitLength());
+  return described;
 }
 
 Plan::Layout describeLayout(const std::string& name, const WeightLayout& layout) {
@@ -28,28 +50,40 @@ Plan::Layout describeLayout(const std::string& name, const WeightLayout& layout)
   return described;
 }
 
-Plan describePlan(const TrainingSetup& setup) {
-  const Compiler compiler = setup.compiler(0, setup.options().threads);
-  const auto programs = compileStep(setup, compiler);
-  Plan plan{.replicas = setup.distribution().replicas(),
-            .shard = setup.options().shard,
-            .accumulate = setup.options().accumulate,
-            .recompute = setup.options().recompute,
-            .memory = measureMemory(programs, compiler)};
-  for (const TrainedWeight& weight : setup.weights()) plan.trainable_parameters += weight.type.size();
-  for (const StoredTensor& tensor : setup.tensors()) {
-    if (!tensor.isState()) continue;
-    WeightLayout layout = compiler.layoutOf(tensor.name, tensor.value.shape());
-    if (layout.parts.empty()) layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
-    plan.layouts.push_back(describeLayout(tensor.name, layout));
-  }
+void describeSteps(const StepPrograms& programs, const Distribution& distribution, Plan& plan) {
   for (const auto& [program, runs] : programs) {
     for (const auto& [kind, node, kernel] : program.steps) {
-      if (kind == Program::Step::Kind::Start) plan.collectives.push_back(describeCollective(*node, runs));
+      if (kind == Program::Step::Kind::Start) plan.collectives.push_back(describeCollective(*node, runs, distribution));
       if (!onlyCopies(node->op)) continue;
       const TensorType& type = node->types[0];
       plan.copies.push_back({std::string(nameOf(node->op)), toString(type), node->origin, type.bytes(), runs});
     }
+  }
+}
+
+Plan describePlan(const TrainingSetup& setup) {
+  const Mesh& mesh = setup.distribution().mesh;
+  Plan plan{.replicas = mesh.replicas,
+            .tensor_parallel = setup.options().tensor_parallel,
+            .pipeline = setup.options().pipeline,
+            .shard = setup.options().shard,
+            .accumulate = setup.options().accumulate,
+            .recompute = setup.options().recompute};
+  for (int64_t stage = 0; stage < mesh.stages; ++stage) {
+    const Compiler compiler = compilerOfStage(setup, stage);
+    const StepPrograms programs = compileStep(setup, compiler);
+    plan.stages.push_back(measureMemory(programs, compiler));
+    describeSteps(programs, compiler.distribution(), plan);
+  }
+  plan.memory = std::ranges::max(plan.stages, {}, &Plan::Memory::total);
+  for (const TrainedWeight& weight : setup.weights()) plan.trainable_parameters += weight.type.size();
+  const Compiler compiler = compilerOfStage(setup, 0);
+  for (const StoredTensor& tensor : setup.tensors()) {
+    if (!tensor.isState()) continue;
+    WeightLayout layout = compiler.holding(tensor.name, stateType(tensor), 0).layout;
+    if (layout.parts.empty()) layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
+    plan.layouts.push_back(describeLayout(tensor.name, layout));
+    if (mesh.splitsModel()) plan.placements.push_back(describePlacement(tensor.name, setup.distribution()));
   }
   return plan;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
 
 namespace onnxfit {
@@ -24,8 +25,8 @@ Session::Session(Compiler compiler, Communicator& communicator)
     if (!tensor.isState()) continue;
     const TensorType type = stateType(tensor);
     write(tensor.name, type, [&](Chunk chunk) { return chunkOf(tensor.value, chunk).converted(type.dtype); });
+    for (const auto& [path, file] : compiler_.model().files) file->releasePages();
   }
-  for (const auto& [path, file] : compiler_.model().files) file->releasePages();
 }
 
 Executable& Session::executable(const Recipe& recipe, const Batch& batch) {
@@ -40,8 +41,10 @@ Executable& Session::executable(const Recipe& recipe, const Batch& batch) {
   if (found != compiled_.end()) {
     compiled_.splice(compiled_.begin(), compiled_, found);
   } else {
-    wanted.executable =
-        std::make_unique<Executable>(compiler_.compile(recipe, batch, &wanted.values), workspace_, &communicator_);
+    std::optional<uint64_t> fingerprint;
+    if (compiler_.distribution().mesh.splitsModel()) fingerprint = checksum(asBytes(recipe.name), batch.examples);
+    wanted.executable = std::make_unique<Executable>(compiler_.compile(recipe, batch, &wanted.values), workspace_,
+                                                     &communicator_, fingerprint);
     compiled_.push_front(std::move(wanted));
     if (compiled_.size() > kMostExecutables) compiled_.pop_back();
   }
@@ -62,49 +65,61 @@ void Session::keepOnlyWeights() {
   workspace_.releaseStatesExcept(weights);
 }
 
-std::byte* Session::memoryOf(const std::string& name, const TensorType& type) {
-  const TensorType stored{type.dtype, compiler_.layoutOf(name, type.shape).storedShape()};
-  return workspace_.state(name, compiler_.placeState(name, type).localType(stored, communicator_.rank()));
+Holding Session::ownHolding(const std::string& name, const TensorType& type) const {
+  return compiler_.holding(name, type, communicator_.rank());
 }
 
-Chunk Session::heldChunk(const std::string& name, const TensorType& type) const {
-  const Placement placement = compiler_.placeState(name, type);
-  if (placement.kind != Placement::Kind::Shard) return {0, type.size()};
-  return chunkOf(type.size(), placement.group.size, placement.group.memberOf(communicator_.rank()));
+Tensor Session::readHeld(const std::string& name, const Holding& held) {
+  workspace_.state(name, held.type);
+  return workspace_.read(name).reshaped({held.chunk.count});
 }
 
-Tensor Session::readHeld(const std::string& name, const TensorType& type) {
-  Tensor held({type.dtype, {heldChunk(name, type).count}});
-  compiler_.backend().download({held.data(), held.bytes().size()}, memoryOf(name, type));
-  return held;
+Tensor Session::read(const std::string& name, const TensorType& type, std::optional<int64_t> receiver) {
+  const Mesh& mesh = compiler_.distribution().mesh;
+  const Holding own = ownHolding(name, type);
+  const Holding first = compiler_.holding(name, type, 0);
+  if (mesh.stages == 1 && !first.split && !first.isShard) {
+    const bool isWanted = receiver.value_or(communicator_.rank()) == communicator_.rank();
+    return isWanted ? own.layout.unpack(readHeld(name, own)).reshaped(type.shape) : Tensor();
+  }
+
+  std::vector<Holding> holdings;
+  Ints lengths;
+  for (int64_t rank = 0; rank < mesh.ranks(); ++rank) {
+    const Holding& held = holdings.emplace_back(compiler_.holding(name, type, rank));
+    lengths.push_back(held.answers ? held.chunk.count : 0);
+  }
+  const Tensor offered = own.answers ? readHeld(name, own) : Tensor({type.dtype, {0}});
+  return assemble(type, holdings, communicator_.gatherVectors(offered, lengths, receiver));
 }
 
-Tensor Session::read(const std::string& name, const TensorType& type) {
-  const Placement placement = compiler_.placeState(name, type);
-  Tensor stored = readHeld(name, type);
-  if (placement.kind == Placement::Kind::Shard) stored = communicator_.gatherChunks(stored, type, placement.group);
-  return compiler_.layoutOf(name, type.shape).unpack(stored).reshaped(type.shape);
+std::optional<int64_t> Session::collectorOf(const std::string& name, const TensorType& type) const {
+  const Holding first = compiler_.holding(name, type, 0);
+  if (first.isStretch()) return std::nullopt;
+  return checksum(asBytes(name)) % communicator_.size();
 }
 
 Chunk Session::ownChunk(const std::string& name, const TensorType& type) const {
-  // Of the replicas that hold the same elements, the first answers for them.
-  const Placement placement = compiler_.placeState(name, type);
-  const int64_t holders = placement.kind == Placement::Kind::Shard ? placement.group.size : 1;
-  return communicator_.rank() < holders ? heldChunk(name, type) : Chunk();
+  if (const auto collector = collectorOf(name, type)) return {0, collector == communicator_.rank() ? type.size() : 0};
+  const Holding held = ownHolding(name, type);
+  return held.answers ? held.chunk : Chunk();
 }
 
 Tensor Session::readOwnChunk(const std::string& name, const TensorType& type) {
-  const Chunk chunk = ownChunk(name, type);
-  if (!compiler_.layoutOf(name, type.shape).isRowMajor()) return chunkOf(read(name, type), chunk);
-  return chunk.count > 0 ? readHeld(name, type) : Tensor({type.dtype, {0}});
+  const std::optional<int64_t> collector = collectorOf(name, type);
+  const Tensor whole = collector ? read(name, type, collector) : Tensor();
+  if (ownChunk(name, type).count == 0) return Tensor({type.dtype, {0}});
+  return collector ? whole.reshaped({type.size()}) : readHeld(name, ownHolding(name, type));
 }
 
 void Session::write(const std::string& name, const TensorType& type, const std::function<Tensor(Chunk)>& source) {
-  const WeightLayout layout = compiler_.layoutOf(name, type.shape);
-  const Chunk chunk = heldChunk(name, type);
-  const Tensor held = layout.isRowMajor() ? source(chunk) : chunkOf(layout.pack(source({0, type.size()})), chunk);
-  if (held.type() != TensorType{type.dtype, {chunk.count}}) fail("\"{}\" was given another type", name);
-  compiler_.backend().upload(memoryOf(name, type), held.bytes());
+  const Holding held = ownHolding(name, type);
+  if (!held.isHeld) return;
+  Tensor elements = source(held.isStretch() ? held.chunk : Chunk{0, type.size()});
+  if (held.split) elements = held.split->takePart(elements.reshaped(type.shape), held.device);
+  if (!held.isStretch()) elements = chunkOf(held.layout.pack(elements), held.chunk);
+  if (elements.type() != TensorType{type.dtype, {held.chunk.count}}) fail("\"{}\" was given another type", name);
+  workspace_.write(name, elements.reshaped(held.type.shape));
 }
 
 }  // namespace onnxfit

@@ -7,8 +7,8 @@
 
 namespace onnxfit {
 
-/// One replica of a model on a device: its weights, and an executable for each recipe and batch shape, all sharing
-/// those weights. Every replica must make the same calls in the same order.
+/// One rank's part of a model on a device: its weights, and an executable for each recipe and batch shape, all sharing
+/// those weights. Every rank must make the same calls in the same order.
 class Session {
  public:
   Session(Compiler compiler, Communicator& communicator);
@@ -24,12 +24,12 @@ class Session {
 
   // These speak of a State's logical type and order, whatever its layout. One that was never written is zeros.
 
-  /// The whole of it, gathered if it is sharded.
-  Tensor read(const std::string& name, const TensorType& type);
-  /// A stretch that this replica answers for. All replicas' stretches together cover the flattened State once.
+  /// The whole of it, gathered if need be. With a `receiver`, the other ranks may get nothing.
+  Tensor read(const std::string& name, const TensorType& type, std::optional<int64_t> receiver = {});
+  /// A stretch that this rank answers for. All ranks' stretches together cover the flattened State once.
   Chunk ownChunk(const std::string& name, const TensorType& type) const;
   Tensor readOwnChunk(const std::string& name, const TensorType& type);
-  /// Asks `source` for as little as this replica needs.
+  /// Asks `source` for as little as this rank needs.
   void write(const std::string& name, const TensorType& type, const std::function<Tensor(Chunk)>& source);
 
  private:
@@ -41,10 +41,10 @@ class Session {
     std::unique_ptr<Executable> executable;
   };
 
-  /// The stretch of the stored order that this replica has: all of it, or its shard.
-  Chunk heldChunk(const std::string& name, const TensorType& type) const;
-  Tensor readHeld(const std::string& name, const TensorType& type);
-  std::byte* memoryOf(const std::string& name, const TensorType& type);
+  Holding ownHolding(const std::string& name, const TensorType& type) const;
+  /// The one rank that answers for all of a State whose holders do not have stretches of it.
+  std::optional<int64_t> collectorOf(const std::string& name, const TensorType& type) const;
+  Tensor readHeld(const std::string& name, const Holding& held);
 
   Compiler compiler_;
   Communicator& communicator_;

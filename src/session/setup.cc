@@ -8,6 +8,8 @@
 #include "onnx/reader.h"
 #include "session/feeds.h"
 #include "session/job.h"
+#include "session/kernel_cost.h"
+#include "session/model_split.h"
 #include "session/ragged_inputs.h"
 #include "train/dropout.h"
 #include "train/head.h"
@@ -83,6 +85,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   const int64_t replicas = distribution_.replicas();
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
   model_ = onnx::readModel(options.model);
+  followAnnotations(model_, distribution_);
   ArrayFile file = ArrayFile::read(options.data);
 
   separateMergedParameters(model_);
@@ -99,6 +102,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   if (!options.eval_data.empty()) heldOut_ = task.load(ArrayFile::read(options.eval_data), tensors_);
   trainingModel_ = withDropout(model_, task.lossTensor(), options.dropout, std::bind_front(notify, observer));
 
+  choosePipelineDepth(observer);
   const bool isCoupled = (options.accumulate > 1 || task.fixedBatch()) && couplesExamples();
   batcher_ = task.batcher(isCoupled);
   const LossScope scope = replicas == 1           ? LossScope::OneDevice
@@ -109,13 +113,26 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
     recipe = task.recipe(fmt::format("train {}", static_cast<int>(phase)), settings_);
     recipe.complete = [=, this](Graph& graph) { appendTrainingStep(graph, phase, weights_, optimizer_, scope); };
   }
-  apply({options.accumulate, options.recompute});
-  if (isCoupled && microBatches(fullBatchSize()).size() > 1) {
+  apply({options_.accumulate, options.recompute});
+  if (isCoupled && batcher_.microBatchBounds(fullBatchSize(), options_.accumulate).size() > 2) {
     notify(
         observer,
         "This model couples the examples of a batch (by batch norm or its own loss). Each micro-batch is computed on "
         "its own, and they are averaged by their number of examples.");
   }
+}
+
+void TrainingSetup::choosePipelineDepth(const Observer& observer) {
+  // Stages then stand idle for less than a fifth of the step.
+  constexpr int64_t kMicroBatchesPerStage = 4;
+  if (options_.pipeline == 1 || options_.accumulate > 1 || task_->fixedBatch()) return;
+  if (!canMicroBatchFreely()) {
+    return notify(observer,
+                  "This model couples the examples of a batch, so its stages take the whole batch in turn. Add "
+                  "--accumulate N for them to work at once.");
+  }
+  const int64_t most = std::max<int64_t>(fullBatchSize() / distribution_.replicas(), 1);
+  options_.accumulate = std::min(kMicroBatchesPerStage * options_.pipeline, most);
 }
 
 bool TrainingSetup::couplesExamples() const {
@@ -133,9 +150,26 @@ bool TrainingSetup::canMicroBatchFreely() const {
 void TrainingSetup::apply(const MemoryChoice& choice) {
   options_.accumulate = choice.accumulate;
   options_.recompute = choice.recompute;
+  if (distribution_.mesh.stages > 1) batcher_.pipelined = choice.accumulate;
   for (Recipe& recipe : recipes_) recipe.recomputation = recomputation(choice.recompute);
   for (TrainedWeight& weight : weights_) weight.accumulatedRows = 0;
   if (!batcher_.isPerReplica) planRowLists();
+}
+
+void TrainingSetup::divide(const Batch& sample) {
+  std::set<std::string> trained;
+  std::set<std::string> keptWhole;
+  for (const TrainedWeight& weight : weights_) {
+    trained.insert(weight.name);
+    if (!weight.fixedRows.empty()) keptWhole.insert(weight.name);
+  }
+  const int64_t parts = std::ssize(batcher_.microBatchBounds(fullBatchSize(), options_.accumulate)) - 1;
+  const StageCosts costs{operationsOf, [&](const std::string& state) { return trained.contains(state); }, parts};
+  divideModel(compiler(0, options_.threads).survey(task_->recipe("", settings_), sample), costs, keptWhole,
+              distribution_);
+  for (TrainedWeight& weight : weights_) {
+    if (distribution_.layers.splits.contains(weight.name)) weight.splitOver = distribution_.mesh.tensorGroups();
+  }
 }
 
 void TrainingSetup::chooseLayouts() {
@@ -144,27 +178,28 @@ void TrainingSetup::chooseLayouts() {
     reject("--layouts must be all, activations or none, not \"{}\"", which);
   }
   layouts_.ofActivations = which != "none";
-  WeightLayouts chosen;
-  if (which == "all") {
-    Dataset data = data_->share();
-    const Batch batch = batcher_.batch(data, range(0, microBatches(fullBatchSize())[0].count));
-    chosen = compiler(0, options_.threads).chooseLayouts(task_->recipe("", settings_), batch);
+  Dataset data = data_->share();
+  const Batch batch = batcher_.batch(data, range(0, microBatches(fullBatchSize())[0].count));
+  const Batch& sample = batch.microBatches.empty() ? batch : batch.microBatches[0];
+  if (distribution_.mesh.splitsModel()) divide(sample);
+
+  std::vector<WeightLayouts> chosen(distribution_.mesh.devices);
+  std::string text;
+  for (int64_t device = 0; device < std::ssize(chosen) && which == "all"; ++device) {
+    chosen[device] = compiler(device, options_.threads).chooseLayouts(task_->recipe("", settings_), sample);
+    for (const TrainedWeight& weight : weights_) {
+      if (weight.fixedRows.empty() || !chosen[device].contains(weight.name)) continue;
+      WeightLayout& layout = chosen[device][weight.name];
+      if (!layout.isRowMajor()) layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
+    }
+    text += toString(chosen[device]);
   }
   // Other processors may want other packings, but shards only add up if every rank has the same.
-  if (!isSameOnAllRanks(toString(chosen))) return;
-  for (TrainedWeight& weight : weights_) {
-    if (!chosen.contains(weight.name)) continue;
-    WeightLayout& layout = chosen[weight.name];
-    if (!weight.fixedRows.empty() && !layout.isRowMajor())
-      layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
-    weight.type.shape = layout.storedShape();
-    for (const std::string& name : optimizer_.stateNames(weight.name)) chosen[name] = layout;
-  }
-  layouts_.ofStates = std::move(chosen);
+  if (isSameOnAllRanks(text)) layouts_.ofStates = std::move(chosen);
 }
 
-Compiler TrainingSetup::compiler(int64_t replica, int threads) const {
-  return {trainingModel_, tensors_, options_, threads, distribution_.seenFrom(replica), layouts_};
+Compiler TrainingSetup::compiler(int64_t rank, int threads) const {
+  return {trainingModel_, tensors_, options_, threads, distribution_.seenFrom(rank), layouts_};
 }
 
 // The micro-batches of a step share a list, so its length must be known before any of them is compiled.
@@ -184,24 +219,21 @@ void TrainingSetup::planRowLists() {
   if (shapesFrom.empty()) weights_ = std::move(planned);
 }
 
-Batcher TrainingSetup::batcher(int64_t replica) const {
+Batcher TrainingSetup::batcher(int64_t rank) const {
   Batcher batcher = batcher_;
-  batcher.replica = replica;
+  batcher.replica = distribution_.mesh.positionOf(rank).replica;
   return batcher;
 }
 
 std::vector<TrainingSetup::MicroBatch> TrainingSetup::microBatches(int64_t examples) const {
-  const std::optional<int64_t> capacity = batcher_.capacity();
-  const int64_t parts = capacity ? ceilDiv(examples, *capacity) : std::min(options_.accumulate, examples);
-  const auto startOf = [&](int64_t part) {
-    return capacity ? std::min(part * *capacity, examples) : ceilDiv(examples * part, parts);
-  };
+  const Ints bounds = batcher_.pipelined ? Ints{0, examples} : batcher_.microBatchBounds(examples, options_.accumulate);
+  const int64_t parts = std::ssize(bounds) - 1;
   std::vector<MicroBatch> batches;
   for (int64_t part = 0; part < parts; ++part) {
     const StepPhase phase = parts == 1          ? StepPhase::Whole
                             : part + 1 == parts ? StepPhase::Finish
                                                 : StepPhase::Accumulate;
-    batches.push_back({recipes_[static_cast<size_t>(phase)], startOf(part), startOf(part + 1) - startOf(part)});
+    batches.push_back({recipes_[static_cast<size_t>(phase)], bounds[part], bounds[part + 1] - bounds[part]});
   }
   return batches;
 }

@@ -21,7 +21,8 @@ class TrainingSetup {
   TrainingSetup(const TrainingSetup&) = delete;
   TrainingSetup& operator=(const TrainingSetup&) = delete;
 
-  /// Once, before any compiler is made. Under mpirun, it talks to the other ranks.
+  /// Once, before any compiler is made: divides the model, and lays out its weights. Under mpirun, it talks to the
+  /// other ranks.
   void chooseLayouts();
   /// Whether micro-batches would give the same step as the whole batch.
   bool canMicroBatchFreely() const;
@@ -40,20 +41,22 @@ class TrainingSetup {
   const Dataset& data() const { return *data_; }
   const std::optional<Dataset>& heldOut() const { return heldOut_; }
 
-  Compiler compiler(int64_t replica, int threads) const;
-  Batcher batcher(int64_t replica) const;
+  Compiler compiler(int64_t rank, int threads) const;
+  Batcher batcher(int64_t rank) const;
 
   struct MicroBatch {
     const Recipe& recipe;
     int64_t first;
     int64_t count;
   };
-  /// The parts in which a step takes this many examples.
+  /// The parts in which a step takes this many examples. A pipeline takes them all at once, and its batcher parts them.
   std::vector<MicroBatch> microBatches(int64_t examples) const;
   int64_t fullBatchSize() const { return std::min(options_.batch_size, data_->size()); }
 
  private:
   bool couplesExamples() const;
+  void choosePipelineDepth(const Observer& observer);
+  void divide(const Batch& sample);
   void planRowLists();
 
   TrainOptions options_;

@@ -207,7 +207,8 @@ Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Datase
   Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
   if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
   Dataset data = examples.share();
-  const int64_t size = batcher.capacity().value_or(std::min(ceilDiv(batchSize_, parts), data.size()));
+  const int64_t size =
+      batcher.capacity().value_or(std::min(ceilDiv(batchSize_, batcher.pipelined ? 1 : parts), data.size()));
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
     const int64_t end = std::min(first + size, data.size());

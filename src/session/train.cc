@@ -40,21 +40,25 @@ std::string announce(const TrainingSetup& setup, const Trainer& trainer) {
   }
   int64_t parameters = 0;
   for (const TrainedWeight& weight : setup.weights()) parameters += weight.type.size();
-  const int64_t replicas = setup.distribution().replicas();
+  const Mesh& mesh = setup.distribution().mesh;
+  std::string spread = mesh.replicas > 1 ? fmt::format(", on {} replicas", mesh.replicas) : "";
+  if (mesh.stages > 1)
+    spread += fmt::format(", in {} stages with --accumulate {}", mesh.stages, setup.options().accumulate);
+  if (mesh.devices > 1) spread += fmt::format(", each layer on {} devices", mesh.devices);
   return fmt::format("Training {} parameters in {} tensors on {} examples for {} steps{}.", parameters,
-                     setup.weights().size(), setup.data().size(), trainer.totalSteps(),
-                     replicas > 1 ? fmt::format(", on {} replicas", replicas) : "");
+                     setup.weights().size(), setup.data().size(), trainer.totalSteps(), spread);
 }
 
-/// Copies the trained weights and statistics into rank 0's `model`, in the file's own dtypes.
-void collectWeights(Session& session, onnx::Model& model) {
+/// Copies the trained weights and statistics into rank 0's `model`, in the file's own dtypes. Those of a split model
+/// may not fit its memory, so they wait on the disk beside `out`.
+void collectWeights(Session& session, onnx::Model& model, const std::string& out) {
   session.keepOnlyWeights();
   const StoredTensors& tensors = session.compiler().tensors();
   const bool isRankZero = session.communicator().rank() == 0;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.role != Role::Trained && tensor.role != Role::Statistic) continue;
     const StoredTensor& original = originalOf(tensor, tensors);
-    Tensor value = session.read(original.name, stateType(original));
+    Tensor value = session.read(original.name, stateType(original), /*receiver=*/0);
     if (!isRankZero) continue;
     value = value.converted(tensor.value.dtype());
     if (!value.allFinite()) {
@@ -64,6 +68,7 @@ void collectWeights(Session& session, onnx::Model& model) {
     onnx::TensorRecord& record = *model.graph.storedTensor(tensor.name);
     record.value = tensor.isTransposedCopy ? value.transposed({1, 0}) : value;
     record.edited = true;
+    if (session.compiler().distribution().mesh.splitsModel()) onnx::moveToDisk(model, record, out);
   }
 }
 
@@ -100,14 +105,14 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
     fitInMemory(setup, observer);
 
     onnx::Model tuned = setup.model();
-    runReplicas(setup.distribution().replicas(), options.threads, [&](Communicator& communicator, int threads) {
+    runReplicas(setup.distribution().mesh.ranks(), options.threads, [&](Communicator& communicator, int threads) {
       const cpu::Limits limits = options.profile ? cpu::measureLimits(threads) : cpu::Limits();
       const RunPadding padding = RunPadding::find(setup, communicator, threads);
       Session session(setup.compiler(communicator.rank(), threads), communicator);
       checkpoints.restore(session);
       TrainResult own =
           takeSteps(session, setup, checkpoints, padding, limits, onRankZero(observer, communicator.rank()));
-      collectWeights(session, tuned);
+      collectWeights(session, tuned, options.out);
       if (communicator.rank() == rank()) result = std::move(own);
     });
     if (rank() != 0) return;

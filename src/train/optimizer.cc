@@ -64,7 +64,10 @@ Parameter inFormOfUpdate(Parameter parameter) {
   return parameter;
 }
 
-Value norm(Value x) { return sqrt(total(square(x))); }
+/// Over the whole original tensor.
+Value sumOfSquares(const Parameter& parameter, Value x) {
+  return parameter.splitOver ? allReduce(total(square(x)), *parameter.splitOver) : total(square(x));
+}
 
 void requireRange(bool holds, std::string_view flag, std::string_view range) {
   if (!holds) reject("{} must be {}", flag, range);
@@ -126,6 +129,7 @@ Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
 }
 
 Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
+  const auto norm = [&](Value x) { return sqrt(sumOfSquares(parameter, x)); };
   const Value w = partOf(parameter, parameter.weight);
   Value direction = adamDirection(parameter, fullLike(rate, 1));
   if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
@@ -143,9 +147,9 @@ Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
 
 Value Optimizer::clip(std::vector<Parameter>& parameters) const {
   parameters[0].weight.graph().setOrigin("clipping");
-  Value squares = total(square(parameters[0].gradient));
+  Value squares = sumOfSquares(parameters[0], parameters[0].gradient);
   for (size_t i = 1; i < parameters.size(); ++i) {
-    squares = squares + cast(total(square(parameters[i].gradient)), squares.dtype());
+    squares = squares + cast(sumOfSquares(parameters[i], parameters[i].gradient), squares.dtype());
   }
   const Value factor = minimum(options_.clip_norm.value() / (sqrt(squares) + 1e-6), 1.0);
   for (Parameter& parameter : parameters)

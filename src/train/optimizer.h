@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ir/collective.h"
 #include "onnxfit/options.h"
 #include "train/table.h"
 
@@ -19,6 +20,7 @@ class Optimizer {
     bool decays;
     Value isFixed;  ///< If not null, true where the weight has no gradient and no decay.
     bool isSharded = false;
+    std::optional<Grouping> splitOver;  ///< The devices that have the other parts of the weight.
     std::optional<Table> table;
     Value listedRows;     ///< If not null, the gradient has only these rows of the table.
     Value timesLookedUp;  ///< If not null, the rows where it is 0 stay as they are, and so do their moments.

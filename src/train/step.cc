@@ -58,8 +58,14 @@ void averageUpdatesOverReplicas(Graph& graph) {
 }
 
 Values statesOf(Graph& graph, const std::vector<TrainedWeight>& weights) {
+  std::map<std::string, TensorType> declared;
+  for (const Node* node : graph.nodes()) {
+    if (node->op == Op::State) declared[node->attributes.text("name")] = node->types[0];
+  }
   Values values;
-  for (const TrainedWeight& weight : weights) values.push_back(state(graph, weight.name, weight.type));
+  for (const TrainedWeight& weight : weights) {
+    values.push_back(state(graph, weight.name, declared.try_emplace(weight.name, weight.type).first->second));
+  }
   return values;
 }
 
@@ -72,6 +78,7 @@ Optimizer::Parameter summedGradient(const TrainedWeight& weight, Value value, Va
                                  .decays = weight.decays,
                                  .isFixed = fixedRowMask(graph, weight),
                                  .isSharded = weight.shardsUpdate,
+                                 .splitOver = weight.splitOver,
                                  .table = Table::withGradient(slope)};
   const std::optional<Table>& table = parameter.table;
   const auto placedAs = [&](Value x, const char* as) { return scope == LossScope::OneDevice ? x : placed(x, as); };

@@ -15,13 +15,14 @@ enum class StepPhase { Whole, Accumulate, Finish };
 
 struct TrainedWeight {
   std::string name;
-  TensorType type;
+  TensorType type;  ///< Whole and logical. Its State may be a part of that, in any layout.
   bool decays;
   Ints fixedRows;  ///< Of a matrix: the rows that never change.
   bool shardsUpdate = false;
   bool shardsAccumulator = false;
   /// Of a table: the length of the list of rows in which micro-batches add up its gradient. At 0, that is dense.
   int64_t accumulatedRows = 0;
+  std::optional<Grouping> splitOver;
 };
 
 /// What the graph's loss is the loss of.

@@ -13,6 +13,7 @@ from replica_models import (
     assert_same_run,
     assert_same_weights,
     convnet,
+    launch_for,
     spreads,
     tagger,
 )
@@ -26,7 +27,7 @@ def test_ten_steps_match_one_replica(onnxfit, optimizer, clip_norm, accumulate):
     counts = np.roll([2, 3, 4, 8], CASES.index((optimizer, clip_norm, accumulate)))
     each = [spreads([n], [level], accumulate=accumulate)[0] for n, level in zip(counts, LEVELS, strict=True)]
     common = TEN_STEPS | EXACT | OPTIMIZERS[optimizer] | {"clip_norm": clip_norm}
-    assert_same_run(onnxfit, *tagger(), common, each, launcher=mpirun)
+    assert_same_run(onnxfit, *tagger(), common, each, launcher=launch_for)
 
 
 def test_processes_give_the_bits_of_threads_and_only_rank_0_speaks(onnxfit):

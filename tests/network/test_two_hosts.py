@@ -67,7 +67,7 @@ def launcher(hosts, tmp_path):
 def test_ten_steps_match_one_replica(onnxfit, launcher, optimizer):
     common = TEN_STEPS | EXACT | OPTIMIZERS[optimizer] | {"clip_norm": 0.05}
     each = spreads([2]) + spreads([3], accumulate=3)
-    assert_same_run(onnxfit, *tagger(), common, each, launcher=launcher)
+    assert_same_run(onnxfit, *tagger(), common, each, launcher=lambda spread: launcher(spread["replicas"]))
 
 
 def test_the_wire_carries_what_the_plan_says(onnxfit, hosts, launcher):

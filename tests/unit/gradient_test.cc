@@ -6,6 +6,7 @@
 #include "autodiff/gradients.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
+#include "ir/staged.h"
 #include "reference/collectives.h"
 #include "reference/oracle.h"
 #include "support.h"
@@ -120,6 +121,18 @@ std::vector<Case> cases() {
        [](Inputs in) {
          return crossEntropy(in({3, 4}), in.indices({2, -100, 0}));
        }},
+      {"log_sum_exp",
+       [](Inputs in) {
+         const Node& node = apply(Op::CrossEntropy, {in({3, 4}), reshape(in.indices({2, -100, 0}), {3, 1})}).node();
+         return node.result(0) * node.result(1);
+       }},
+      // Differences see the value, so this carrier has the value's slope.
+      {"graft",
+       [](Inputs in) {
+         const Value x = in();
+         return graft(sin(x), sin(x) + 1.0);
+       }},
+      {"staged", [](Inputs in) { return staged(in(), 0, 1); }},
       {"layer_norm",
        [](Inputs in) {
          return layerNorm(in({2, 2, 5}), in({5}), in({5}), 2, 1e-3);
@@ -269,7 +282,7 @@ TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
                        State, And, Or, Xor, LessEqual, CheckIndex, Unique, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
-                       Send, Receive, Place, BagSum, GatherConcat, ScatterFused, Fused};
+                       Send, Receive, BagSum, GatherConcat, ScatterFused, Fused};
   for (const Case& each : cases()) {
     TestGraph t;
     each.build({t});

@@ -165,7 +165,7 @@ class MpiMessage final : public Message {
   }
 
   void post(uint64_t tag, std::byte* const* pieces) override {
-    // Every MPI has tags of 15 bits. One comes round again only after 16384 collectives.
+    // Every MPI has tags of 15 bits. One comes round again only after 8192 transfers with that peer.
     const auto shortTag = static_cast<int>(tag & 0x7fff);
     for (size_t i = 0; i < parcels_.size(); ++i) {
       const auto [address, count, type] = locate(parcels_[i], pieces);

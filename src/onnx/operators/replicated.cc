@@ -76,6 +76,26 @@ Value allGather(const OnnxNode& node, Value x) {
   return apply(collective.op, {x}, collective.attributes(), {{x.dtype(), {elements}}});
 }
 
+Value combine(const Values& terms, Reduction reduction) {
+  const bool isLogical = reduction == Reduction::And || reduction == Reduction::Or;
+  const Op op = reduction == Reduction::Multiply                             ? Op::Mul
+                : reduction == Reduction::Min || reduction == Reduction::And ? Op::Min
+                : reduction == Reduction::Max || reduction == Reduction::Or  ? Op::Max
+                                                                             : Op::Add;
+  Value all;
+  for (Value term : terms) {
+    if (isLogical) term = cast(cast(term, DType::Bool), DType::I32);
+    if (reduction == Reduction::SumOfSquares) term = square(term);
+    all = all ? elementwise(op, all, term) : term;
+  }
+  return reduction == Reduction::Mean ? all / static_cast<double>(terms.size()) : cast(all, terms[0].dtype());
+}
+
+Value refusingGradient(Value x, std::string_view reduction) {
+  const std::string reason = fmt::format(R"(the operator "{}" has no gradient. Only "add" has one)", reduction);
+  return apply(Op::Graft, {x, x}, {{"refusal", reason}});
+}
+
 /// A second input only names the tensors that share a layout, which we work out for ourselves.
 template <Value (*kLower)(const OnnxNode&, Value)>
 Value single(const OnnxNode& node) {
@@ -93,6 +113,35 @@ Values multi(const OnnxNode& node) {
   return results;
 }
 
+/// Between the devices of one replica, so all its tensors are in this graph. Each flag skips one direction's sum.
+Values allReduceWithinReplica(const OnnxNode& node) {
+  const Values inputs = node.inputs();
+  if (inputs.empty() || node.outputCount() != node.inputCount()) {
+    reject("it needs an output for each input, but has {} for {}", node.outputCount(), node.inputCount());
+  }
+  if (node.has("ipus") && node.attribute("ipus").ints.size() != inputs.size()) {
+    reject("\"ipus\" names {} devices for {} inputs", node.attribute("ipus").ints.size(), inputs.size());
+  }
+  for (Value x : inputs) {
+    if (x.type() == inputs[0].type()) continue;
+    reject("its inputs must have one shape and dtype, but are {} and {}", toString(inputs[0].type()),
+           toString(x.type()));
+  }
+  const Reduction reduction = reductionOf(node);
+  const Value all = combine(inputs, reduction);
+  Values results;
+  for (Value own : inputs) {
+    const Value value = node.integer("identicalInputs", 0) != 0 ? own : all;
+    const Value carrier = node.integer("identicalGradInputs", 0) != 0 ? own : all;
+    if (reduction != Reduction::Add) {
+      results.push_back(refusingGradient(reduction == Reduction::Local ? own : value, nameOf(reduction)));
+    } else {
+      results.push_back(value == carrier ? value : graft(value, carrier));
+    }
+  }
+  return results;
+}
+
 /// The sum of squares, as a float32 scalar.
 Value lambSquare(const OnnxNode& node) {
   const Value x = node.input(0);
@@ -103,6 +152,7 @@ Value lambSquare(const OnnxNode& node) {
 
 Operators replicatedOperators() {
   return {
+      {"ai.graphcore.AllReduce", allReduceWithinReplica, "p"},
       {"ai.graphcore.LambSquare", lambSquare},
       {"ai.graphcore.ReplicatedAllGather", single<allGather>, "p-"},
       {"ai.graphcore.ReplicatedAllReduce", single<allReduce>, "p-"},
