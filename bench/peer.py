@@ -22,13 +22,14 @@ def prepare(workload: Workload, folder: Path) -> None:
     print(json.dumps([str(model), f"--data={folder / 'batch.npz'}", f"--batch-size={size}", *workload.options]))
 
 
-def serve(workload: Workload, compiled: bool) -> None:
+def serve(workload: Workload, compiled: bool, autocast: bool) -> None:
     """Takes one step for each line of input, and prints its seconds."""
     model, batch = workload.build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.01, fused=True)
 
     def loss() -> torch.Tensor:
-        return workload.loss(model(**model_inputs(batch)), batch)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return workload.loss(model(**model_inputs(batch)), batch)
 
     compute_loss = torch.compile(loss) if compiled else loss
     for _ in sys.stdin:
@@ -45,12 +46,15 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     if arguments.mode == "prepare":
         prepare(WORKLOADS[arguments.workload], arguments.folder)
     else:
-        serve(WORKLOADS[arguments.workload], compiled=arguments.mode == "compile")
+        serve(
+            WORKLOADS[arguments.workload], compiled=arguments.mode == "compile", autocast=arguments.precision == "bf16"
+        )
 
 
 if __name__ == "__main__":

@@ -86,6 +86,9 @@ class Onnxfit:
         for line in process.stderr:
             if line.startswith("step 1/"):
                 self.measured.first_step = time.perf_counter() - start
+            elif "so this run uses fp32" in line:
+                process.kill()
+                sys.exit(f"error: {line}")
             elif line.startswith("error"):
                 print(line, end="", file=sys.stderr)
         self.profile = process.stdout.read()
@@ -125,10 +128,12 @@ def prepare(workload: str, folder: Path) -> list[str]:
 
 
 def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
-    ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}"], folder)
+    precision = f"--precision={options.precision}"
+    ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}", precision], folder)
     modes = ["eager"] if options.no_compile else ["eager", "compile"]
     peers = {
-        mode: Peer(peer_command(mode, workload, folder, options.threads), folder / f"{mode}.log") for mode in modes
+        mode: Peer([*peer_command(mode, workload, folder, options.threads), precision], folder / f"{mode}.log")
+        for mode in modes
     }
 
     peaks = []
@@ -159,6 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (all)")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="bf16 is autocast in PyTorch")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per side and round")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")

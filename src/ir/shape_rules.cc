@@ -184,7 +184,8 @@ Types matMul(const Candidate& c) {
   c.require(rank >= 2 && c[1].rank() == rank && c[0].dtype() == c[1].dtype() && c[0].dim(-1) == c[1].dim(-2) &&
                 sublist(c[0].shape(), 0, rank - 2) == sublist(c[1].shape(), 0, rank - 2),
             "[..., M, K] and [..., K, N] of one dtype");
-  return {withDim(c[0].type(), rank - 1, c[1].dim(-1))};
+  // bfloat16 has too few digits to add up in.
+  return {{c[0].dtype() == DType::BF16 ? DType::F32 : c[0].dtype(), replaced(c[0].shape(), rank - 1, c[1].dim(-1))}};
 }
 
 void requireWindows(const Candidate& c, const TensorType& x, const TensorType& y) {

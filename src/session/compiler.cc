@@ -13,7 +13,9 @@ namespace {
 std::unique_ptr<Backend> makeBackend(const CommonOptions& options, int threads, const LayoutChoice& layouts) {
   constexpr int kMostThreads = 4096;
   if (options.threads < 0 || options.threads > kMostThreads) reject("--threads must be from 1 to {}", kMostThreads);
-  if (options.precision != "fp32") reject("--precision \"{}\" is not available. Use fp32.", options.precision);
+  if (options.precision != "fp32" && options.precision != "bf16") {
+    reject("--precision must be fp32 or bf16, not \"{}\"", options.precision);
+  }
   if (options.device == "cpu") return makeCpuBackend(threads, layouts.ofActivations);
   if (options.device == "reference") return makeReferenceBackend();
   reject("--device \"{}\" is not available. Use cpu.", options.device);
@@ -25,6 +27,7 @@ Compiler::Compiler(const onnx::Model& model, const StoredTensors& tensors, const
                    const Distribution& distribution, LayoutChoice layouts)
     : model_(model), tensors_(tensors), distribution_(distribution), backend_(makeBackend(options, threads, layouts)) {
   layouts_ = std::move(layouts.ofStates);
+  usesBFloat16_ = options.precision == "bf16";
   for (const StoredTensor& tensor : tensors) roles_[tensor.name] = tensor.role;
 }
 
@@ -39,7 +42,8 @@ Graph Compiler::compile(const Recipe& recipe, const Batch& batch, NamedTensors* 
     return batch.partial.contains(name) ? Placement::split(batch.split) : Placement::whole();
   };
   const PartitionSpec spec{distribution_.replica, distribution_.shardGroup, placeLeaf};
-  return optimiseStep(distribute(std::move(graph), spec, distribution_.bucketBytes, *backend_), *backend_);
+  graph = optimiseStep(distribute(std::move(graph), spec, distribution_.bucketBytes, *backend_), *backend_);
+  return usesBFloat16_ && !recipe.needsFloat32 ? lowerPrecision(std::move(graph), *backend_) : std::move(graph);
 }
 
 WeightLayouts Compiler::chooseLayouts(const Recipe& loss, const Batch& batch) const {

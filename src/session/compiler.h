@@ -40,6 +40,7 @@ class Compiler {
   std::map<std::string, StoredTensor::Role> roles_;
   Distribution distribution_;
   WeightLayouts layouts_;
+  bool usesBFloat16_ = false;
   std::unique_ptr<Backend> backend_;
 };
 

@@ -105,6 +105,7 @@ bool ignoresPadding(Session& session, Recipe recipe, const Dataset& data, const 
   for (const int64_t example : range(0, data.size())) exampleByBucket[padding.lengthFor({&example, 1})] = example;
   exampleByBucket.erase(padding.paddedLength);
   recipe.complete = makeRepeatable;
+  recipe.needsFloat32 = true;  // Coarser rounding would pass for a dependence.
   Probe probe(session, recipe, data, padding, examples);
   return std::ranges::all_of(exampleByBucket, [&](const auto& bucket) {
     bool passes = false;

@@ -14,6 +14,7 @@
 #include "passes/fuse.h"
 #include "passes/fuse_attention.h"
 #include "passes/fuse_lookups.h"
+#include "passes/precision.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
 #include "passes/sink_reshapes.h"
@@ -91,6 +92,13 @@ Graph optimiseStep(Graph graph, const Backend& backend) {
                        {"fuse", [&](const Graph& step) { return fuse(step, canFuse); }},
                        {"fuse-scatters", [&](const Graph& step) { return fuseScatters(step, hasKernel); }},
                    });
+}
+
+Graph lowerPrecision(Graph graph, const Backend& backend) {
+  // Without fusion it cannot be told which values a device would store, so only the products' operands are rounded.
+  const auto hasKernel = [&](const Node& node) { return backend.wantsOptimisation() && backend.hasKernel(node); };
+  return runPasses(std::move(graph), backend,
+                   {{"precision", [&](const Graph& step) { return lowerToBFloat16(step, hasKernel); }, kRequired}});
 }
 
 }  // namespace onnxfit

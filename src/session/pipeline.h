@@ -19,4 +19,7 @@ Graph distribute(Graph graph, const PartitionSpec& spec, int64_t bucketBytes, co
 /// Turns a whole step into the kernels that the back end has.
 Graph optimiseStep(Graph graph, const Backend& backend);
 
+/// Moves those kernels' large products, and the activations between them, to bfloat16.
+Graph lowerPrecision(Graph graph, const Backend& backend);
+
 }  // namespace onnxfit

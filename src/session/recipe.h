@@ -19,6 +19,7 @@ struct Recipe {
   /// Runs once the composites have been recognised. Optional.
   std::function<void(Graph&)> complete;
   Recomputation recomputation = Recomputation::None;
+  bool needsFloat32 = false;  ///< Whatever `--precision` says.
 };
 
 /// Imports a recipe's tensors for one batch, and adds its outputs. The inputs whose values were needed, and not just

@@ -9,6 +9,7 @@
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "session/job.h"
+#include "session/precision.h"
 #include "session/ragged_inputs.h"
 #include "session/task.h"
 
@@ -135,6 +136,7 @@ void run(const RunOptions& options, const Observer& observer) {
   together([&] {
     if (options.batch_size.value_or(1) < 1) reject("--batch-size must be at least 1");
     const Distribution distribution(options);
+    const CommonOptions machine = withUsablePrecision(options, onRankZero(observer));
     const onnx::Model model = onnx::readModel(options.model);
     refuseOverwrite(options.out, model.paths());
     refuseOverwrite(options.out, {options.data});
@@ -153,7 +155,7 @@ void run(const RunOptions& options, const Observer& observer) {
 
     NamedTensors outputs;
     runReplicas(distribution.replicas(), options.threads, [&](Communicator& communicator, int threads) {
-      Session session({model, tensors, options, threads, distribution.seenFrom(communicator.rank())}, communicator);
+      Session session({model, tensors, machine, threads, distribution.seenFrom(communicator.rank())}, communicator);
       NamedTensors own = runReplica(session, options, inputs, file, onRankZero(observer, communicator.rank()));
       if (communicator.rank() == 0) outputs = std::move(own);
     });

@@ -8,6 +8,7 @@
 #include "onnx/reader.h"
 #include "session/feeds.h"
 #include "session/job.h"
+#include "session/precision.h"
 #include "session/ragged_inputs.h"
 #include "train/dropout.h"
 #include "train/head.h"
@@ -80,6 +81,7 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
 TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer)
     : options_(options), distribution_(options, options), optimizer_(options) {
   if (options.head.empty() && options.pool != TrainOptions().pool) reject("--pool must be used with --head");
+  options_.precision = withUsablePrecision(options, observer).precision;
   const int64_t replicas = distribution_.replicas();
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
   model_ = onnx::readModel(options.model);

@@ -1,6 +1,8 @@
 // The vector functions against the C library, on each instruction set.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -72,6 +74,27 @@ TEST(VectorMath, ExtremaPropagateNaNFromEitherSide) {
       std::vector<float> y(2);
       cpu::findLoop(onFloats(op))(y.data(), a.data(), b.data(), b.data(), 2);
       EXPECT_TRUE(std::isnan(y[0]) && std::isnan(y[1]));
+    }
+  });
+}
+
+// Every bfloat16 is there, zeros, denormals, infinities and NaN too, with the floats at and beside each tie.
+TEST(VectorMath, RoundsToTheNearestBFloat16AndTiesToEven) {
+  std::vector<float> x = {1.5F};  // One more, so that the last vector is partial.
+  for (uint32_t upper = 0; upper <= 0xffff; ++upper) {
+    for (const uint32_t lower : {0, 1, 0x7fff, 0x8000, 0x8001, 0xffff}) {
+      x.push_back(std::bit_cast<float>(upper << 16 | lower));
+    }
+  }
+  std::ranges::reverse(x);
+  forEachInstructionSet([&] {
+    std::vector<uint16_t> narrow(x.size());
+    std::vector<float> wide(x.size());
+    cpu::findLoop({Op::Cast, DType::F32, DType::BF16})(narrow.data(), x.data(), nullptr, nullptr, std::ssize(x));
+    cpu::findLoop({Op::Cast, DType::BF16, DType::F32})(wide.data(), narrow.data(), nullptr, nullptr, std::ssize(x));
+    for (size_t i = 0; i < x.size(); ++i) {
+      ASSERT_EQ(narrow[i], toBFloat16(x[i])) << std::hexfloat << x[i];
+      ASSERT_EQ(std::bit_cast<uint32_t>(wide[i]), uint32_t{narrow[i]} << 16);
     }
   });
 }

@@ -10,6 +10,7 @@
 #include "backends/cpu/attention_terms.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/tiles.h"
+#include "backends/cpu/staging.h"
 #include "backends/cpu/threads.h"
 
 namespace onnxfit::cpu {
@@ -27,8 +28,9 @@ constexpr int64_t kLineFloats = 16;
 
 class AttentionKernel final : public Kernel {
  public:
-  AttentionKernel(const KernelSpec& spec, int threads)
-      : terms_(spec, threads),
+  AttentionKernel(const KernelSpec& spec, Staging staging, int threads)
+      : staging_(std::move(staging)),
+        terms_(spec, threads),
         isBackward_(spec.node.op == Op::AttentionGrad),
         isGuarded_(spec.node.attributes.integer("guarded") != 0),
         scale_(static_cast<float>(spec.node.attributes.real("scale"))),
@@ -65,18 +67,20 @@ class AttentionKernel final : public Kernel {
   }
 
   int64_t scratchBytes() const override {
-    return terms_.scratchBytes() + threads_ * offsets_.back() * int64_t{sizeof(float)};
+    return staging_.scratchBytes() + terms_.scratchBytes() + threads_ * offsets_.back() * int64_t{sizeof(float)};
   }
 
   void run(const KernelArguments& arguments) override {
-    terms_.survey(arguments);
+    terms_.survey(staging_.shared(arguments));
     const Partition partition(batch_ * heads_, queries_ * keys_, threads_);
     parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
       for (int64_t item = partition.begin(task); item < partition.end(task); ++item) {
-        for (int64_t first = 0; first < keys_; first += blockKeys_) {
-          const Block block(*this, arguments, thread, item, {first, std::min(first + blockKeys_, keys_)});
-          isBackward_ ? backward(block) : forward(block);
-        }
+        staging_.withPart(arguments, item, thread, [&](const KernelArguments& staged) {
+          for (int64_t first = 0; first < keys_; first += blockKeys_) {
+            const Block block(*this, staged, thread, item, {first, std::min(first + blockKeys_, keys_)});
+            isBackward_ ? backward(block) : forward(block);
+          }
+        });
       }
     });
   }
@@ -351,6 +355,7 @@ class AttentionKernel final : public Kernel {
 
   const TileRoutines& tiles_ = tileRoutines();
   const RowRoutines& rows_ = rowRoutines();
+  Staging staging_;
   TermRows terms_;
   std::vector<Strided> tensors_;  // By role.
   bool isBackward_;
@@ -369,8 +374,17 @@ class AttentionKernel final : public Kernel {
   std::array<int64_t, kParts + 1> offsets_{};
 };
 
-bool accepts(const Node& node) {
-  return (node.op == Op::Attention || node.op == Op::AttentionGrad) && node.operands[kQ].dtype() == DType::F32;
+bool accepts(const Node& whole) {
+  const Node& node = withoutCasts(whole);
+  if (node.op != Op::Attention && node.op != Op::AttentionGrad) return false;
+  const auto terms = std::span(whole.operands).subspan(firstAttentionTerm(node.op));
+  return node.operands[kQ].dtype() == DType::F32 &&
+         (&node == &whole || std::ranges::count(terms, DType::BF16, &Value::dtype) == 0);
+}
+
+std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
+  const Staging heads(spec, /*partRank=*/2, threads);
+  return std::make_unique<AttentionKernel>(heads.spec(), heads, threads);
 }
 
 Form form(const Node& node, size_t slot) {
@@ -384,6 +398,6 @@ Form form(const Node& node, size_t slot) {
 
 }  // namespace
 
-const KernelFamily kAttentionKernels = {accepts, makeKernel<AttentionKernel>, form};
+const KernelFamily kAttentionKernels = {accepts, make, stagedForm<form>};
 
 }  // namespace onnxfit::cpu

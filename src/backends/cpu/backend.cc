@@ -16,6 +16,7 @@ bool isEmpty(Value value) { return value.size() == 0; }
 /// The family whose kernel runs the node, or null if it is left to the oracle.
 const KernelFamily* familyOf(const Node& node) {
   if (node.op != Op::Concat && std::ranges::any_of(node.operands, isEmpty)) return nullptr;
+  if (kBFloat16MatMulKernels.accepts(node)) return &kBFloat16MatMulKernels;
   for (const KernelFamily* family :
        {&kRepackKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels, &kGatherKernels, &kScatterKernels,
         &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels, &kAttentionKernels, &kDepthwiseKernels,

@@ -2,9 +2,9 @@
 // in the order that oneDNN asks for. Only if that has padding do they come row-major, to be repacked around the call.
 #include <algorithm>
 #include <array>
-#include <oneapi/dnnl/dnnl.hpp>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/onednn.h"
 #include "base/error.h"
 #include "ir/window.h"
 #include "layout/view.h"
@@ -15,17 +15,6 @@ namespace {
 using Descriptor = dnnl::memory::desc;
 
 constexpr auto kFloat = dnnl::memory::data_type::f32;
-
-const dnnl::engine& engine() {
-  static const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
-  return cpu;
-}
-
-dnnl::primitive_attr withOurScratch() {
-  dnnl::primitive_attr attributes;
-  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-  return attributes;
-}
 
 /// A convolution as oneDNN describes it.
 struct Problem {

@@ -16,6 +16,7 @@ struct KernelFamily {
 
 extern const KernelFamily kAttentionKernels;
 extern const KernelFamily kAxisKernels;
+extern const KernelFamily kBFloat16MatMulKernels;
 extern const KernelFamily kConvolutionKernels;
 extern const KernelFamily kDepthwiseKernels;
 extern const KernelFamily kElementwiseKernels;

@@ -3,37 +3,59 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/rows.h"
+#include "backends/cpu/staging.h"
 #include "backends/cpu/threads.h"
 
 namespace onnxfit::cpu {
 namespace {
 
 struct Rows {
-  Rows(const Node& node, int threads)
-      : length(node.operands[0].dim(-1)), partition(node.operands[0].size() / length, length, threads) {}
+  Rows(const KernelSpec& spec, int threads)
+      : length(spec.node.operands[0].dim(-1)),
+        partition(spec.node.operands[0].size() / length, length, threads),
+        staging(spec, /*partRank=*/1, threads),
+        resultSlot(spec.resultSlot()),
+        resultStride(spec.node.types[0].dtype == DType::BF16 ? 0 : length) {}
+
+  /// A row of the first result, which may be on its way to bfloat16.
+  float* result(const KernelArguments& arguments, int64_t row) const {
+    return arguments.floats(resultSlot) + row * resultStride;
+  }
+
+  /// Calls `body(arguments, row, the row's offset)` for each row of a task.
+  template <class Body>
+  void runTask(const KernelArguments& arguments, int64_t task, int thread, const Body& body) const {
+    for (int64_t row = partition.begin(task), end = partition.end(task); row < end; ++row) {
+      staging.withPart(arguments, row, thread, [&](const KernelArguments& in) { body(in, row, row * length); });
+    }
+  }
 
   int64_t length;
   Partition partition;
+  Staging staging;
+  size_t resultSlot;
+  int64_t resultStride;
   const RowRoutines& routines = rowRoutines();
 };
 
-/// A kernel that calls `body(arguments, row, the row's offset)` for every row.
 template <class Body>
 std::unique_ptr<Kernel> forEachRow(const Rows& rows, Body body) {
-  return kernelFrom([=](const KernelArguments& arguments) {
-    rows.partition.forEach([&](int64_t row) { body(arguments, row, row * rows.length); });
-  });
+  const auto run = [=](const KernelArguments& arguments) {
+    parallelTasks(rows.partition.tasks(),
+                  [&](int64_t task, int thread) { rows.runTask(arguments, task, thread, body); });
+  };
+  return kernelFrom(run, rows.staging.scratchBytes());
 }
 
 std::unique_ptr<Kernel> makeSoftmax(const Rows& rows) {
-  return forEachRow(rows, [=](const KernelArguments& in, int64_t /*row*/, int64_t at) {
-    rows.routines.softmax(in.floats(1) + at, in.floats(0) + at, 1, nullptr, rows.length);
+  return forEachRow(rows, [=](const KernelArguments& in, int64_t row, int64_t at) {
+    rows.routines.softmax(rows.result(in, row), in.floats(0) + at, 1, nullptr, rows.length);
   });
 }
 
 std::unique_ptr<Kernel> makeSoftmaxGrad(const Rows& rows) {
-  return forEachRow(rows, [=](const KernelArguments& in, int64_t /*row*/, int64_t at) {
-    rows.routines.softmaxGrad(in.floats(2) + at, in.floats(0) + at, in.floats(1) + at, rows.length);
+  return forEachRow(rows, [=](const KernelArguments& in, int64_t row, int64_t at) {
+    rows.routines.softmaxGrad(rows.result(in, row), in.floats(0) + at, in.floats(1) + at, rows.length);
   });
 }
 
@@ -48,9 +70,9 @@ std::unique_ptr<Kernel> makeCrossEntropy(const Rows& rows) {
 }
 
 std::unique_ptr<Kernel> makeCrossEntropyGrad(const Rows& rows) {
-  enum : size_t { kLogits, kLabels, kLogSumExp, kDLosses, kDLogits };
+  enum : size_t { kLogits, kLabels, kLogSumExp, kDLosses };
   return forEachRow(rows, [=](const KernelArguments& in, int64_t row, int64_t at) {
-    float* dLogits = in.floats(kDLogits) + at;
+    float* dLogits = rows.result(in, row);
     const int64_t label = in.get<int64_t>(kLabels)[row];
     if (label < 0 || label >= rows.length) {
       std::fill_n(dLogits, rows.length, 0.0F);
@@ -65,8 +87,8 @@ std::unique_ptr<Kernel> makeCrossEntropyGrad(const Rows& rows) {
 std::unique_ptr<Kernel> makeLayerNorm(const Rows& rows, float epsilon) {
   enum : size_t { kX, kScale, kBias, kY, kMean, kInverseDeviation };
   return forEachRow(rows, [=](const KernelArguments& in, int64_t row, int64_t at) {
-    const NormStatistics statistics = rows.routines.layerNorm(in.floats(kY) + at, in.floats(kX) + at, in.floats(kScale),
-                                                              in.floats(kBias), epsilon, rows.length);
+    const NormStatistics statistics = rows.routines.layerNorm(
+        rows.result(in, row), in.floats(kX) + at, in.floats(kScale), in.floats(kBias), epsilon, rows.length);
     in.floats(kMean)[row] = statistics.mean;
     in.floats(kInverseDeviation)[row] = statistics.inverseDeviation;
   });
@@ -77,43 +99,52 @@ std::unique_ptr<Kernel> makeLayerNormGrad(const Rows& rows) {
   enum : size_t { kX, kScale, kMean, kInverseDeviation, kDy, kDx, kDScale, kDBias };
   const int64_t length = rows.length;
   const int64_t padded = roundUp(length, kAlignment);
-  const auto run = [=](const KernelArguments& in) {
-    auto* sums = reinterpret_cast<float*>(in.scratch);
-    parallelTasks(rows.partition.tasks(), [&](int64_t task, int /*thread*/) {
+  const auto run = [=](const KernelArguments& arguments) {
+    auto* sums = reinterpret_cast<float*>(rows.staging.shared(arguments).scratch);
+    parallelTasks(rows.partition.tasks(), [&](int64_t task, int thread) {
       float* own = sums + 2 * task * padded;
       std::fill_n(own, 2 * padded, 0.0F);
-      for (int64_t row = rows.partition.begin(task), end = rows.partition.end(task); row < end; ++row) {
-        rows.routines.layerNormGrad(in.floats(kDx) + row * length, own, own + padded, in.floats(kX) + row * length,
-                                    in.floats(kScale), in.floats(kDy) + row * length,
-                                    {in.floats(kMean)[row], in.floats(kInverseDeviation)[row]}, length);
-      }
+      rows.runTask(arguments, task, thread, [&](const KernelArguments& in, int64_t row, int64_t at) {
+        rows.routines.layerNormGrad(rows.result(in, row), own, own + padded, in.floats(kX) + at, in.floats(kScale),
+                                    in.floats(kDy) + at, {in.floats(kMean)[row], in.floats(kInverseDeviation)[row]},
+                                    length);
+      });
     });
     for (int64_t task = 1; task < rows.partition.tasks(); ++task) {
       rows.routines.addTo(sums, sums + 2 * task * padded, 2 * padded);
     }
-    std::copy_n(sums, length, in.floats(kDScale));
-    std::copy_n(sums + padded, length, in.floats(kDBias));
+    std::copy_n(sums, length, arguments.floats(kDScale));
+    std::copy_n(sums + padded, length, arguments.floats(kDBias));
   };
-  return kernelFrom(run, rows.partition.tasks() * 2 * padded * int64_t{sizeof(float)});
+  return kernelFrom(run, rows.staging.scratchBytes() + rows.partition.tasks() * 2 * padded * int64_t{sizeof(float)});
 }
 
-bool accepts(const Node& node) {
-  return node.op >= Op::Softmax && node.op <= Op::LayerNormGrad && node.types[0].dtype == DType::F32;
+bool accepts(const Node& whole) {
+  const Node& node = withoutCasts(whole);
+  if (node.op < Op::Softmax || node.op > Op::LayerNormGrad || node.types[0].dtype != DType::F32) return false;
+  // Only the result that has the rows' shape can be rounded.
+  for (Value result : whole.results()) {
+    const bool isFirst = innerSlot(whole, whole.operands.size() + result.index()) == whole.operands.size();
+    if (result.dtype() == DType::BF16 && (!isFirst || node.op == Op::CrossEntropy)) return false;
+  }
+  return std::ranges::count(whole.operands, DType::BF16, &Value::dtype) == 0;
 }
 
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
-  const Rows rows(spec.node, threads);
-  switch (spec.node.op) {
+  const Rows rows(spec, threads);
+  const Node& node = withoutCasts(spec.node);
+  switch (node.op) {
     case Op::Softmax: return makeSoftmax(rows);
     case Op::SoftmaxGrad: return makeSoftmaxGrad(rows);
     case Op::CrossEntropy: return makeCrossEntropy(rows);
     case Op::CrossEntropyGrad: return makeCrossEntropyGrad(rows);
-    case Op::LayerNorm: return makeLayerNorm(rows, static_cast<float>(spec.node.attributes.real("epsilon")));
+    case Op::LayerNorm: return makeLayerNorm(rows, static_cast<float>(node.attributes.real("epsilon")));
     default: return makeLayerNormGrad(rows);
   }
 }
 
-bool canOverwrite(const Node& node, size_t operand, size_t result) {
+bool canOverwrite(const Node& whole, size_t operand, size_t result) {
+  const Node& node = withoutCasts(whole);
   if (result != 0 || node.op == Op::CrossEntropy) return false;
   return operand == 0 || node.op == Op::SoftmaxGrad || (node.op == Op::LayerNormGrad && operand == 4);
 }

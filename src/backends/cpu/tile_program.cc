@@ -84,12 +84,17 @@ void copyTile(const Window& to, const Window& from, int64_t width, int64_t rows,
 const Node* leadingMatMul(const Node& node) {
   if (node.op != Op::Fused) return nullptr;
   const auto& body = node.attributes.graph("body").nodes();
-  return body.size() > 2 && body[2]->op == Op::MatMul ? body[2] : nullptr;
+  return body.size() > 2 && body[2]->op == Op::MatMul && body[2]->types[0].rank() == 2 ? body[2] : nullptr;
 }
 
 bool TileProgram::canRun(const Node& node) {
   if (node.op == Op::ReduceSum) return node.types[0].dtype == DType::F32;
-  return node.op == Op::Copy || node.op == Op::Fused || (isElementwise(node.op) && loopOf(node) != nullptr);
+  if (node.op != Op::Fused) return node.op == Op::Copy || (isElementwise(node.op) && loopOf(node) != nullptr);
+  // A sum is known only after the last tile.
+  return std::ranges::all_of(node.attributes.graph("body").nodes(), [](const Node* inner) {
+    return inner->op == Op::Input ||
+           (canRun(*inner) && std::ranges::count(inner->operands, Op::ReduceSum, &Value::op) == 0);
+  });
 }
 
 TileProgram::TileProgram(const KernelSpec& spec) {
@@ -113,7 +118,10 @@ void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
   std::vector<int> lastUse;
   for (const Node* node : body.nodes()) {
     const int64_t width = byteSize(node->types[0].dtype);
-    if (node->op == Op::MatMul) streams_[1].slot = -1;
+    if (node->op == Op::MatMul) {
+      streams_[0].width = widths[0] = width;
+      streams_[1].slot = -1;
+    }
     if (node->op == Op::MatMul || node->op == Op::Copy || node->op == Op::ReduceSum) {
       slotOf[node->firstValueId] = slotOf[node->operands[0].id()];
       continue;

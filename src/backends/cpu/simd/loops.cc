@@ -178,6 +178,41 @@ void castLoop(void* result, const void* a, const void* /*b*/, const void* /*c*/,
     static_cast<Stored*>(result)[i] = convert<From, To>(static_cast<const From*>(a)[i]);
 }
 
+using Words = hn::RebindToSigned<Floats>;
+using HalfWords = hn::Rebind<uint16_t, Floats>;
+
+/// bfloat16 is the upper half of a float32.
+HWY_INLINE void widenVector(float* wide, const uint16_t* narrow) {
+  const auto bits = hn::PromoteTo(Words(), hn::LoadU(HalfWords(), narrow));
+  hn::StoreU(hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)), kFloats, wide);
+}
+
+/// To the nearest, and ties to even. Highway's own conversion truncates.
+HWY_INLINE void roundVector(uint16_t* narrow, const float* wide) {
+  constexpr hn::RebindToUnsigned<Floats> kBits;
+  const Vector given = hn::LoadU(kFloats, wide);
+  // Rounding could carry a NaN's bits over into an infinity, or into the sign.
+  const auto bits =
+      hn::BitCast(kBits, hn::IfThenElse(hn::IsNaN(given), splat(std::numeric_limits<float>::quiet_NaN()), given));
+  const auto isOdd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kBits, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, isOdd), hn::Set(kBits, 0x7fff)));
+  hn::StoreU(hn::DemoteTo(HalfWords(), hn::BitCast(Words(), rounded)), HalfWords(), narrow);
+}
+
+template <class From, class To, void (*kConvert)(To*, const From*)>
+void bfloat16Loop(void* result, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+  auto* to = static_cast<To*>(result);
+  const auto* from = static_cast<const From*>(a);
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) kConvert(to + at, from + at);
+  if (at == count) return;
+  std::array<From, kLanes> given{};
+  std::array<To, kLanes> converted{};
+  std::copy_n(from + at, count - at, given.data());
+  kConvert(converted.data(), given.data());
+  std::copy_n(converted.data(), count - at, to + at);
+}
+
 template <class From>
 Loop findCast(DType to) {
   switch (to) {
@@ -186,6 +221,7 @@ Loop findCast(DType to) {
     case DType::U8: return castLoop<From, uint8_t>;
     case DType::I32: return castLoop<From, int32_t>;
     case DType::I64: return castLoop<From, int64_t>;
+    case DType::BF16: return std::is_same_v<From, float> ? bfloat16Loop<float, uint16_t, roundVector> : Loop();
     case DType::F32: return castLoop<From, float>;
     default: return nullptr;
   }
@@ -233,6 +269,7 @@ Loop findLoopHere(const LoopKey& key) {
       return isCast ? findCast<int64_t>(key.result) : isSelect ? selectLoop<int64_t> : findIntegerLoop<int64_t>(key.op);
     case DType::I32:
       return isCast ? findCast<int32_t>(key.result) : isSelect ? selectLoop<int32_t> : findIntegerLoop<int32_t>(key.op);
+    case DType::BF16: return isCast && key.result == DType::F32 ? bfloat16Loop<uint16_t, float, widenVector> : Loop();
     case DType::I8: return isCast ? findCast<int8_t>(key.result) : nullptr;
     case DType::U8:
     case DType::Bool:

@@ -1,0 +1,155 @@
+// An activation is stored in bfloat16 where that adds no new kind of error: it comes from products of rounded operands,
+// and is on its way to being rounded for another. That leaves out the residual stream, masks, angles, statistics, all
+// that the loss reads, and the weights' gradients.
+#include "passes/precision_plan.h"
+
+#include <algorithm>
+
+#include "ir/builder.h"
+#include "passes/with_casts.h"
+
+namespace onnxfit {
+namespace {
+
+bool isFactor(const Node& node, size_t position) { return position < 2 && isLargeProduct(node); }
+bool isAttention(Op op) { return op == Op::Attention || op == Op::AttentionGrad; }
+bool isTilewise(Op op) { return isElementwise(op) || op == Op::ReduceSum || op == Op::Fused; }
+
+/// The gradient of an extremum finds the winners by equality, perhaps among values that were computed again. So if one
+/// follows a product, the first and the second computation must not be rounded at different places.
+bool hasExtremumAfterProduct(const Graph& graph) {
+  Values extrema;
+  for (const Node* node : graph.nodes()) {
+    const bool combines = node->op == Op::Scatter && node->attributes.text("combine") != "last";
+    const bool isExtremum = combines || node->op == Op::ReduceMax || node->op == Op::ReduceMin;
+    if (isExtremum && isFloat(node->types[0].dtype)) extrema.push_back(node->result());
+  }
+  const std::vector<bool> isBefore = findAncestors(graph, extrema);
+  return std::ranges::any_of(graph.nodes(),
+                             [&](const Node* node) { return isBefore[node->id] && isLargeProduct(*node); });
+}
+
+/// By node id: it leads to a large product, but not past them all to the first root, which is the loss if there is one.
+std::vector<bool> findNodesBetweenProducts(const Graph& graph) {
+  std::vector<bool> reachesLoss(graph.nodes().size());
+  if (const Values roots = graph.roots(); !roots.empty()) reachesLoss[roots[0].node().id] = true;
+  std::vector<bool> isBetween(graph.nodes().size());
+  Values factors;
+  for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
+    const Node& node = **place;
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      if (isFactor(node, i)) {
+        factors.push_back(node.operands[i]);
+      } else if (reachesLoss[node.id]) {
+        reachesLoss[node.operands[i].node().id] = true;
+      }
+    }
+  }
+  const std::vector<bool> reachesProduct = findAncestors(graph, factors);
+  for (size_t id = 0; id < isBetween.size(); ++id) isBetween[id] = reachesProduct[id] && !reachesLoss[id];
+  return isBetween;
+}
+
+/// By value id: it is made by products or attention, from nothing else of its size.
+std::vector<bool> findResultsOfProducts(const Graph& graph) {
+  std::vector<bool> isResult(graph.valueCount());
+  for (const Node* node : graph.nodes()) {
+    bool hasRoundedSource = isLargeProduct(*node);
+    bool hasExactSource = false;
+    for (size_t i = hasRoundedSource ? 2 : 0; i < node->operands.size(); ++i) {
+      const Value operand = node->operands[i];
+      if (operand.dtype() != DType::F32 || operand.op() == Op::Broadcast) continue;
+      (isResult[storageOf(operand).id()] ? hasRoundedSource : hasExactSource) = true;
+    }
+    const bool passesOn = isTilewise(node->op) || node->op == Op::MatMul || node->op == Op::Concat;
+    for (Value result : node->results()) {
+      const bool isStatistic = node->op == Op::Attention && result.index() > 0;
+      const bool follows = isAttention(node->op) ? !isStatistic : passesOn && hasRoundedSource && !hasExactSource;
+      isResult[result.id()] = follows && result.dtype() == DType::F32;
+    }
+  }
+  return isResult;
+}
+
+class Planner {
+ public:
+  Planner(const Graph& graph, const std::function<bool(const Node&)>& hasKernel)
+      : graph_(graph),
+        hasKernel_(hasKernel),
+        plan_{std::vector<bool>(graph.valueCount()), std::vector<bool>(graph.valueCount())} {}
+
+  PrecisionPlan run() {
+    if (!hasExtremumAfterProduct(graph_)) chooseNarrowValues();
+    for (const Node* node : graph_.nodes()) {
+      for (size_t i = 0; i < node->operands.size() && !isView(node->op); ++i) {
+        const Value stored = storageOf(node->operands[i]);
+        if (plan_.isRoundedAtSource[stored.id()] || !plan_.readsBFloat16(*node, i)) continue;
+        plan_.isRoundedAtSource[stored.id()] = plan_.isNarrow[stored.id()] || canRound(stored);
+      }
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  void chooseNarrowValues() {
+    const std::vector<bool> isBetween = findNodesBetweenProducts(graph_);
+    const std::vector<bool> isResult = findResultsOfProducts(graph_);
+    std::vector<bool> needsFloat32(graph_.valueCount());
+    for (Value root : graph_.roots()) needsFloat32[storageOf(root).id()] = true;
+    for (auto place = graph_.nodes().rbegin(); place != graph_.nodes().rend(); ++place) {
+      const Node& node = **place;
+      if (isView(node.op)) continue;
+      for (Value result : node.results()) {
+        plan_.isNarrow[result.id()] = isBetween[node.id] && isResult[result.id()] && !needsFloat32[result.id()] &&
+                                      (node.op == Op::Concat || canRound(result));
+      }
+      for (size_t i = 0; i < node.operands.size(); ++i) {
+        const int id = storageOf(node.operands[i]).id();
+        if (isResult[id] && !plan_.readsBFloat16(node, i) && !canWiden(node, i)) needsFloat32[id] = true;
+      }
+    }
+  }
+
+  /// Whether the back end could run the node with one operand, or else one result, in bfloat16.
+  bool hasKernelWith(const Node& node, size_t narrowSlot) const {
+    if (node.operands.empty()) return false;
+    Graph trial;
+    Values operands;
+    for (Value operand : node.operands) {
+      const bool isNarrow = operands.size() == narrowSlot || isFactor(node, operands.size());
+      const DType dtype = isNarrow ? DType::BF16 : operand.dtype();
+      operands.push_back(input(trial, std::to_string(operands.size()), {dtype, operand.shape()}));
+    }
+    std::vector<WantedResult> results;
+    for (size_t i = 0; i < node.types.size(); ++i) {
+      results.push_back({i, operands.size() + i == narrowSlot ? DType::BF16 : node.types[i].dtype});
+    }
+    return hasKernel_(withCasts(node, operands, results));
+  }
+
+  bool canRound(Value result) const {
+    return hasKernelWith(result.node(), result.node().operands.size() + result.index());
+  }
+
+  /// Norms and softmaxes keep their operands in float32.
+  bool canWiden(const Node& node, size_t position) const {
+    return (isTilewise(node.op) || isAttention(node.op)) && hasKernelWith(node, position);
+  }
+
+  const Graph& graph_;
+  const std::function<bool(const Node&)>& hasKernel_;
+  PrecisionPlan plan_;
+};
+
+}  // namespace
+
+bool PrecisionPlan::readsBFloat16(const Node& node, size_t position) const {
+  if (node.op == Op::Concat) return isNarrow[node.firstValueId];
+  return isFactor(node, position) || isNarrow[storageOf(node.operands[position]).id()];
+}
+
+PrecisionPlan planPrecision(const Graph& graph, const std::function<bool(const Node&)>& hasKernel) {
+  return Planner(graph, hasKernel).run();
+}
+
+}  // namespace onnxfit
