@@ -29,25 +29,33 @@ bool hasExtremumAfterProduct(const Graph& graph) {
                              [&](const Node* node) { return isBefore[node->id] && isLargeProduct(*node); });
 }
 
-/// By node id: it leads to a large product, but not past them all to the first root, which is the loss if there is one.
-std::vector<bool> findNodesBetweenProducts(const Graph& graph) {
-  std::vector<bool> reachesLoss(graph.nodes().size());
-  if (const Values roots = graph.roots(); !roots.empty()) reachesLoss[roots[0].node().id] = true;
-  std::vector<bool> isBetween(graph.nodes().size());
-  Values factors;
+/// What a value flows into, through any number of nodes.
+struct Destinations {
+  bool product = false;  ///< A large product's factor.
+  bool loss = false;     ///< The first root, which is the loss if there is one, by a way round all such factors.
+
+  void add(const Destinations& other) {
+    product |= other.product;
+    loss |= other.loss;
+  }
+};
+
+/// By value id.
+std::vector<Destinations> findDestinations(const Graph& graph) {
+  std::vector<Destinations> destinations(graph.valueCount());
+  if (const Values roots = graph.roots(); !roots.empty()) destinations[roots[0].id()].loss = true;
   for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
     const Node& node = **place;
+    Destinations ofNode;
+    for (Value result : node.results()) ofNode.add(destinations[result.id()]);
+    // The tensors of a bucket have nothing to do with each other.
+    const bool isBucket = isCollective(node.op) && !isPointToPoint(node.op);
     for (size_t i = 0; i < node.operands.size(); ++i) {
-      if (isFactor(node, i)) {
-        factors.push_back(node.operands[i]);
-      } else if (reachesLoss[node.id]) {
-        reachesLoss[node.operands[i].node().id] = true;
-      }
+      const Destinations onward = isBucket ? destinations[node.result(i).id()] : ofNode;
+      destinations[node.operands[i].id()].add(isFactor(node, i) ? Destinations{.product = true} : onward);
     }
   }
-  const std::vector<bool> reachesProduct = findAncestors(graph, factors);
-  for (size_t id = 0; id < isBetween.size(); ++id) isBetween[id] = reachesProduct[id] && !reachesLoss[id];
-  return isBetween;
+  return destinations;
 }
 
 /// By value id: it is made by products or attention, from nothing else of its size.
@@ -92,7 +100,7 @@ class Planner {
 
  private:
   void chooseNarrowValues() {
-    const std::vector<bool> isBetween = findNodesBetweenProducts(graph_);
+    const std::vector<Destinations> destinations = findDestinations(graph_);
     const std::vector<bool> isResult = findResultsOfProducts(graph_);
     std::vector<bool> needsFloat32(graph_.valueCount());
     for (Value root : graph_.roots()) needsFloat32[storageOf(root).id()] = true;
@@ -100,8 +108,9 @@ class Planner {
       const Node& node = **place;
       if (isView(node.op)) continue;
       for (Value result : node.results()) {
-        plan_.isNarrow[result.id()] = isBetween[node.id] && isResult[result.id()] && !needsFloat32[result.id()] &&
-                                      (node.op == Op::Concat || canRound(result));
+        const int id = result.id();
+        const bool isBetweenProducts = isResult[id] && destinations[id].product && !destinations[id].loss;
+        plan_.isNarrow[id] = isBetweenProducts && !needsFloat32[id] && (node.op == Op::Concat || canRound(result));
       }
       for (size_t i = 0; i < node.operands.size(); ++i) {
         const int id = storageOf(node.operands[i]).id();

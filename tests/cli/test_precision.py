@@ -145,8 +145,12 @@ def test_only_the_weights_are_converted_on_their_own_and_only_once(bf16, monkeyp
     assert sorted(shapes) == sorted(factors + [(8 * TOKENS, WIDTH)] * (style == "bert"))
 
 
-def test_activations_take_less_memory_and_the_states_the_same(bf16, bert):
-    exact, rounded = (bf16.plan(bert, sentences(512), **TASK, batch_size=512, **p)["memory"] for p in ({}, BF16))
+@pytest.mark.parametrize(
+    "spread", [{}, {"accumulate": 2}, {"replicas": 2, "shard": "weights"}, {"replicas": 2, "accumulate": 2}], ids=str
+)
+def test_activations_take_less_memory_and_the_states_the_same(bf16, bert, spread):
+    options = TASK | spread | {"batch_size": 512}
+    exact, rounded = (bf16.plan(bert, sentences(512), **options, **precision)["memory"] for precision in ({}, BF16))
     assert rounded["activations"] < 0.75 * exact["activations"]
     assert (rounded["weights"], rounded["optimizer"]) == (exact["weights"], exact["optimizer"])
 

@@ -226,6 +226,15 @@ TEST_F(BFloat16Products, TallResultsGoInPanels) {
   expectKernelsMatchOracle(lowered(t.graph), 1e-5);
 }
 
+// The float32 kernel is the measure here, since the oracle would take long.
+TEST_F(BFloat16Products, ALargeGradientGoesInPanelsToo) {
+  TestGraph t;
+  const Values factors = {transposeMatrix(t.in({32, 4200}, DType::BF16)), t.in({32, 1000}, DType::BF16)};
+  const Value expected = matmul(cast(factors[0], DType::F32), cast(factors[1], DType::F32));
+  t.out(reduce(Op::ReduceMax, abs(matmul(factors[0], factors[1]) - expected), {0, 1}));
+  EXPECT_LT(runOnCpu(t.graph, randomLeaves(t.graph)).at("y0").real(0), 1e-4);
+}
+
 TEST_F(BFloat16Products, InfinitiesAndNaNGetThrough) {
   TestGraph t;
   const Value row = cast(iota(t.graph, {32, 32}, 0), DType::F32);
