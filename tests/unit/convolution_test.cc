@@ -87,8 +87,10 @@ TEST(BatchNormKernels, VarianceSurvivesALargeMeanAndAnUntypicalSample) {
   t.out(t.graph.add(Op::BatchNorm, {x, ones, ones}, {{"epsilon", 1e-5}}).result(2));
   const Value exact = cast(x, DType::F64);
   t.out(cast(mean(square(exact - mean(exact, {0, 2, 3})), {0, 2, 3}), DType::F32));
-  const NamedTensors results = runOnCpu(t.graph, randomLeaves(t.graph));
-  expectClose({{"variance", results.at("y0")}}, {{"variance", results.at("y1")}}, 1e-5);
+  forEachInstructionSet([&] {
+    const NamedTensors results = runOnCpu(t.graph, randomLeaves(t.graph));
+    expectClose({{"variance", results.at("y0")}}, {{"variance", results.at("y1")}}, 1e-5);
+  });
 }
 
 }  // namespace

@@ -284,10 +284,16 @@ void accumulate(double* sums, int64_t rowStride, int64_t columnStride, const flo
                 int64_t columns) {
   if (rowStride == 0 && columnStride == 0) columns *= std::exchange(rows, 1);
   if (columnStride == 0) {
+    // Narrow vectors would otherwise add more terms into each lane, and lose more.
+    constexpr int64_t kLongestRun = 64 * kLanes;
     for (int64_t row = 0; row < rows; ++row) {
-      Vector total = splat(0);
-      forEachVector(columns, [&](auto part) HWY_ATTR { total = hn::Add(total, part.load(tile + row * columns)); });
-      sums[row * rowStride] += sumOf(total);
+      for (int64_t first = 0; first < columns; first += kLongestRun) {
+        const float* run = tile + row * columns + first;
+        Vector total = splat(0);
+        forEachVector(std::min(kLongestRun, columns - first),
+                      [&](auto part) HWY_ATTR { total = hn::Add(total, part.load(run)); });
+        sums[row * rowStride] += sumOf(total);
+      }
     }
     return;
   }

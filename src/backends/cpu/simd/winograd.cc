@@ -90,9 +90,10 @@ HWY_INLINE Line<kWindowSide> pointsToWindow(Points points) { return evaluateAdjo
 template <int kFrom, int kTo, Line<kTo> (*kTransform)(Line<kFrom>), class To, class From, bool kAdds = false>
 void transformSquare(To to, From from, int64_t count) {
   for (WholeVector part{0}; part.at < count; part.at += kLanes) {
-    Line<kFrom> rows[kTo];
+    // Without the braces, NEON would need an implicit constructor, which lacks the instruction set's attributes.
+    Line<kFrom> rows[kTo] = {};
     ONNXFIT_UNROLLED for (int j = 0; j < kFrom; ++j) {
-      Line<kFrom> column;
+      Line<kFrom> column = {};
       ONNXFIT_UNROLLED for (int i = 0; i < kFrom; ++i) column.at[i] = part.load(from[i * kFrom + j]);
       const Line<kTo> transformed = kTransform(column);
       ONNXFIT_UNROLLED for (int i = 0; i < kTo; ++i) rows[i].at[j] = transformed.at[i];
