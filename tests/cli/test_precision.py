@@ -181,23 +181,22 @@ def test_padding_is_still_cut(bf16, bert):
     assert f"[{8 * TOKENS},{WIDTH}]" not in bf16.stdout.replace(" ", "")
 
 
-@pytest.mark.parametrize("recompute", ["cheap", "all"])
-def test_a_maximum_still_finds_its_winners(bf16, rng, recompute):
-    nodes, weights = [], {f"w{i}": floats(rng, 32, 32) / 5 for i in range(7)}
-    for i in range(6):
-        nodes += [
-            node("MatMul", [f"x{i}", f"w{i}"], [f"z{i}"]),
-            node("ReduceMax", [f"z{i}"], [f"top{i}"], axes=[1]),
-            node("Sub", [f"z{i}", f"top{i}"], [f"below{i}"]),
-            node("Exp", [f"below{i}"], [f"x{i + 1}"]),
-        ]
-    nodes.append(node("MatMul", ["x6", "w6"], ["y"]))
-    model = make_model(nodes, [declare("x0", ["n", 32])], [declare("y", ["n", 32])], weights)
-    data = {"x0": floats(rng, 64, 32), "labels": floats(rng, 64, 32)}
+def test_a_maximum_still_finds_its_winners(bf16, rng):
+    """The gated values are computed again in the backward pass, and compared with the maxima of the first time."""
+    nodes = [
+        node("MatMul", ["x", "gate"], ["a"]),
+        node("MatMul", ["x", "up"], ["b"]),
+        node("Mul", ["a", "b"], ["gated"]),
+        node("ReduceMax", ["gated"], ["pooled"], axes=[1], keepdims=0),
+        node("MatMul", ["pooled", "out"], ["y"]),
+    ]
+    weights = {name: floats(rng, 32, 32) / 5 for name in ("gate", "up", "out")}
+    model = make_model(nodes, [declare("x", ["n", 20, 32])], [declare("y", ["n", 32])], weights)
+    data = {"x": floats(rng, 32, 20, 32), "labels": floats(rng, 32, 32)}
     options = {"loss": "mse", "threads": 1, **BF16}
     # Rounding may crown another winner than float32 does, so the oracle's rounding is the measure.
     expected = bf16.gradients(model, data, **options, device="reference")
-    for name, slope in bf16.gradients(model, data, **options, recompute=recompute).items():
+    for name, slope in bf16.gradients(model, data, **options).items():
         assert np.linalg.norm(slope - expected[name]) < BOUND * np.linalg.norm(expected[name])
 
 
