@@ -285,7 +285,7 @@ void accumulate(double* sums, int64_t rowStride, int64_t columnStride, const flo
   if (rowStride == 0 && columnStride == 0) columns *= std::exchange(rows, 1);
   if (columnStride == 0) {
     // Narrow vectors would otherwise add more terms into each lane, and lose more.
-    constexpr int64_t kLongestRun = 64 * kLanes;
+    constexpr int64_t kLongestRun = 16 * kLanes;
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t first = 0; first < columns; first += kLongestRun) {
         const float* run = tile + row * columns + first;
