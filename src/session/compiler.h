@@ -49,6 +49,7 @@ class Compiler {
   std::map<std::string, const StoredTensor*> byName_;
   Distribution distribution_;
   std::vector<WeightLayouts> layouts_;
+  bool usesBFloat16_ = false;
   std::unique_ptr<Backend> backend_;
 };
 

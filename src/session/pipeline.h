@@ -31,4 +31,7 @@ Graph distribute(Graph graph, const Distribution& distribution, const PlaceLeaf&
 /// Turns a whole step into the kernels that the back end has.
 Graph optimiseStep(Graph graph, const Backend& backend);
 
+/// Moves those kernels' large products, and the activations between them, to bfloat16.
+Graph lowerPrecision(Graph graph, const Backend& backend);
+
 }  // namespace onnxfit

@@ -10,6 +10,7 @@
 #include "session/job.h"
 #include "session/kernel_cost.h"
 #include "session/model_split.h"
+#include "session/precision.h"
 #include "session/ragged_inputs.h"
 #include "train/dropout.h"
 #include "train/head.h"
@@ -82,6 +83,7 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
 TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer)
     : options_(options), distribution_(options, options), optimizer_(options) {
   if (options.head.empty() && options.pool != TrainOptions().pool) reject("--pool must be used with --head");
+  options_.precision = withUsablePrecision(options, observer).precision;
   const int64_t replicas = distribution_.replicas();
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
   model_ = onnx::readModel(options.model);
