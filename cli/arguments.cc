@@ -139,6 +139,8 @@ void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
   add.heading("Reports");
   add.value("--eval-data", "FILE", options.eval_data, "Held-out data, evaluated after each epoch and at the end");
   add.value("--log", "FILE", options.log, "Write a line of JSON for each step");
+  add.value("--tensorboard", "DIR", options.tensorboard, "Write the run's curves to this folder, for TensorBoard");
+  add.value("--report", "FILE", options.report, "Write a page of HTML with the run's curves and options");
   add.flag("--profile", options.profile, "Print the time spent in each kind of kernel and each ONNX node");
   add.value("--trace", "FILE", options.trace, "Write a timeline of the first steps, as JSON that Perfetto opens");
   declareMachine(add, options);

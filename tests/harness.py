@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,28 @@ def mpirun(ranks):
     return ["mpirun", *options, "-x", "ASAN_OPTIONS=detect_leaks=0", "-n", str(ranks)]
 
 
+def flags(options):
+    """`batch_size=4` is `--batch-size=4`. True is a flag alone, and a list repeats it."""
+    words = []
+    for name, values in options.items():
+        flag = "--" + name.replace("_", "-")
+        words += [flag if v is True else f"{flag}={v}" for v in (values if isinstance(values, list) else [values])]
+    return words
+
+
+def measured():
+    """A launcher that prints the largest resident size of the command that follows it."""
+    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+    return [sys.executable, "-c", code + "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"]
+
+
+def resident_bytes(onnxfit, *arguments, **options):
+    onnxfit.launcher = measured()
+    onnxfit.train(*arguments, **options)
+    onnxfit.launcher = []
+    return int(onnxfit.stdout.split()[-1])
+
+
 class Refused(Exception):
     """onnxfit ended with status 2, for a fault in its input. The text is its message."""
 
@@ -65,12 +88,7 @@ class Onnxfit:
         self.launcher = []  # What goes in front of the command, such as mpirun.
 
     def __call__(self, *arguments, **options):
-        command = [*self.launcher, BINARY, *map(str, arguments)]
-        for name, values in options.items():
-            flag = "--" + name.replace("_", "-")
-            command += [
-                flag if v is True else f"{flag}={v}" for v in (values if isinstance(values, list) else [values])
-            ]
+        command = [*self.launcher, BINARY, *map(str, arguments), *flags(options)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600, check=False)
         self.stdout, self.stderr = done.stdout, done.stderr
         if done.returncode == 2:

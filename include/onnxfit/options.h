@@ -84,6 +84,8 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   bool no_shuffle = false;
   std::string eval_data;
   std::string log;
+  std::string tensorboard;
+  std::string report;
   bool profile = false;
   std::string trace;
   std::string layouts = "all";

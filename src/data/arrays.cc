@@ -6,16 +6,17 @@
 #include "base/file.h"
 #include "data/npz.h"
 #include "data/safetensors.h"
+#include "data/streaming.h"
 
 namespace onnxfit {
 
 ArrayFile ArrayFile::read(const std::string& path) {
-  const auto file = MappedFile::open(path);
+  const auto file = openForStreaming(path);
   const std::string_view start = asText(file->bytes()).substr(0, 9);
   ArrayFile arrays{.path = path};
   within(path, [&] {
     if (start.size() == 9 && start[8] == '{' && start[7] == '\0') return readSafetensors(file, arrays);
-    if (start.starts_with("PK")) return readNpz(*file, arrays);
+    if (start.starts_with("PK")) return readNpz(file, arrays);
     reject("this is not an .npz or .safetensors file. Save named arrays with numpy.savez.");
   });
   return arrays;
@@ -36,16 +37,23 @@ std::string describePosition(const Tensor& array, int64_t position) {
 
 Tensor convertLosslessly(const Tensor& array, DType dtype) {
   if (array.dtype() == dtype) return array;
-  Tensor converted = array.converted(dtype);
   const bool mayRound = isFloat(array.dtype()) && isFloat(dtype);
-  for (int64_t i = 0; i < array.size(); ++i) {
-    const double before = array.real(i);
-    const double after = converted.real(i);
-    if (mayRound ? std::isinf(before) == std::isinf(after) : before == after) continue;
-    reject("{}: the {} value {} cannot be used as {}. Save the array as {}.", describePosition(array, i),
-           nameOf(array.dtype()), before, nameOf(dtype), nameOf(dtype));
-  }
-  return converted;
+  Sweep sweep(array);
+  const auto convertPart = [&](int64_t first, int64_t count) {
+    sweep.reach(first);
+    const Tensor part({array.dtype(), {count}}, array.data() + first * byteSize(array.dtype()), nullptr);
+    Tensor converted = part.converted(dtype);
+    for (int64_t i = 0; i < count; ++i) {
+      const double before = part.real(i);
+      const double after = converted.real(i);
+      if (mayRound ? std::isinf(before) == std::isinf(after) : before == after) continue;
+      reject("{}: the {} value {} cannot be used as {}. Save the array as {}.", describePosition(array, first + i),
+             nameOf(array.dtype()), before, nameOf(dtype), nameOf(dtype));
+    }
+    return converted;
+  };
+  if (isStreamed(array)) return makeStreamed({dtype, array.shape()}, convertPart);
+  return convertPart(0, array.size()).reshaped(array.shape());
 }
 
 }  // namespace onnxfit

@@ -17,9 +17,13 @@ class ArrayFile {
   std::string path;
   NamedTensors arrays;
   std::map<std::string, std::string> unreadable;  ///< The reason for each.
+  /// The arrays of strings in an .npz file, or each entry of a safetensors file's metadata as a list of one.
+  std::map<std::string, std::vector<std::string>> texts;
+  std::string advice;  ///< For a large file that cannot be streamed, a notice that says how it could.
 };
 
-/// Converts an array, and rejects it if that would change a value by more than the rounding of a float.
+/// Converts an array, and rejects it if that would change a value by more than the rounding of a float. What was
+/// streamed is still streamed.
 Tensor convertLosslessly(const Tensor& array, DType dtype);
 
 /// "example 12" for the element at this flat position.

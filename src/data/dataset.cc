@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/random.h"
+#include "data/streaming.h"
 
 namespace onnxfit {
 namespace {
@@ -20,6 +20,15 @@ int64_t examplesIn(const std::string& name, const NamedTensors& arrays, const Ra
 
 NamedTensors::const_iterator firstPerExample(const NamedTensors& arrays) {
   return std::ranges::find_if(arrays, [](const auto& entry) { return entry.second.rank() > 0; });
+}
+
+/// Calls `visit(first, count)` for each run of consecutive examples.
+template <class Visit>
+void forEachRun(std::span<const int64_t> examples, const Visit& visit) {
+  for (int64_t start = 0, end = 1; start < std::ssize(examples); start = end++) {
+    while (end < std::ssize(examples) && examples[end] == examples[end - 1] + 1) ++end;
+    visit(examples[start], end - start);
+  }
 }
 
 }  // namespace
@@ -46,8 +55,27 @@ Dataset::Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged)
 }
 
 void Dataset::copyRows(const Tensor& array, std::span<const int64_t> examples, std::byte* to) const {
+  const int64_t rowSize = array.size() / size_;
   const int64_t rowBytes = array.type().bytes() / size_;
-  for (int64_t example : examples) to = std::copy_n(array.data() + example * rowBytes, rowBytes, to);
+  const ElementReader reader(array);
+  forEachRun(examples, [&](int64_t first, int64_t count) {
+    reader.copy(first * rowSize, count * rowSize, to);
+    to += count * rowBytes;
+  });
+}
+
+bool Dataset::wantsPrefetch() const {
+  return std::ranges::any_of(arrays_, [](const auto& entry) { return ElementReader(entry.second).wantsPrefetch(); });
+}
+
+void Dataset::prefetch(std::span<const int64_t> examples) const {
+  for (const RaggedGroup& group : ragged_) group.prefetch(arrays_, examples);
+  for (const auto& [name, array] : arrays_) {
+    if (!hasRowPerExample(name)) continue;
+    const int64_t rowSize = array.size() / size_;
+    const ElementReader reader(array);
+    forEachRun(examples, [&](int64_t first, int64_t count) { reader.prefetch(first * rowSize, count * rowSize); });
+  }
 }
 
 NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const int64_t> some) {
@@ -82,14 +110,6 @@ Dataset Dataset::share() const {
   Dataset copy = *this;
   copy.buffers_.clear();
   return copy;
-}
-
-Ints shuffledOrder(int64_t examples, uint64_t seed, int64_t epoch) {
-  // Fisher-Yates by hand, because std::shuffle differs between standard libraries.
-  const RandomStream random = RandomStream(seed).fork(kRandomShuffle).fork(epoch);
-  Ints order = range(0, examples);
-  for (int64_t i = examples - 1; i > 0; --i) std::swap(order[i], order[random.bits(i) % (i + 1)]);
-  return order;
 }
 
 }  // namespace onnxfit

@@ -24,6 +24,11 @@ class Dataset {
   /// Those rows of one such array, in memory of their own.
   Tensor rows(const std::string& name, std::span<const int64_t> examples) const;
 
+  /// Whether some of the arrays come from a disk that batches have had to wait for.
+  bool wantsPrefetch() const;
+  /// Starts to fetch these examples from there.
+  void prefetch(std::span<const int64_t> examples) const;
+
   /// The same arrays, for another thread to take batches from.
   Dataset share() const;
 
@@ -39,8 +44,5 @@ class Dataset {
 
 /// The number of examples in the first array that is not a scalar.
 int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged);
-
-/// The order of the examples in one epoch. It depends on the seed and the epoch alone.
-Ints shuffledOrder(int64_t examples, uint64_t seed, int64_t epoch);
 
 }  // namespace onnxfit

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -53,6 +54,30 @@ Tensor withBytesSwapped(const Tensor& array) {
   return swapped;
 }
 
+void appendUtf8(std::string& text, uint32_t point) {
+  constexpr uint32_t kReplacement = 0xfffd;
+  if (point > 0x10ffff || (point >= 0xd800 && point < 0xe000)) point = kReplacement;
+  const int followers = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+  const uint32_t lead = followers == 0 ? 0 : 0xff80U >> followers;
+  text += static_cast<char>(lead | point >> 6 * followers);
+  for (int i = followers - 1; i >= 0; --i) text += static_cast<char>(0x80 | (point >> 6 * i & 0x3f));
+}
+
+/// The strings of the dtype "<U" + length, which are that many code points each, padded with zeros.
+std::vector<std::string> parseTexts(std::string_view code, Bytes elements) {
+  constexpr size_t kMostBytes = 8 << 20;
+  size_t length = 0;
+  if (code.starts_with("<U")) std::from_chars(code.data() + 2, code.data() + code.size(), length);
+  if (length == 0 || elements.size() > kMostBytes) return {};
+  std::vector<std::string> texts(elements.size() / sizeof(uint32_t) / length);
+  for (size_t i = 0; i < texts.size() * length; ++i) {
+    uint32_t point = 0;
+    std::memcpy(&point, &elements[i * sizeof(point)], sizeof(point));
+    if (point != 0) appendUtf8(texts[i / length], point);
+  }
+  return texts;
+}
+
 }  // namespace
 
 std::variant<Tensor, UnsupportedArray> parseNpy(const Tensor& file) {
@@ -68,8 +93,8 @@ std::variant<Tensor, UnsupportedArray> parseNpy(const Tensor& file) {
   code = code.substr(0, code.find_first_of("'\""));
   const std::optional<DType> dtype = code.empty() ? std::nullopt : dtypeWithCode(code.substr(1));
   if (!dtype) {
-    return UnsupportedArray{
-        fmt::format("its dtype \"{}\" is not a plain number. Save it as integers or floats.", code)};
+    return UnsupportedArray{fmt::format("its dtype \"{}\" is not a plain number. Save it as integers or floats.", code),
+                            parseTexts(code, file.bytes().subspan(headerStart + headerSize))};
   }
   const TensorType type{*dtype, parseShape(valueOf(header, "shape"))};
   if (type.bytes() != file.size() - headerStart - headerSize) rejectDamage();

@@ -10,6 +10,7 @@ namespace onnxfit {
 /// An array of objects, text, dates or records. Nothing is ever unpickled.
 struct UnsupportedArray {
   std::string reason;
+  std::vector<std::string> texts;  ///< In UTF-8, if it is a short list of Unicode strings.
 };
 
 /// `file` is a vector of uint8. The result shares its memory unless the elements have to be rearranged.

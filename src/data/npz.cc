@@ -2,10 +2,12 @@
 
 #include <zip.h>
 
+#include <algorithm>
 #include <deque>
 
 #include "base/error.h"
 #include "data/npy.h"
+#include "data/streaming.h"
 
 namespace onnxfit {
 namespace {
@@ -24,44 +26,101 @@ Archive openArchive(const Source& source, int flags) {
   return archive;
 }
 
-Tensor readEntry(zip_t* archive, const zip_stat_t& entry, size_t archiveBytes) {
-  constexpr uint64_t kBestDeflateRatio = 1100;
-  if (entry.comp_size > archiveBytes || entry.size / kBestDeflateRatio > entry.comp_size) rejectDamage();
-  const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(zip_fopen_index(archive, entry.index, 0), zip_fclose);
-  if (!file) rejectDamage();
-  Tensor bytes({DType::U8, {static_cast<int64_t>(entry.size)}});
-  for (int64_t done = 0; done < bytes.size();) {
-    const int64_t count = zip_fread(file.get(), bytes.data() + done, std::min<int64_t>(bytes.size() - done, 1 << 30));
-    if (count <= 0) rejectDamage();
-    done += count;
+class EntryReader {
+ public:
+  explicit EntryReader(const std::shared_ptr<const MappedFile>& file)
+      : whole_({DType::U8, {std::ssize(file->bytes())}}, file->bytes().data(), file),
+        source_(zip_source_buffer_create(whole_.data(), whole_.size(), 0, nullptr), zip_source_free),
+        archive_(openArchive(source_, ZIP_RDONLY)) {
+    if (!archive_) rejectDamage();
   }
-  // Only a read at the end makes libzip compare the checksum.
-  char beyond = 0;
-  if (zip_fread(file.get(), &beyond, 1) != 0) rejectDamage();
-  return bytes;
+
+  std::vector<zip_stat_t> entries() const {
+    std::vector<zip_stat_t> all(zip_get_num_entries(archive_.get(), 0));
+    for (size_t index = 0; index < all.size(); ++index) {
+      if (zip_stat_index(archive_.get(), index, 0, &all[index]) != 0) rejectDamage();
+    }
+    return all;
+  }
+
+  Tensor read(const zip_stat_t& entry) const {
+    constexpr uint64_t kBestDeflateRatio = 1100;
+    if (entry.comp_size > whole_.bytes().size() || entry.size / kBestDeflateRatio > entry.comp_size) rejectDamage();
+    const TensorType type{DType::U8, {static_cast<int64_t>(entry.size)}};
+    if (entry.comp_method != ZIP_CM_STORE || type.size() <= kLargestHeldBytes) {
+      Tensor bytes(type);
+      unpack(entry, [&](int64_t at, Bytes part) { std::ranges::copy(part, bytes.data() + at); });
+      return bytes;
+    }
+    // libzip does not say where an entry starts, but its source shows how far it has read.
+    int64_t start = 0;
+    unpack(entry, [&](int64_t at, Bytes part) {
+      if (at > 0) return;
+      start = zip_source_tell(source_.get()) - std::ssize(part);
+      if (start < 0 || type.size() > whole_.size() - start) rejectDamage();
+      if (asText(part) != asText(whole_.bytes().subspan(start, part.size()))) fail("libzip has read ahead");
+    });
+    return {type, whole_.data() + start, std::make_shared<Tensor>(whole_)};
+  }
+
+ private:
+  /// Calls `take(offset, bytes)` for each part of the entry, in order.
+  void unpack(const zip_stat_t& entry, const std::function<void(int64_t, Bytes)>& take) const {
+    const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(zip_fopen_index(archive_.get(), entry.index, 0),
+                                                                  zip_fclose);
+    if (!file) rejectDamage();
+    Sweep sweep(whole_);
+    std::vector<std::byte> buffer(1 << 16);
+    for (int64_t done = 0, size = static_cast<int64_t>(entry.size); done < size;) {
+      const int64_t count = zip_fread(file.get(), buffer.data(), std::min(size - done, std::ssize(buffer)));
+      if (count <= 0) rejectDamage();
+      take(done, std::span(buffer).first(count));
+      sweep.reach(zip_source_tell(source_.get()));
+      done += count;
+    }
+    // Only a read at the end makes libzip compare the checksum.
+    if (zip_fread(file.get(), buffer.data(), 1) != 0) rejectDamage();
+  }
+
+  Tensor whole_;
+  Source source_;
+  Archive archive_;
+};
+
+std::string adviceOnStreaming(const ArrayFile& file) {
+  constexpr int64_t kNoticeableBytes = 100'000'000;
+  std::vector<std::string> names;
+  int64_t bytes = 0;
+  for (const auto& [name, array] : file.arrays) {
+    if (array.type().bytes() <= kLargestHeldBytes || isStreamed(array)) continue;
+    names.push_back(name);
+    bytes += array.type().bytes();
+  }
+  if (bytes < kNoticeableBytes) return "";
+  return fmt::format(
+      "{}: {} MB are held in memory, for {}. To stream arrays from the disk instead, save them with numpy.savez, not "
+      "savez_compressed, in C order and the machine's byte order.",
+      file.path, bytes / 1'000'000, quotedList(names));
 }
 
 }  // namespace
 
-void readNpz(const MappedFile& file, ArrayFile& arrays) {
-  const Source source(zip_source_buffer_create(file.bytes().data(), file.bytes().size(), 0, nullptr), zip_source_free);
-  const Archive archive = openArchive(source, ZIP_RDONLY);
-  if (!archive) rejectDamage();
-  for (int64_t index = 0; index < zip_get_num_entries(archive.get(), 0); ++index) {
-    zip_stat_t entry;
-    if (zip_stat_index(archive.get(), index, 0, &entry) != 0) rejectDamage();
+void readNpz(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays) {
+  const EntryReader reader(file);
+  for (const zip_stat_t& entry : reader.entries()) {
     std::string name = entry.name;
     if (!name.ends_with(kSuffix)) continue;
     name.resize(name.size() - kSuffix.size());
-    const auto parsed = within(fmt::format("array \"{}\"", name),
-                               [&] { return parseNpy(readEntry(archive.get(), entry, file.bytes().size())); });
-    if (const auto* array = std::get_if<Tensor>(&parsed)) {
-      arrays.arrays[name] = *array;
+    auto parsed = within(fmt::format("array \"{}\"", name), [&] { return parseNpy(reader.read(entry)); });
+    if (auto* other = std::get_if<UnsupportedArray>(&parsed)) {
+      arrays.unreadable[name] = other->reason;
+      if (!other->texts.empty()) arrays.texts[name] = std::move(other->texts);
     } else {
-      arrays.unreadable[name] = std::get<UnsupportedArray>(parsed).reason;
+      arrays.arrays[name] = std::get<Tensor>(parsed);
     }
-    file.releasePages();
+    file->releasePages();
   }
+  arrays.advice = adviceOnStreaming(arrays);
 }
 
 void writeNpz(const std::string& path, const NamedTensors& arrays) {

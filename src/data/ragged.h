@@ -23,6 +23,7 @@ struct RaggedGroup {
   /// The group's arrays for these examples. Zeros that belong to no example come before the first offset. They round
   /// the length up to one of a few, so that batches share executables.
   NamedTensors batch(const NamedTensors& arrays, std::span<const int64_t> examples) const;
+  void prefetch(const NamedTensors& arrays, std::span<const int64_t> examples) const;
 };
 
 using RaggedGroups = std::vector<RaggedGroup>;

@@ -40,7 +40,12 @@ void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& a
   const Bytes elements = rest.subspan(headerSize);
   const auto header = nlohmann::json::parse(asText(rest.first(headerSize)));
   for (const auto& [name, entry] : header.items()) {
-    if (name == kSafetensorsMetadata) continue;
+    if (name == kSafetensorsMetadata) {
+      for (const auto& [key, value] : entry.items()) {
+        if (value.is_string()) arrays.texts[key] = {value.get<std::string>()};
+      }
+      continue;
+    }
     const auto dtypeName = entry.at("dtype").get<std::string>();
     const std::optional<DType> dtype = dtypeWithSafetensorsName(dtypeName);
     if (!dtype) {

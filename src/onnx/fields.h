@@ -6,7 +6,7 @@
 namespace onnxfit::onnx {
 
 // clang-format off
-struct ModelField { enum : uint32_t { kIrVersion = 1, kGraph = 7, kOpset = 8, kFunction = 25 }; };
+struct ModelField { enum : uint32_t { kIrVersion = 1, kGraph = 7, kOpset = 8, kMetadata = 14, kFunction = 25 }; };
 struct OpsetField { enum : uint32_t { kDomain = 1, kVersion = 2 }; };
 struct EntryField { enum : uint32_t { kKey = 1, kValue = 2 }; };
 struct GraphField {

@@ -44,15 +44,20 @@ class Encoder {
   Encoder(std::string dataFileName, bool allLargeAreExternal)
       : dataFileName_(std::move(dataFileName)), allLargeAreExternal_(allLargeAreExternal) {}
 
-  Message model(const Model& model) {
+  Message model(const Model& model, const Metadata& metadata) {
     Message message;
     auto nextFunction = model.functions.begin();
     for (const Field& field : fieldsOf(model.files[0].second->bytes())) {
+      if (field.number == ModelField::kMetadata && metadata.contains(parseMetadataEntry(field.message()).first))
+        continue;
       switch (field.number) {
         case ModelField::kGraph: message.message(field.number, graph(model.graph)); break;
         case ModelField::kFunction: message.message(field.number, function(*nextFunction++)); break;
         default: message.fieldsFrom(field.whole);
       }
+    }
+    for (const auto& [key, value] : metadata) {
+      if (!value.empty()) message.message(ModelField::kMetadata, entry(key, value));
     }
     return message;
   }
@@ -151,13 +156,13 @@ void checkOutputPath(const Model& model, const std::string& path) {
   if (model.files.size() > 1) checkWritable(dataPathOf(path));
 }
 
-void writeModel(const Model& model, const std::string& path) {
+void writeModel(const Model& model, const std::string& path, const Metadata& metadata) {
   const std::string dataFileName = std::filesystem::path(dataPathOf(path)).filename();
   Encoder encoder(dataFileName, /*allLargeAreExternal=*/false);
-  Message message = encoder.model(model);
+  Message message = encoder.model(model, metadata);
   if (message.size() >= std::numeric_limits<int32_t>::max()) {
     encoder = Encoder(dataFileName, /*allLargeAreExternal=*/true);
-    message = encoder.model(model);
+    message = encoder.model(model, metadata);
   }
   AtomicFile file(path);
   message.writeTo(file);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "onnx/metadata.h"
 #include "onnx/model.h"
 
 namespace onnxfit::onnx {
@@ -9,6 +10,7 @@ void checkOutputPath(const Model& model, const std::string& path);
 
 /// Writes the model, whole or not at all. Tensors that were external go to `<path>.data`, and so do all large ones
 /// if the file would pass the 2 GB that Protocol Buffers allow.
-void writeModel(const Model& model, const std::string& path);
+/// The entries of `metadata` replace the model's own, and an empty value removes one.
+void writeModel(const Model& model, const std::string& path, const Metadata& metadata = {});
 
 }  // namespace onnxfit::onnx

@@ -1,7 +1,10 @@
 // The `eval` command.
+#include <utility>
+
 #include "comm/launch.h"
 #include "onnx/reader.h"
 #include "session/job.h"
+#include "session/provenance.h"
 #include "session/task.h"
 
 namespace onnxfit {
@@ -13,7 +16,9 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
     const onnx::Model model = onnx::readModel(options.model);
     const Task task(model, options, distribution.replicas(), onRankZero(observer));
     const StoredTensors tensors = frozenWeights(model, {task.lossTensor()});
-    const Dataset data = task.load(ArrayFile::read(options.data), tensors);
+    ArrayFile file = ArrayFile::read(options.data);
+    Provenance::of(model).requireSameMeaning(Provenance::of(file, options));
+    const Dataset data = task.load(std::exchange(file, {}), tensors);
     requireAgreement([&] { return withFiles(describe(options), model, data.arrays()); });
     runReplicas(distribution.replicas(), options.threads, [&](Communicator& communicator, int threads) {
       Session session({model, tensors, options, threads, distribution.seenFrom(communicator.rank())}, communicator);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "data/streaming.h"
 #include "ir/index_check.h"
 #include "onnx/importer.h"
 #include "session/decoder_inputs.h"
@@ -85,10 +86,9 @@ void checkIndicesAhead(const Graph& graph, const std::string& path, const NamedT
     const std::string& name = source.node().attributes.text("name");
     const Tensor& array = arrays.at(name);
     const IndexCheck rule(*node);
-    for (int64_t i = 0; i < array.size(); ++i) {
-      if (rule.accepts(array.integer(i))) continue;
-      reject("{}, {}: {}", describeArray(path, arrayName(name)), describePosition(array, i),
-             rule.complaint(array.integer(i)));
+    if (const auto bad = findPosition(array, [&](int64_t i) { return !rule.accepts(array.integer(i)); })) {
+      reject("{}, {}: {}", describeArray(path, arrayName(name)), describePosition(array, *bad),
+             rule.complaint(array.integer(*bad)));
     }
   }
 }

@@ -1,24 +1,16 @@
 #include "session/footprint.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <fstream>
 
 #include "base/error.h"
+#include "base/resident.h"
 #include "comm/launch.h"
 #include "session/job.h"
 
 namespace onnxfit {
 namespace {
-
-int64_t residentBytes() {
-  int64_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * sysconf(_SC_PAGESIZE);
-}
 
 /// What collectives hold of the arena at the step where it is fullest.
 int64_t bytesInTransit(const MemoryPlan& memory) {

@@ -7,6 +7,7 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "comm/launch.h"
+#include "data/streaming.h"
 
 namespace onnxfit {
 namespace {
@@ -93,7 +94,7 @@ std::string fingerprint(const onnx::Model& model) {
 std::string fingerprint(const NamedTensors& arrays) {
   uint64_t sum = 0;
   for (const auto& [name, array] : arrays) {
-    sum = checksum(array.bytes(), checksum(asBytes(name + toString(array.type())), sum));
+    sum = sweptChecksum(array, checksum(asBytes(name + toString(array.type())), sum));
   }
   return fmt::format("{:016x}", sum);
 }

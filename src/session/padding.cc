@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "data/streaming.h"
 #include "train/loss.h"
 
 namespace onnxfit {
@@ -66,7 +67,12 @@ Padding Padding::find(const Dataset& data, const std::vector<onnx::ValueRecord>&
   if (padding.arrays.empty() || (isMasked ? !mask || !padding.arrays.contains(kMaskInput) : !labels)) return {};
   if (labels != nullptr) padding.arrays.insert(classLabels);
 
+  Sweep overMask(mask != nullptr ? *mask : Tensor());
+  Sweep overLabels(labels != nullptr ? *labels : Tensor());
+  padding.lengths.reserve(data.size());
   for (int64_t example = 0; example < data.size(); ++example) {
+    overMask.reach(example * width);
+    overLabels.reach(example * width);
     const int64_t counted = labels != nullptr ? endOfLabels(*labels, example) : 0;
     const int64_t end = mask != nullptr ? endOfMask(*mask, example).value_or(width) : std::max<int64_t>(counted, 1);
     padding.lengths.push_back(counted <= end ? end : width);

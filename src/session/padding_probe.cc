@@ -102,7 +102,9 @@ class Probe {
 
 bool ignoresPadding(Session& session, Recipe recipe, const Dataset& data, const Padding& padding, int64_t examples) {
   std::map<int64_t, int64_t> exampleByBucket;
-  for (const int64_t example : range(0, data.size())) exampleByBucket[padding.lengthFor({&example, 1})] = example;
+  for (int64_t example = 0; example < data.size(); ++example) {
+    exampleByBucket[padding.lengthFor({&example, 1})] = example;
+  }
   exampleByBucket.erase(padding.paddedLength);
   recipe.complete = makeRepeatable;
   Probe probe(session, recipe, data, padding, examples);

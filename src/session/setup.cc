@@ -8,6 +8,7 @@
 #include "onnx/reader.h"
 #include "session/feeds.h"
 #include "session/job.h"
+#include "session/provenance.h"
 #include "session/ragged_inputs.h"
 #include "train/dropout.h"
 #include "train/head.h"
@@ -84,6 +85,8 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
   model_ = onnx::readModel(options.model);
   ArrayFile file = ArrayFile::read(options.data);
+  const Provenance provenance = Provenance::of(file, options);
+  metadata_ = tunedMetadata(model_, provenance, /*hasNewHead=*/!options.head.empty());
 
   separateMergedParameters(model_);
   const onnx::Names head =
@@ -96,7 +99,11 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   selectWeights(tensors_, options, head);
   weights_ = trainedWeights(tensors_, options, distribution_);
   data_ = task.load(std::exchange(file, {}), tensors_);
-  if (!options.eval_data.empty()) heldOut_ = task.load(ArrayFile::read(options.eval_data), tensors_);
+  if (!options.eval_data.empty()) {
+    const ArrayFile heldOut = ArrayFile::read(options.eval_data);
+    provenance.requireSameMeaning(Provenance::of(heldOut, options));
+    heldOut_ = task.load(heldOut, tensors_);
+  }
   trainingModel_ = withDropout(model_, task.lossTensor(), options.dropout, std::bind_front(notify, observer));
 
   const bool isCoupled = (options.accumulate > 1 || task.fixedBatch()) && couplesExamples();

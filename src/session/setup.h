@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "onnx/metadata.h"
 #include "session/task.h"
 #include "train/step.h"
 
@@ -35,6 +36,8 @@ class TrainingSetup {
   const Task& task() const { return *task_; }
   /// As it will be written.
   const onnx::Model& model() const { return model_; }
+  /// What changes in its metadata.
+  const onnx::Metadata& metadata() const { return metadata_; }
   const StoredTensors& tensors() const { return tensors_; }
   const std::vector<TrainedWeight>& weights() const { return weights_; }
   const Dataset& data() const { return *data_; }
@@ -62,6 +65,7 @@ class TrainingSetup {
   onnx::ImportSettings settings_;
   onnx::Model model_;
   onnx::Model trainingModel_;
+  onnx::Metadata metadata_;
   std::optional<Task> task_;
   StoredTensors tensors_;
   std::vector<TrainedWeight> weights_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "data/streaming.h"
 #include "ir/builder.h"
 #include "onnx/collectives.h"
 #include "session/decoder_inputs.h"
@@ -34,7 +35,9 @@ Value withoutActivation(Value y) {
 }
 
 void checkTargets(const LossSpec& loss, const Tensor& labels) {
+  Sweep sweep(labels);
   for (int64_t i = 0; i < labels.size() && isFloat(labels.dtype()); ++i) {
+    sweep.reach(i);
     const double label = labels.real(i);
     if (!std::isfinite(label)) reject("{}: the label is {}. Remove or correct it.", describePosition(labels, i), label);
     if (loss.wantsLogits() && (label < 0 || label > 1)) {
@@ -42,6 +45,10 @@ void checkTargets(const LossSpec& loss, const Tensor& labels) {
              label);
     }
   }
+}
+
+bool hasZero(const Tensor& array) {
+  return findPosition(array, [&](int64_t i) { return array.integer(i) == 0; }).has_value();
 }
 
 }  // namespace
@@ -119,6 +126,7 @@ void Task::findLogits() {
 }
 
 Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
+  if (!file.advice.empty()) notify(observer_, file.advice);
   NamedTensors arrays = arraysFor(inputs_, file);
   if (const std::string notice = describeDecoderInputs(inputs_, arrays); !notice.empty()) {
     notify(observer_, fmt::format("{}: {}", file.path, notice));
@@ -140,7 +148,7 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
       checkTargets(loss_, arrays[kLabelsInput]);
     });
     const bool areTokens = labels_.empty() && labelsName == "input_ids";
-    if (areTokens && file.arrays.contains(kMaskInput) && contains(file.arrays.at(kMaskInput).integers(), 0)) {
+    if (areTokens && file.arrays.contains(kMaskInput) && hasZero(file.arrays.at(kMaskInput))) {
       notify(observer_,
              fmt::format("{}: the labels are \"input_ids\", padding included. To leave that out, add an array "
                          "\"labels\" that has {} in its place.",

@@ -9,6 +9,7 @@
 #include "session/footprint.h"
 #include "session/job.h"
 #include "session/profile.h"
+#include "session/run_reports.h"
 #include "session/step_log.h"
 
 namespace onnxfit {
@@ -25,6 +26,7 @@ void checkOutputs(const onnx::Model& model, const TrainOptions& options) {
   refuseOverwrite(options.trace, {options.data, options.eval_data, options.out, options.log});
   refuseOverwrite(options.trace, model.paths());
   if (!options.trace.empty()) checkWritable(options.trace);
+  RunReports::checkPaths(options, model.paths());
 }
 
 Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoints) {
@@ -72,14 +74,18 @@ TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunChe
   Trainer trainer(session, setup, checkpoints.start(), padding);
   const bool isRankZero = session.communicator().rank() == 0;
   StepLog log(isRankZero ? setup.options().log : "", checkpoints.start().position.step);
+  std::optional<RunReports> reports;
+  if (isRankZero) reports.emplace(setup, checkpoints.start().position.step, trainer.totalSteps());
   notify(observer, announce(setup, trainer));
   TrainResult result;
   while (!trainer.isDone()) {
     result.last_step = trainer.step();
     log.write(result.last_step);
+    if (reports) reports->add(result.last_step);
     checkpoints.saveIfDue(session, trainer);
     if (observer.step) observer.step(result.last_step);
   }
+  if (reports) reports->finish();
   if (setup.options().profile && trainer.timedSteps() > 0) {
     result.profile = profileTables(session.executables(), trainer.timedSteps(), session.compiler().backend(), limits);
   }
@@ -112,7 +118,7 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
     });
     if (rank() != 0) return;
     onnx::switchToInference(tuned);
-    onnx::writeModel(tuned, options.out);
+    onnx::writeModel(tuned, options.out, setup.metadata());
   });
   return result;
 }

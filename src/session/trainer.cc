@@ -57,14 +57,21 @@ Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& s
 
 std::span<const int64_t> Trainer::takeExamples() {
   RunPosition& position = state_.position;
-  if (position.example == 0 || order_.empty()) {
-    order_ = state_.shuffles ? shuffledOrder(data_.size(), state_.seed, position.epoch) : range(0, data_.size());
+  if (position.example == 0 || !order_) {
+    order_ = state_.shuffles ? ExampleOrder(data_.size(), state_.seed, position.epoch) : ExampleOrder(data_.size());
   }
-  const int64_t count = std::min(setup_.fullBatchSize(), data_.size() - position.example);
-  const auto examples = std::span(order_).subspan(position.example, count);
-  position.example = (position.example + count) % data_.size();
+  examples_ = order_->slice(position.example, setup_.fullBatchSize());
+  position.example = (position.example + std::ssize(examples_)) % data_.size();
   if (position.example == 0) ++position.epoch;
-  return examples;
+  if (position.example > 0 && data_.wantsPrefetch()) prefetch(order_->slice(position.example, setup_.fullBatchSize()));
+  return examples_;
+}
+
+void Trainer::prefetch(std::span<const int64_t> examples) const {
+  for (const auto& part : setup_.microBatches(std::ssize(examples))) {
+    const Split shares = Split::balanced(part.count, batcher_.replicas);
+    data_.prefetch(examples.subspan(part.first + shares.bounds[batcher_.replica], shares.unitsOf(batcher_.replica)));
+  }
 }
 
 void Trainer::traceStep(Trace::Clock::time_point start) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
+#include "data/order.h"
 #include "session/setup.h"
 #include "session/trace.h"
 #include "train/schedule.h"
@@ -39,6 +40,7 @@ class Trainer {
 
  private:
   std::span<const int64_t> takeExamples();
+  void prefetch(std::span<const int64_t> examples) const;
   void traceStep(Trace::Clock::time_point start);
 
   Session& session_;
@@ -51,8 +53,9 @@ class Trainer {
   int64_t totalSteps_;
   int64_t timedSteps_ = 0;
   RateSchedule schedule_;
-  Ints order_;                  // Of the current epoch.
-  std::optional<Trace> trace_;  // Until it is written.
+  std::optional<ExampleOrder> order_;  // Of the current epoch.
+  Ints examples_;                      // Of the current step.
+  std::optional<Trace> trace_;         // Until it is written.
 };
 
 }  // namespace onnxfit

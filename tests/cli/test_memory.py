@@ -1,24 +1,12 @@
 """Recomputation, chunked logits and --memory-limit. Resident sizes are the operating system's."""
 
 import re
-import sys
 
 import numpy as np
 import pytest
-from harness import Refused, declare, make_model, node
+from harness import Refused, declare, make_model, node, resident_bytes
 from models import floats
 from replica_models import EXACT, TEN_STEPS, assert_same_run, convnet, spreads, tagger
-
-# Prints the largest resident size of the command that follows it.
-MEASURE = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-MEASURE += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
-
-
-def resident_bytes(onnxfit, *arguments, **options):
-    onnxfit.launcher = [sys.executable, "-c", MEASURE]
-    onnxfit.train(*arguments, **options)
-    onnxfit.launcher = []
-    return int(onnxfit.stdout.split()[-1])
 
 
 @pytest.fixture
