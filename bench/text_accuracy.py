@@ -1,27 +1,24 @@
-"""Trains MiniLM in PyTorch on the arrays that examples/text_classifier.py wrote, with that example's recipe.
+"""Trains MiniLM in PyTorch on the train.npz and train.eval.npz that `onnxfit prepare` wrote to a folder.
 
-./dev peer bench/text_accuracy.py build/text_classifier
+The recipe is that of docs/tutorials/text.md.
 """
 
 from __future__ import annotations
 
 import argparse
 import math
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-
-from text_classifier import RECIPE
 from workloads import PooledClassifier, pretrained_minilm
+
+RECIPE = {"epochs": 3, "batch-size": 32, "lr": 2e-4, "schedule": "linear", "warmup": 50, "weight-decay": 0.01}
 
 
 def load(path: Path) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in np.load(path).items()}
+    return {name: torch.from_numpy(array) for name, array in np.load(path).items() if array.dtype.kind == "i"}
 
 
 def main() -> None:
@@ -31,7 +28,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)
     recipe: dict[str, Any] = RECIPE
-    train, test = load(arguments.folder / "train.npz"), load(arguments.folder / "test.npz")
+    train, test = load(arguments.folder / "train.npz"), load(arguments.folder / "train.eval.npz")
     labels, test_labels = train.pop("labels"), test.pop("labels")
     model = PooledClassifier(pretrained_minilm(), int(labels.max()) + 1)
 

@@ -1,0 +1,92 @@
+"""The .npz file that `prepare` writes, a part of an array at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import PrepareError
+
+VERSION = 1
+PART_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    """An array that need never be in memory whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    rows: Callable[[slice], NDArray[Any]]
+
+    @staticmethod
+    def of(array: NDArray[Any]) -> LazyArray:
+        return LazyArray(array.shape, array.dtype, array.__getitem__)
+
+    def parts(self) -> Iterator[NDArray[Any]]:
+        count = max(1, PART_BYTES // (self.dtype.itemsize * int(np.prod(self.shape[1:]))))
+        for first in range(0, self.shape[0], count):
+            yield np.ascontiguousarray(self.rows(slice(first, first + count)), self.dtype)
+
+
+Arrays = dict[str, LazyArray]
+
+
+@contextmanager
+def partial_file(path: Path) -> Iterator[Path]:
+    """A place to write to, which becomes `path` if all goes well."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        partial.touch()
+    except OSError as error:
+        raise PrepareError(
+            f"cannot write {path}: {error.strerror}. Choose a folder that exists and that you may write to."
+        ) from error
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_archive(path: Path, arrays: Arrays, label_names: Sequence[str], preparation: dict[str, Any]) -> None:
+    """Without compression, so that `train` can stream it, and without dates, so that equal data gives equal bytes."""
+    notes = {"preparation": np.array(json.dumps({"version": VERSION, **preparation}))}
+    if label_names:
+        notes["label_names"] = np.array(label_names)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
+                header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+                np.lib.format.write_array_header_1_0(entry, header)
+                for part in array.parts():
+                    entry.write(part.data)
+        for name, note in notes.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as entry:
+                np.save(entry, note)
+
+
+def read_notes(path: Path) -> tuple[list[str], dict[str, Any]]:
+    """The label names and the preparation that `write_archive` was given."""
+    try:
+        with path.open("rb") as file:
+            archive = np.load(file)
+            preparation = json.loads(str(archive["preparation"]))
+            names = archive["label_names"].tolist() if "label_names" in archive else []
+            version = preparation.pop("version")
+    except OSError as error:
+        raise PrepareError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
+    except (ValueError, LookupError, EOFError, AttributeError, TypeError, zipfile.BadZipFile) as error:
+        raise PrepareError(f"{path}: --like needs an .npz file that `onnxfit prepare` wrote") from error
+    if version != VERSION:
+        raise PrepareError(f"{path}: it has format {version}, and this onnxfit reads {VERSION}. Upgrade onnxfit.")
+    return names, preparation

@@ -1,0 +1,26 @@
+"""Faults in what the user gave us."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class PrepareError(ValueError):
+    """A fault in the options, the model or the data. Its text names the place and the cure."""
+
+
+def quoted(names: Iterable[object], most: int = 8) -> str:
+    """`"a", "b", "c"` for a message, cut short when they are many or long."""
+    longest = 60
+    texts = [" ".join(str(name).splitlines()) for name in names]
+    shown = ", ".join(f'"{text[:longest]}{"..." * (len(text) > longest)}"' for text in texts[:most])
+    return (shown or "none") + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:  # noqa: ANN401
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise PrepareError(f"{purpose} needs a package that is missing. Run: pip install 'onnxfit[{extra}]'") from error

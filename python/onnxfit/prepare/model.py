@@ -1,0 +1,90 @@
+"""What a model takes and gives, and the files that came with it."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import PrepareError
+
+
+def inspect_model(path: Path) -> dict[str, Any]:
+    """What `onnxfit inspect --json` prints."""
+    command = [os.environ["ONNXFIT"]] if "ONNXFIT" in os.environ else [sys.executable, "-m", "onnxfit"]
+    done = subprocess.run([*command, "inspect", "--json", "--", path], capture_output=True, check=False)
+    if done.returncode != 0:
+        complaint = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
+        raise PrepareError(complaint) if done.returncode == 2 else RuntimeError(f"cannot inspect {path}: {complaint}")
+    return dict(json.loads(done.stdout))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise PrepareError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise PrepareError(f"{path}: this is not valid JSON ({error}). Download it again.") from error
+    if not isinstance(content, dict):
+        raise PrepareError(f"{path}: this is not a JSON object. Download it again.")
+    return content
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]  # None is a dynamic axis. An unknown rank has no axes.
+
+    @staticmethod
+    def parse(port: dict[str, str]) -> Port:
+        axes = [axis for axis in port["shape"][1:-1].split(",") if axis not in ("", "...")]
+        return Port(port["name"], port["dtype"], tuple(int(axis) if axis.isdecimal() else None for axis in axes))
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        """The dtype that `train` computes in, so that it need not convert."""
+        return np.dtype("float32" if self.is_float and self.dtype != "float64" else self.dtype)
+
+    def __str__(self) -> str:
+        return f'"{self.name}" ({self.dtype}[{",".join(str(size or "?") for size in self.shape)}])'
+
+
+class Model:
+    def __init__(self, path: Path) -> None:
+        inspection = inspect_model(path)
+        self.path = path
+        self.inputs = [Port.parse(port) for port in inspection["inputs"]]
+        self.output = Port.parse(inspection["outputs"][0])
+        self.matrices = [tensor for tensor in inspection["tensors"] if len(tensor["shape"]) == 2]
+        for port in self.inputs:
+            if port.dtype == "unsupported":
+                raise PrepareError(f'{path}: input "{port.name}" is not a tensor of numbers, so it cannot be trained')
+        if not self.inputs:
+            raise PrepareError(f"{path}: the model has no inputs, so there is nothing to prepare")
+
+    def companion(self, name: str) -> Path | None:
+        """A file beside the model, or one folder up as on the Hugging Face hub, whose links must not be followed."""
+        places = (Path(os.path.normpath(self.path.parent / up / name)) for up in (".", ".."))
+        return next((place for place in places if place.is_file()), None)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        path = self.companion(name)
+        return read_json(path) if path else {}
+
+    @property
+    def output_width(self) -> int | None:
+        """How many numbers it gives for each example, if it ends like a classifier or a regressor."""
+        shape = self.output.shape
+        return 1 if len(shape) == 1 else shape[1] if len(shape) == 2 else None
