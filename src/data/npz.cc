@@ -47,23 +47,27 @@ class EntryReader {
     constexpr uint64_t kBestDeflateRatio = 1100;
     if (entry.comp_size > whole_.bytes().size() || entry.size / kBestDeflateRatio > entry.comp_size) rejectDamage();
     const TensorType type{DType::U8, {static_cast<int64_t>(entry.size)}};
-    if (entry.comp_method != ZIP_CM_STORE || type.size() <= kLargestHeldBytes) {
-      Tensor bytes(type);
-      unpack(entry, [&](int64_t at, Bytes part) { std::ranges::copy(part, bytes.data() + at); });
-      return bytes;
+    if (entry.comp_method == ZIP_CM_STORE && type.size() > kLargestHeldBytes) {
+      if (const std::byte* start = locate(entry)) return {type, start, std::make_shared<Tensor>(whole_)};
     }
-    // libzip does not say where an entry starts, but its source shows how far it has read.
-    int64_t start = 0;
-    unpack(entry, [&](int64_t at, Bytes part) {
-      if (at > 0) return;
-      start = zip_source_tell(source_.get()) - std::ssize(part);
-      if (start < 0 || type.size() > whole_.size() - start) rejectDamage();
-      if (asText(part) != asText(whole_.bytes().subspan(start, part.size()))) fail("libzip has read ahead");
-    });
-    return {type, whole_.data() + start, std::make_shared<Tensor>(whole_)};
+    Tensor bytes(type);
+    unpack(entry, [&](int64_t at, Bytes part) { std::ranges::copy(part, bytes.data() + at); });
+    return bytes;
   }
 
  private:
+  /// libzip does not say where a stored entry starts, but its source shows how far it has read. Null if the entry's
+  /// bytes do not prove to be there.
+  const std::byte* locate(const zip_stat_t& entry) const {
+    int64_t start = -1;
+    unpack(entry, [&](int64_t at, Bytes part) {
+      if (at == 0) start = zip_source_tell(source_.get()) - std::ssize(part);
+      const bool fits = start >= 0 && static_cast<int64_t>(entry.size) <= whole_.size() - start;
+      if (!fits || asText(part) != asText(whole_.bytes().subspan(start + at, part.size()))) start = -1;
+    });
+    return start < 0 ? nullptr : whole_.data() + start;
+  }
+
   /// Calls `take(offset, bytes)` for each part of the entry, in order.
   void unpack(const zip_stat_t& entry, const std::function<void(int64_t, Bytes)>& take) const {
     const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(zip_fopen_index(archive_.get(), entry.index, 0),

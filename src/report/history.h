@@ -10,6 +10,7 @@ namespace onnxfit {
 
 /// The names of the curves, which are also their tags in TensorBoard.
 inline constexpr const char* kLossCurve = "train/loss";
+inline constexpr const char* kExamplesCurve = "train/examples";
 inline constexpr const char* kRateCurve = "train/lr";
 inline constexpr const char* kGradientNormCurve = "train/gradient_norm";
 inline constexpr const char* kHeldOutLossCurve = "eval/loss";

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "report/chart.h"
@@ -109,7 +110,20 @@ std::string chartCard(const ReportPage& page, std::string_view title, std::strin
   return fmt::format("<section><h2>{}{}</h2>{}</section>\n", title, notes, chart.draw());
 }
 
-std::string charts(const ReportPage& page) {
+/// A mean of rates would hide the slow steps, so it gives way to the examples over the seconds.
+void correctThroughput(History& history) {
+  if (!history.contains(kThroughputCurve) || !history.contains(kExamplesCurve) || !history.contains(kSecondsCurve))
+    return;
+  std::vector<CurvePoint>& rates = history.at(kThroughputCurve).points;
+  const std::vector<CurvePoint>& examples = history.at(kExamplesCurve).points;
+  const std::vector<CurvePoint>& seconds = history.at(kSecondsCurve).points;
+  for (size_t i = 0; i < std::min({rates.size(), examples.size(), seconds.size()}); ++i) {
+    rates[i].mean = examples[i].mean / seconds[i].mean;
+  }
+}
+
+std::string charts(ReportPage page) {
+  correctThroughput(page.history);
   const Chart wide{.startsAtZero = false, .width = 1026, .height = 300};
   return fmt::format("<div class=\"cards\">{}</div>\n<div class=\"cards\">{}{}{}{}{}</div>\n",
                      chartCard(page, "Loss", "", {kLossCurve, kHeldOutLossCurve}, wide),

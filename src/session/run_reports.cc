@@ -18,6 +18,7 @@ Scalars scalarsOf(const StepReport& report) {
     if (value && std::isfinite(*value)) scalars[curve] = *value;
   };
   add(kLossCurve, report.loss);
+  add(kExamplesCurve, static_cast<double>(report.examples));
   add(kRateCurve, report.lr);
   add(kGradientNormCurve, report.gradient_norm);
   add(kSecondsCurve, report.seconds);

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from harness import Refused, declare, make_model, node
 from models import floats
@@ -58,6 +60,9 @@ def test_the_model_gives_size_order_and_dtype(prepare, rng, photos):
     assert arrays["pixels"].dtype == np.uint8 and np.array_equal(arrays["pixels"], photos)
     listed = prepare("file,label\nphotos/dog/deeper/b.BMP,dog\nphotos\\cat\\a.png,cat\n")
     assert np.array_equal(listed["pixels"], photos[::-1]) and listed["labels"].tolist() == [1, 0]
+    images = [{"bytes": (PHOTOS / name).read_bytes(), "path": None} for name in ("cat/a.png", "dog/deeper/b.BMP")]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images, "label": [0, 1]}), "data.parquet")
+    assert np.array_equal(prepare(Path("data.parquet"))["pixels"], photos)
 
 
 def test_turned_and_deep_images_look_as_in_a_viewer(prepare, rng):

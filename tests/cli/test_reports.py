@@ -38,6 +38,12 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.texts.append(data)
 
+    def heights(self, title):
+        """Of the first line in that chart, from the top."""
+        start = self.source.index("<svg", self.source.index(f"<h2>{title}"))
+        chart = ElementTree.fromstring(self.source[start : self.source.index("</svg>", start) + 6])
+        return [float(point.split(",")[1]) for point in chart.find("g/polyline").get("points").split()]
+
     def after(self, text):
         return self.texts[self.texts.index(text) + 1]
 
@@ -61,10 +67,7 @@ def test_both_show_the_log_also_after_resuming_from_an_earlier_step(onnxfit, rng
     assert [point[3] for point in page.curves["train/loss"]] == onnxfit.losses
     assert page.after("Held-out accuracy") == f"{onnxfit.log[-1]['eval_accuracy']:.2%}"
     assert page.after("--lr") == "0.5" and "Finished at step 6 of 6" in page.texts
-    # The first line drawn is the loss, so its heights fall as that rises.
-    chart = ElementTree.fromstring(page.source[page.source.index("<svg") : page.source.index("</svg>") + 6])
-    heights = [float(point.split(",")[1]) for point in chart.find("g/polyline").get("points").split()]
-    assert np.corrcoef(heights, onnxfit.losses)[0, 1] < -0.9999
+    assert np.corrcoef(page.heights("Loss"), onnxfit.losses)[0, 1] < -0.9999
 
 
 def test_a_long_run_has_a_small_page(onnxfit, rng, tmp_path):
@@ -74,6 +77,10 @@ def test_a_long_run_has_a_small_page(onnxfit, rng, tmp_path):
     assert len(page.source) < 250_000
     points = page.curves["train/loss"]
     assert 100 <= len(points) <= 200 and sum(point[2] for point in points) == 5001
+    # Throughput is examples over seconds, which a mean of the steps' rates is not.
+    seconds = np.array([entry["seconds"] for entry in onnxfit.log])
+    rates = [count / seconds[first - 1 : last].sum() for first, last, count, *_ in points]
+    assert np.corrcoef(page.heights("Throughput"), rates)[0, 1] < -0.999
     for first, last, _, mean, lowest, highest, _ in points:
         own = losses[first - 1 : last]
         assert (mean, lowest, highest) == (pytest.approx(own.mean()), own.min(), own.max())

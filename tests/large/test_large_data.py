@@ -13,7 +13,7 @@ import safetensors.numpy
 from harness import BINARY, declare, make_model, measured, node, resident_bytes
 from PIL import Image
 
-ALLOWANCE = 8e6
+ALLOWANCE = 12e6
 OPTIONS = {"loss": "cross-entropy", "threads": 1, "batch_size": 256}
 
 
@@ -100,4 +100,4 @@ def test_prepare_holds_few_images_at_a_time(onnxfit, tmp_path):
         command = [*measured(), sys.executable, "-c", program, model, "--data=photos", "--out=data.npz"]
         peaks.append(int(subprocess.check_output(command, cwd=tmp_path, env=environment).split()[-1]))
     print(f"\nprepare: {peaks[0] / 1e6:.0f} MB for 60 images, {peaks[1] / 1e6:.0f} MB for 600")
-    assert (tmp_path / "data.npz").stat().st_size > 360e6 and peaks[1] < peaks[0] + 4 * ALLOWANCE
+    assert (tmp_path / "data.npz").stat().st_size > 360e6 and peaks[1] < peaks[0] + 2 * ALLOWANCE

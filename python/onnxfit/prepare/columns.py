@@ -93,8 +93,9 @@ class ColumnChooser:
         if not texts:
             unlabelled = [name for name in self.free if name not in self.usual(LABEL_NAMES)]
             prose = [name for name in unlabelled if self.is_prose(name)]
-            if loss == "contrastive" and not pair and len(prose or unlabelled) == 2:
-                texts = self.take(*(prose or unlabelled))
+            both = unlabelled if len(unlabelled) == 2 else prose
+            if loss == "contrastive" and not pair and len(both) == 2:
+                texts = self.take(*both)
             else:
                 texts = self.only(self.usual(TEXT_NAMES) or prose or unlabelled, "the text", "--text (and --text-pair)")
         texts += pair

@@ -48,6 +48,7 @@ def next_command(job: Job, recipe: Recipe, head: str | None, outputs: list[Path]
         1,
         len(recipe.labels.names) or job.model.output_width or 1,
     )
+    words: list[object]
     data = [job.model.path if is_ready else "tuned.onnx", "--data", outputs[0]]
     if recipe.labels and "labels" not in arrays:
         words = ["run", *data, "--batch-size", "32", "--out", "outputs.npz"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,6 +15,7 @@ from .options import DECIMAL_MARKS
 from .table import Table
 
 TRUTHS = {"true": 1.0, "false": 0.0}
+LARGEST = float(np.finfo(np.float32).max)
 MARK_NAMES = {mark: name for name, mark in DECIMAL_MARKS.items()}
 
 
@@ -64,6 +64,8 @@ class NumberReader:
     def column(self, column: int) -> NDArray[np.float64]:
         """A row for each of the table's. It is wider than one if the cells are lists."""
         cells = self.table.cells(column)
+        if (at_once := self.read_at_once(cells)) is not None:
+            return at_once[:, None]
         mark = self.given_mark or mark_shown_by(cells)
         width = len(cells[0]) if isinstance(cells[0], list) else 1
         numbers = np.empty((len(cells), width))
@@ -74,6 +76,17 @@ class NumberReader:
             numbers[row] = [self.number(item, mark, row, column) for item in items]
         return numbers
 
+    def read_at_once(self, cells: list[Any]) -> NDArray[np.float64] | None:
+        """The usual column, of nothing but plain numbers, is read many times faster than cell by cell."""
+        try:
+            text = " ".join(cells)
+            if re.search(r"[^-+0-9.eE ]", text) or ("." in text and (self.given_mark or mark_shown_by(cells)) != "."):
+                return None
+            numbers = np.array(cells, np.float64)
+        except (TypeError, ValueError):
+            return None
+        return numbers if np.all(np.abs(numbers) <= LARGEST) else None
+
     def number(self, cell: Any, mark: str | None, row: int, column: int) -> float:  # noqa: ANN401
         if not isinstance(cell, str):
             value = float(cell) if hasattr(cell, "__float__") else None
@@ -81,7 +94,7 @@ class NumberReader:
             value = parse(cell, mark or ".")
         else:
             value = parse(cell, self.mark_of_table or self.assume_mark(cell, row, column))
-        if value is not None and math.isfinite(value) and abs(value) <= np.finfo(np.float32).max.item():
+        if value is not None and abs(value) <= LARGEST:
             return value
         if value is None and isinstance(cell, str) and mark and is_number(cell):
             complaint = f"does not have the decimal {MARK_NAMES[mark]} of the others. Write all numbers alike."
