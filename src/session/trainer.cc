@@ -57,14 +57,22 @@ Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& s
 
 std::span<const int64_t> Trainer::takeExamples() {
   RunPosition& position = state_.position;
-  if (position.example == 0 || order_.empty()) {
-    order_ = state_.shuffles ? shuffledOrder(data_.size(), state_.seed, position.epoch) : range(0, data_.size());
+  if (position.example == 0 || !order_) {
+    order_ = state_.shuffles ? ExampleOrder(data_.size(), state_.seed, position.epoch) : ExampleOrder(data_.size());
   }
-  const int64_t count = std::min(setup_.fullBatchSize(), data_.size() - position.example);
-  const auto examples = std::span(order_).subspan(position.example, count);
-  position.example = (position.example + count) % data_.size();
+  examples_ = order_->slice(position.example, setup_.fullBatchSize());
+  position.example = (position.example + std::ssize(examples_)) % data_.size();
   if (position.example == 0) ++position.epoch;
-  return examples;
+  if (position.example > 0 && data_.wantsPrefetch()) prefetch(order_->slice(position.example, setup_.fullBatchSize()));
+  return examples_;
+}
+
+void Trainer::prefetch(std::span<const int64_t> examples) const {
+  const Ints bounds = batcher_.microBatchBounds(std::ssize(examples), setup_.options().accumulate);
+  for (size_t i = 0; i + 1 < bounds.size(); ++i) {
+    const Split shares = Split::balanced(bounds[i + 1] - bounds[i], batcher_.replicas);
+    data_.prefetch(examples.subspan(bounds[i] + shares.bounds[batcher_.replica], shares.unitsOf(batcher_.replica)));
+  }
 }
 
 void Trainer::traceStep(Trace::Clock::time_point start) {
