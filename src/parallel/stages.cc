@@ -75,11 +75,11 @@ std::vector<Layer> findLayers(const Graph& graph, const StageCosts& costs) {
 }
 
 /// The first layer of each stage, and then the number of layers.
-Ints balance(const std::vector<Layer>& layers, int64_t stages) {
+Ints balance(const std::vector<Layer>& layers, int64_t stages, double perByteSent) {
   const int64_t count = std::ssize(layers);
   std::vector<double> before = {0};
   for (const Layer& layer : layers) before.push_back(before.back() + layer.cost);
-  const auto traffic = [&](int64_t cut) { return cut < count ? kPerByteSent * layers[cut].bytesEntering : 0; };
+  const auto traffic = [&](int64_t cut) { return cut < count ? perByteSent * layers[cut].bytesEntering : 0; };
 
   // For each number of layers: the slowest stage's cost, and the cuts, if the stages so far take just those.
   std::vector<std::pair<double, Ints>> best(count + 1, {std::numeric_limits<double>::infinity(), {}});
@@ -96,13 +96,9 @@ Ints balance(const std::vector<Layer>& layers, int64_t stages) {
   return best[count].second;
 }
 
-}  // namespace
-
-StageChoice chooseStages(const Graph& forward, int64_t stages, const StageCosts& costs) {
-  const std::vector<Layer> layers = findLayers(forward, costs);
-  if (layers.empty()) return {};
+StageChoice cut(const std::vector<Layer>& layers, int64_t stages, double perByteSent) {
   StageChoice choice{.stages = std::min(stages, std::ssize(layers))};
-  const Ints cuts = balance(layers, choice.stages);
+  const Ints cuts = balance(layers, choice.stages, perByteSent);
   Layer all;
   Layer fullest;
   for (int64_t stage = 0; stage < choice.stages; ++stage) {
@@ -119,6 +115,17 @@ StageChoice chooseStages(const Graph& forward, int64_t stages, const StageCosts&
   }
   choice.savedShare = 1 - std::min(fullest.cost / all.cost, fullest.weightBytes / all.weightBytes);
   return choice;
+}
+
+}  // namespace
+
+StageChoice chooseStages(const Graph& forward, int64_t stages, const StageCosts& costs) {
+  const std::vector<Layer> layers = findLayers(forward, costs);
+  if (layers.empty()) return {};
+  // Where traffic outweighs the work, the quickest cut leaves a stage almost empty. That is not what was asked for.
+  const StageChoice quickest = cut(layers, stages, kPerByteSent);
+  const StageChoice evenest = cut(layers, stages, 0);
+  return 2 * quickest.savedShare >= evenest.savedShare ? quickest : evenest;
 }
 
 StagePlan followPinnedNodes(const Graph& forward, std::map<std::string, int64_t> pinned) {

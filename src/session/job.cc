@@ -84,9 +84,10 @@ int64_t largestOnAnyRank(int64_t own) {
 
 std::string fingerprint(const onnx::Model& model) {
   uint64_t sum = 0;
-  for (const auto& [path, file] : model.files) {
-    sum = checksum(file->bytes(), sum);
-    file->releasePages();
+  for (const std::string& path : model.paths()) {
+    // The model may be larger than this rank's memory.
+    const std::shared_ptr<const MappedFile> file = openForStreaming(path);
+    sum = sweptChecksum({{DType::U8, {std::ssize(file->bytes())}}, file->bytes().data(), file}, sum);
   }
   return fmt::format("{:016x}", sum);
 }
