@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from step import WORKLOADS, Onnxfit, prepare, ratio_to
+from results import ratio_to
+from step import WORKLOADS, Onnxfit, prepare
 
 DEFAULTS = WORKLOADS[:3]
 

@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from step import HERE, Measurements, Onnxfit, Peer, arguments_from, ratio_to
+from results import Measurements, ratio_to
+from step import HERE, Onnxfit, Peer, arguments_from
 
 TABLES, ROWS = 26, 100_000
 PARTS = ["dense", "sparse", "large"]

@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from step import HERE, Onnxfit, Peer, prepare, ratio_to
+from results import ratio_to
+from step import HERE, Onnxfit, Peer, prepare
 
 PYTORCH = {"ddp": "DistributedDataParallel", "zero": "ZeroRedundancyOptimizer", "fsdp": "FSDP"}
 

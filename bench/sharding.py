@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
-from step import BINARIES, prepare
+from step import BINARIES, plan, prepare
 
 ONNXFIT = str(BINARIES / "onnxfit")
 # Of AdamW's 16 bytes for each parameter, those that every rank holds whole.
@@ -61,10 +60,6 @@ def write_decoder(folder: Path, width: int, layers: int, examples: int, tokens: 
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     np.savez(folder / "data.npz", input_ids=rng.integers(VOCABULARY, size=(examples, tokens)))
     return [str(folder / "model.onnx"), f"--data={folder / 'data.npz'}", "--loss=next-token"]
-
-
-def plan(*arguments: str) -> dict[str, Any]:
-    return dict(json.loads(subprocess.check_output([ONNXFIT, "plan", *arguments, "--json"])))
 
 
 def private_bytes_of_ranks(launcher: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Times a whole AdamW step of onnxfit beside PyTorch's, on the same model, batch and thread count.
+"""Times a whole AdamW step of onnxfit beside its peers', on the same model, batch and thread count.
 
 The sides take turns, a few steps each, because a machine's speed drifts. A ratio is the median over the rounds.
 """
@@ -13,20 +13,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Any
+
+from results import HEADING, OURS, Measurements, Result, chart, load, save, summary
 
 HERE = Path(__file__).resolve().parent
 BINARIES = HERE.parent / "build/bin"
+MORE_PEERS = str(HERE.parent / "build/more_peers/bin/python")
 WORKLOADS = ["minilm", "distilgpt2", "resnet18", "vit", "mobilenet", "smollm2"]
-
-
-@dataclass
-class Measurements:
-    seconds: list[float] = field(default_factory=list)  # The median step of each round.
-    first_step: float = 0  # From the start of the process.
-    peak_bytes: int = 0
 
 
 def peak_bytes_at_exit(process: subprocess.Popen[str]) -> int:
@@ -37,8 +33,12 @@ def peak_bytes_at_exit(process: subprocess.Popen[str]) -> int:
     return usage.ru_maxrss * 1024
 
 
+class PeerError(Exception):
+    pass
+
+
 class Peer:
-    """A PyTorch process that stays alive between rounds, so that it compiles only once."""
+    """Another trainer's process that stays alive between rounds, so that it compiles only once."""
 
     def __init__(self, command: list[str], errors: Path) -> None:
         self.measured = Measurements()
@@ -56,7 +56,7 @@ class Peer:
         assert self.process.stdin and self.process.stdout
         print(file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
-            sys.exit(f"error: PyTorch failed:\n{self.errors.read_text()}")
+            raise PeerError(self.errors.read_text())
         return float(line)
 
     def round(self, steps: int) -> None:
@@ -73,6 +73,7 @@ class Onnxfit:
 
     def __init__(self, arguments: list[str], folder: Path, launcher: Sequence[str] = ()) -> None:
         self.measured = Measurements()
+        self.arguments = arguments
         self.log = folder / "log.jsonl"
         self.command = [*launcher, str(BINARIES / "onnxfit"), "train", *arguments, "--lr=1e-5", "--weight-decay=0.01"]
         self.command += ["--profile", f"--out={folder / 'tuned.onnx'}", f"--log={self.log}"]
@@ -103,9 +104,8 @@ def fma_peak(threads: int) -> float:
     return float(subprocess.check_output([BINARIES / "bench_fma_peak", str(threads)]))
 
 
-def ratio_to(side: Measurements, base: Measurements) -> str:
-    ratios = [theirs / ours for theirs, ours in zip(side.seconds, base.seconds, strict=True)]
-    return "" if side is base else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+def plan(*arguments: str) -> dict[str, Any]:
+    return dict(json.loads(subprocess.check_output([BINARIES / "onnxfit", "plan", *arguments, "--json"])))
 
 
 def peer_command(mode: str, workload: str, folder: Path, threads: int = 1) -> list[str]:
@@ -124,12 +124,33 @@ def prepare(workload: str, folder: Path) -> list[str]:
     return arguments_from(peer_command("prepare", workload, folder), workload)
 
 
-def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
+def more_peers(workload: str, folder: Path, threads: int) -> dict[str, Peer]:
+    """JAX and ONNX Runtime, where they can run the workload."""
+    common = [f"--folder={folder}", f"--threads={threads}"]
+    peers = {}
+    if workload == "minilm":
+        peers["JAX"] = Peer([MORE_PEERS, str(HERE / "jax_peer.py"), *common], folder / "jax.log")
+    script = [MORE_PEERS, str(HERE / "ort_peer.py")]
+    try:
+        prepared = subprocess.run([*script, "prepare", workload, *common], capture_output=True, text=True, check=False)
+        if prepared.returncode != 0:
+            raise PeerError(prepared.stderr)
+        peers["ONNX Runtime"] = Peer([*script, "serve", workload, *common], folder / "ort.log")
+    except PeerError as error:
+        reason = str(error).strip().rpartition("\n")[2]
+        print(f"ONNX Runtime cannot train {workload}: {reason}", file=sys.stderr)
+    return peers
+
+
+def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> Result:
     ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}"], folder)
     modes = ["eager"] if options.no_compile else ["eager", "compile"]
     peers = {
-        mode: Peer(peer_command(mode, workload, folder, options.threads), folder / f"{mode}.log") for mode in modes
+        f"PyTorch {mode}": Peer(peer_command(mode, workload, folder, options.threads), folder / f"{mode}.log")
+        for mode in modes
     }
+    if not options.only_pytorch:
+        peers |= more_peers(workload, folder, options.threads)
 
     peaks = []
     for _ in range(options.rounds):
@@ -140,19 +161,10 @@ def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> None:
     for peer in peers.values():
         peer.finish()
 
-    sides = {"onnxfit": ours.measured} | {f"PyTorch {mode}": peer.measured for mode, peer in peers.items()}
-    for name, side in sides.items():
-        share = median(
-            ours.gigaflops_per_step() / seconds / peak for seconds, peak in zip(side.seconds, peaks, strict=True)
-        )
-        print(
-            f"| {workload} | {name} | {median(side.seconds):.3f} s | {ratio_to(side, ours.measured)}"
-            f" | {side.peak_bytes / 1e9:.2f} GB | {side.first_step:.1f} s"
-            f" | {share:.0%} of {median(peaks):.0f} GFLOP/s |",
-            flush=True,
-        )
     if options.profile:
         print(ours.profile, file=sys.stderr)
+    sides = {OURS: ours.measured} | {name: peer.measured for name, peer in peers.items()}
+    return Result(workload, sides, ours.gigaflops_per_step(), peaks, plan(*ours.arguments)["memory"]["total"])
 
 
 def main() -> None:
@@ -163,12 +175,35 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps per side and round")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--profile", action="store_true", help="also print onnxfit's time by kernel")
+    parser.add_argument("--only-pytorch", action="store_true", help="leave out ONNX Runtime and JAX")
+    parser.add_argument("--save", type=Path, metavar="FILE.json", help="keep the results")
+    parser.add_argument(
+        "--load",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="FILE.json",
+        help="show saved results too, and measure only the workloads named. A workload's last result counts",
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups and the memory ratios")
     options = parser.parse_args()
-    print("| Workload | Trainer | Step | onnxfit's speed-up (range) | Peak memory | First step | Share of FMA peak |")
-    print("|---|---|---|---|---|---|---|", flush=True)
-    for workload in options.workloads or WORKLOADS:
+    by_workload = {result.workload: result for path in options.load for result in load(path)}
+    workloads = options.workloads or ([] if options.load else WORKLOADS)
+    print(
+        HEADING, *(result.rows() for name, result in by_workload.items() if name not in workloads), sep="\n", flush=True
+    )
+    for workload in workloads:
         with tempfile.TemporaryDirectory() as folder:
-            benchmark(workload, options, Path(folder))
+            by_workload[workload] = benchmark(workload, options, Path(folder))
+        print(by_workload[workload].rows(), flush=True)
+        if options.save:
+            save(list(by_workload.values()), options.save)
+    results = list(by_workload.values())
+    print(f"\n{summary(results)}")
+    if options.save:
+        save(results, options.save)
+    if options.chart:
+        options.chart.write_text(chart(results))
 
 
 if __name__ == "__main__":
