@@ -36,7 +36,7 @@ def prepare(name: str, folder: Path) -> None:
         tuple(batch.values()),
         folder / "with_loss.onnx",
         input_names=list(batch),
-        opset_version=17,
+        opset_version=16,  # It cannot differentiate the LayerNormalization of later ones.
         dynamo=False,
         training=torch.onnx.TrainingMode.PRESERVE,
         do_constant_folding=False,
