@@ -59,6 +59,7 @@ std::vector<Spelling> spellings() {
          const Value open = s.t.in({2, 1, 1, s.scores.dim(3)}, DType::Bool) & less(300.0, s.key());
          return softmax(s.scores + s.penalty(open | less(s.key(), 2.0), -INFINITY), 3);
        }},
+      {"mild_padding", [](const Scene& s) { return softmax(s.scores + s.penalty(s.unpadded(), -3.0), 3); }},
       {"dropout", [](const Scene& s) { return s.dropout(softmax(s.scores + s.penalty(s.causal(), -INFINITY), 3)); }},
   };
 }
@@ -108,6 +109,16 @@ TEST_P(AttentionSpelling, MatchesTheUnfusedGraph) {
 
 INSTANTIATE_TEST_SUITE_P(All, AttentionSpelling, testing::ValuesIn(spellings()),
                          [](const auto& info) { return info.param.name; });
+
+TEST(AttentionKernel, MasksLongerThanATileOfTheirProgram) {
+  for (const Spelling& spelling : spellings()) {
+    if (spelling.name != "holes" && spelling.name != "dropout") continue;
+    const Graph unfused = withGradients(forwardGraph(spelling, 9, 2051, 1));
+    const Graph fused = withGradients(optimiseForward(forwardGraph(spelling, 9, 2051, 1), *makeCpuBackend(1)));
+    const NamedTensors leaves = randomLeaves(unfused);
+    expectClose(runOnCpu(fused, leaves), reference::run(unfused, leaves), 2e-5);
+  }
+}
 
 TEST(FuseIntoAttention, StoresNoScoresWhereHeadsAreMergedWithExamples) {
   const auto forward = [] {

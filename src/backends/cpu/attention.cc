@@ -25,6 +25,8 @@ constexpr int64_t kBlockQueries = 64;
 constexpr int64_t kMostBlockKeys = 288;
 constexpr int64_t kLineFloats = 16;
 
+using StripStatistics = std::array<SoftmaxStatistics, TileRoutines::kMostStripRows>;
+
 class AttentionKernel final : public Kernel {
  public:
   AttentionKernel(const KernelSpec& spec, int threads)
@@ -95,8 +97,7 @@ class AttentionKernel final : public Kernel {
   struct Block {
     Block(const AttentionKernel& kernel, const KernelArguments& arguments, int thread, int64_t item, KeyRange keys)
         : kernel(kernel),
-          arguments(arguments),
-          thread(thread),
+          terms(kernel.terms_, arguments, thread),
           example(item / kernel.heads_),
           head(item % kernel.heads_),
           keys(keys),
@@ -121,17 +122,9 @@ class AttentionKernel final : public Kernel {
 
     const VisibleKeys& surveyed(int64_t query) const { return survey[query * kernel.terms_.queryStride()]; }
     KeyRange visibleKeys(int64_t query) const { return {surveyed(query).begin, surveyed(query).end}; }
-    ScoreMask mask(int64_t query, KeyRange seen) const {
-      return surveyed(query).isPlain ? ScoreMask{}
-                                     : kernel.terms_.mask(arguments, thread, {example, head, query}, seen);
-    }
-    const float* kept(int64_t query, KeyRange seen) const {
-      return kernel.terms_.kept(arguments, thread, {example, head, query}, seen);
-    }
 
     const AttentionKernel& kernel;
-    const KernelArguments& arguments;
-    int thread;
+    mutable TermRows::Reader terms;
     int64_t example;
     int64_t head;
     KeyRange keys;
@@ -215,41 +208,56 @@ class AttentionKernel final : public Kernel {
                    strip.keys.begin - block.keys.begin, block.keys.size());
   }
 
-  static void clearOutside(const Block& block, Part tile, int64_t row, KeyRange seen, KeyRange all) {
-    std::fill(block.score(tile, row, all.begin), block.score(tile, row, seen.begin), 0.0F);
-    std::fill(block.score(tile, row, seen.end), block.score(tile, row, all.end), 0.0F);
+  /// Calls `body(first query, the keys that it sees, rows)` for each run of a strip's queries that share their terms.
+  template <class Body>
+  void forEachRun(const Block& block, const Queries& strip, KeyRange keys, const Body& body) const {
+    for (int64_t first = strip.first, end = first + strip.count, next = 0; first < end; first = next) {
+      const KeyRange seen = block.visibleKeys(first).within(keys);
+      const bool isPlain = block.surveyed(first).isPlain;
+      const auto isAlike = [&](int64_t query) {
+        return isPlain && block.surveyed(query).isPlain && block.visibleKeys(query).within(keys) == seen;
+      };
+      next = !terms_.drops() && terms_.queryStride() == 0 ? end : first + 1;
+      while (next < end && !terms_.drops() && isAlike(next)) ++next;
+      const RowIndex row = {block.example, block.head, first};
+      const ScoreMask mask =
+          isPlain ? ScoreMask{} : ScoreMask{block.terms.bias(row, seen), block.terms.shown(row, seen)};
+      body(first, seen,
+           ScoreRows{next - first, seen.size(), scoreStride_, scale_, mask, block.terms.kept(row, seen), boost_});
+    }
   }
 
-  /// Raises a row's maximum, and shrinks what the earlier blocks have summed to match.
-  void raiseMaximum(const Block& block, int64_t query, float largest) const {
-    float& before = *block.row(kRowMax, query);
-    if (!(largest > before)) return;
+  static void clearOutside(const Block& block, Part tile, int64_t top, int64_t rows, KeyRange seen, KeyRange all) {
+    for (int64_t row = top; row < top + rows && seen != all; ++row) {
+      std::fill(block.score(tile, row, all.begin), block.score(tile, row, seen.begin), 0.0F);
+      std::fill(block.score(tile, row, seen.end), block.score(tile, row, all.end), 0.0F);
+    }
+  }
+
+  /// Makes what they have summed for a query relative to its new maximum, and returns their total.
+  float shrinkEarlierBlocks(const Block& block, int64_t query, float largest) const {
+    const float before = *block.row(kRowMax, query);
+    if (!(largest > before)) return *block.row(kRowSum, query);
     const float factor = std::exp(before - largest);
-    before = largest;
-    *block.row(kRowSum, query) *= factor;
     rows_.scaleBy(block.row(kY, query), factor, valueDepth_);
+    return *block.row(kRowSum, query) * factor;
   }
 
   void forwardStrip(const Block& block, const Queries& strip) const {
     multiplyAcross(block, strip, kScores, 0, kQ, kKeysAcross, keyDepth_, {kQ, kK});
-    // Two loops, so that one row's work fills the wait for another's maximum.
-    for (int64_t i = 0, query = strip.first; i < strip.count; ++i, ++query) {
-      const KeyRange seen = block.visibleKeys(query).within(strip.keys);
-      const float largest =
-          rows_.attentionScores(block.score(kScores, i, seen.begin), scale_, block.mask(query, seen), seen.size());
-      if (strip.isFirstBlock) {
-        *block.row(kRowMax, query) = largest;
-        *block.row(kRowSum, query) = 0;
-      } else {
-        raiseMaximum(block, query, largest);
-      }
+    StripStatistics statistics;
+    for (int64_t i = 0; i < strip.count; ++i) {
+      statistics[i].largest = strip.isFirstBlock ? kMasked : *block.row(kRowMax, strip.first + i);
     }
+    forEachRun(block, strip, strip.keys, [&](int64_t query, KeyRange seen, const ScoreRows& scores) {
+      const int64_t i = query - strip.first;
+      rows_.attentionWeights(block.score(kScores, i, seen.begin), scores, &statistics[i]);
+      clearOutside(block, kScores, i, scores.rows, seen, strip.keys);
+    });
     for (int64_t i = 0, query = strip.first; i < strip.count; ++i, ++query) {
-      const KeyRange seen = block.visibleKeys(query).within(strip.keys);
-      const float largest = *block.row(kRowMax, query);
-      *block.row(kRowSum, query) += rows_.attentionWeights(
-          block.score(kScores, i, seen.begin), largest == kMasked ? 0 : largest, block.kept(query, seen), seen.size());
-      clearOutside(block, kScores, i, seen, strip.keys);
+      if (!strip.isFirstBlock) statistics[i].total += shrinkEarlierBlocks(block, query, statistics[i].largest);
+      *block.row(kRowMax, query) = statistics[i].largest;
+      *block.row(kRowSum, query) = statistics[i].total;
     }
     multiplyDown(block, strip, kY, kScores, 0, kValues, valueDepth_, {kY, kV});
     if (!strip.isLastBlock) return;
@@ -288,14 +296,14 @@ class AttentionKernel final : public Kernel {
     }
     // A strip's range is rounded, and may reach beyond the tile's.
     const KeyRange read = strip.keys.size() > 0 ? tile.keys.hull(strip.keys) : tile.keys;
-    for (int64_t i = top, query = strip.first; i < top + strip.count; ++i, ++query) {
-      const KeyRange seen = block.visibleKeys(query).within(tile.keys);
-      rows_.attentionGrad(block.score(kScores, i, seen.begin), block.score(kDScores, i, seen.begin),
-                          {scale_, block.mask(query, seen), block.kept(query, seen), boost_, statisticsOf(block, query),
-                           weightedSums[query]},
-                          seen.size());
-      for (const Part part : {kScores, kDScores}) clearOutside(block, part, i, seen, read);
-    }
+    StripStatistics statistics;
+    for (int64_t i = 0; i < strip.count; ++i) statistics[i] = statisticsOf(block, strip.first + i);
+    forEachRun(block, strip, tile.keys, [&](int64_t query, KeyRange seen, const ScoreRows& scores) {
+      const int64_t i = query - tile.first;
+      rows_.attentionGrad(block.score(kScores, i, seen.begin), block.score(kDScores, i, seen.begin), scores,
+                          &statistics[i - top], weightedSums + query);
+      for (const Part part : {kScores, kDScores}) clearOutside(block, part, i, scores.rows, seen, read);
+    });
     if (strip.keys.size() > 0) multiplyDown(block, strip, kDq, kDScores, top, kKeysDown, keyDepth_, {kDq, kDk, kDv});
   }
 

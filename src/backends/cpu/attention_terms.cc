@@ -46,26 +46,28 @@ bool TermProgram::variesAlong(size_t axis) const {
   return std::ranges::any_of(sources_, [&](const Source& source) { return source.strides[axis] != 0; });
 }
 
-void TermProgram::evaluate(float* out, const KernelArguments& arguments, std::byte* scratch, RowIndex row,
+void TermProgram::evaluate(float* out, const KernelArguments& arguments, Frame& frame, RowIndex row,
                            KeyRange keys) const {
-  TileProgram::Frame frame(program_, scratch);
-  for (int64_t first = keys.begin; first < keys.end; first += program_.tileSize()) {
-    const int64_t count = std::min(program_.tileSize(), keys.end - first);
-    auto* draws = reinterpret_cast<float*>(scratch + program_.frameBytes());
+  if (keys.size() == 0) return;
+  // Tiles of one length can reuse each other's broadcasts. So the last overlaps the one before it.
+  const int64_t count = ceilDiv(keys.size(), ceilDiv(keys.size(), program_.tileSize()));
+  for (int64_t next = keys.begin; next < keys.end; next += count) {
+    const int64_t first = std::min(next, keys.end - count);
+    float* draws = frame.draws;
     for (size_t i = 0; i < sources_.size(); ++i) {
       const auto& [slot, strides, stream, perExample] = sources_[i];
       const int64_t place = row[0] * strides[0] + row[1] * strides[1] + row[2] * strides[2] + first * strides[3];
       if (!stream) {
-        frame.window(i) = {arguments.tensors[slot] + place * program_.elementBytes(i), 0, strides[3]};
+        frame.tiles.window(i) = {arguments.tensors[slot] + place * program_.elementBytes(i), 0, strides[3]};
         continue;
       }
       const int64_t* key = arguments.get<int64_t>(slot);
       rows_.fillUniform(draws, key[0], *stream, key[1] * perExample + place, count);
-      frame.window(i) = {reinterpret_cast<std::byte*>(draws), 0, 1};
+      frame.tiles.window(i) = {reinterpret_cast<std::byte*>(draws), 0, 1};
       draws += program_.tileSize();
     }
-    frame.window(sources_.size()) = {reinterpret_cast<std::byte*>(out + first - keys.begin), 0, 1};
-    frame.run(1, count);
+    frame.tiles.window(sources_.size()) = {reinterpret_cast<std::byte*>(out + first - keys.begin), 0, 1};
+    frame.tiles.run(1, count);
   }
 }
 
@@ -79,8 +81,7 @@ TermRows::TermRows(const KernelSpec& spec, int threads)
   const Values terms = {bias, shown, kept};
   for (int64_t term = 0; term < kTerms; ++term) {
     if (!terms[term]) continue;
-    threadBytes_ =
-        std::max(threadBytes_, kTerms * rowBytes_ + programs_[term].emplace(terms[term], spec).scratchBytes());
+    termBytes_ = std::max(termBytes_, rowBytes_ + programs_[term].emplace(terms[term], spec).scratchBytes());
   }
   int64_t rows = 1;
   for (const int axis : {2, 1, 0}) {
@@ -97,25 +98,31 @@ void TermRows::survey(const KernelArguments& arguments) const {
   const int64_t queries = surveyShape_[2];
   const Partition partition(surveyShape_[0] * heads * queries, keys_, threads_);
   parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
+    Reader reader(*this, arguments, thread);
     for (int64_t item = partition.begin(task); item < partition.end(task); ++item) {
       const RowIndex row = {item / queries / heads, item / queries % heads, item % queries};
       VisibleKeys& visible = surveyed(arguments, row);
-      visible = rows_.visibleKeys(evaluate(kBias, arguments, thread, row, {0, keys_}), keys_);
+      visible = rows_.visibleKeys(reader.bias(row, {0, keys_}), keys_);
       if (!visible.isPlain || !programs_[kShown]) continue;
       const KeyRange keys = {visible.begin, visible.end};
-      const float* shown = evaluate(kShown, arguments, thread, row, keys);
+      const float* shown = reader.shown(row, keys);
       visible.isPlain = rows_.dot(shown, shown, keys.size()) == static_cast<float>(keys.size());
     }
   });
 }
 
-const float* TermRows::evaluate(Term term, const KernelArguments& arguments, int thread, RowIndex row,
-                                KeyRange keys) const {
-  if (!programs_[term]) return nullptr;
-  std::byte* scratch = arguments.scratch + surveyBytes_ + thread * threadBytes_;
-  auto* out = reinterpret_cast<float*>(scratch + term * rowBytes_);
-  programs_[term]->evaluate(out, arguments, scratch + kTerms * rowBytes_, row, keys);
-  return out;
+TermRows::Reader::Reader(const TermRows& terms, const KernelArguments& arguments, int thread)
+    : terms_(terms),
+      arguments_(arguments),
+      scratch_(arguments.scratch + terms.surveyBytes_ + thread * kTerms * terms.termBytes_) {}
+
+const float* TermRows::Reader::evaluate(Term term, RowIndex row, KeyRange keys) {
+  const std::optional<TermProgram>& program = terms_.programs_[term];
+  if (!program) return nullptr;
+  std::byte* own = scratch_ + term * terms_.termBytes_;
+  if (!frames_[term]) frames_[term].emplace(*program, own + terms_.rowBytes_);
+  program->evaluate(reinterpret_cast<float*>(own), arguments_, *frames_[term], row, keys);
+  return reinterpret_cast<float*>(own);
 }
 
 }  // namespace onnxfit::cpu

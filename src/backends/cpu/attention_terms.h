@@ -16,6 +16,7 @@ struct KeyRange {
   int64_t begin;
   int64_t end;
 
+  bool operator==(const KeyRange&) const = default;
   int64_t size() const { return end - begin; }
   KeyRange within(KeyRange outer) const {
     return {std::clamp(begin, outer.begin, outer.end), std::clamp(end, outer.begin, outer.end)};
@@ -31,7 +32,16 @@ class TermProgram {
 
   int64_t scratchBytes() const;
   bool variesAlong(size_t axis) const;
-  void evaluate(float* out, const KernelArguments& arguments, std::byte* scratch, RowIndex row, KeyRange keys) const;
+
+  /// One thread's use of it. Operands that are the same from row to row stay in its registers.
+  struct Frame {
+    Frame(const TermProgram& term, std::byte* scratch)
+        : tiles(term.program_, scratch), draws(reinterpret_cast<float*>(scratch + term.program_.frameBytes())) {}
+
+    TileProgram::Frame tiles;
+    float* draws;
+  };
+  void evaluate(float* out, const KernelArguments& arguments, Frame& frame, RowIndex row, KeyRange keys) const;
 
  private:
   /// An operand, or the random numbers for which it is the key.
@@ -51,10 +61,12 @@ class TermProgram {
 
 /// All the terms of a node. They work in the first `scratchBytes` of the kernel's scratch memory.
 class TermRows {
+  enum Term : int64_t { kBias, kShown, kKept, kTerms };
+
  public:
   TermRows(const KernelSpec& spec, int threads);
 
-  int64_t scratchBytes() const { return surveyBytes_ + threads_ * threadBytes_; }
+  int64_t scratchBytes() const { return surveyBytes_ + threads_ * kTerms * termBytes_; }
   bool drops() const { return programs_[kKept].has_value(); }
 
   /// Finds which keys each query sees, once for all the heads and examples that share a mask. It goes by the values, so
@@ -66,23 +78,30 @@ class TermRows {
   }
   int64_t queryStride() const { return surveyStrides_[2]; }
 
-  /// These are valid until the thread's next call.
-  ScoreMask mask(const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const {
-    return {evaluate(kBias, arguments, thread, row, keys), evaluate(kShown, arguments, thread, row, keys)};
-  }
-  const float* kept(const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const {
-    return drops() ? evaluate(kKept, arguments, thread, row, keys) : nullptr;
-  }
+  /// Computes rows for one task. Each is valid until the next of its kind is asked for.
+  class Reader {
+   public:
+    Reader(const TermRows& terms, const KernelArguments& arguments, int thread);
+
+    /// Null if the node lacks the term.
+    const float* bias(RowIndex row, KeyRange keys) { return evaluate(kBias, row, keys); }
+    const float* shown(RowIndex row, KeyRange keys) { return evaluate(kShown, row, keys); }
+    const float* kept(RowIndex row, KeyRange keys) { return terms_.drops() ? evaluate(kKept, row, keys) : nullptr; }
+
+   private:
+    const float* evaluate(Term term, RowIndex row, KeyRange keys);
+
+    const TermRows& terms_;
+    const KernelArguments& arguments_;
+    std::byte* scratch_;
+    std::array<std::optional<TermProgram::Frame>, kTerms> frames_;
+  };
 
  private:
-  enum Term : int64_t { kBias, kShown, kKept, kTerms };
-
   VisibleKeys& surveyed(const KernelArguments& arguments, RowIndex row) const {
     const int64_t place = row[0] * surveyStrides_[0] + row[1] * surveyStrides_[1] + row[2] * surveyStrides_[2];
     return reinterpret_cast<VisibleKeys*>(arguments.scratch)[place];
   }
-  /// Null if the node lacks the term.
-  const float* evaluate(Term term, const KernelArguments& arguments, int thread, RowIndex row, KeyRange keys) const;
 
   const RowRoutines& rows_ = rowRoutines();
   std::array<std::optional<TermProgram>, kTerms> programs_;
@@ -92,7 +111,7 @@ class TermRows {
   RowIndex surveyShape_{};
   RowIndex surveyStrides_{};
   int64_t surveyBytes_ = 0;
-  int64_t threadBytes_ = 0;
+  int64_t termBytes_ = 0;  // A row of one term, and its frame.
 };
 
 }  // namespace onnxfit::cpu

@@ -84,47 +84,66 @@ HWY_INLINE Vector scoreOf(Vector product, Vector scale, ScoreMask mask, Part par
                     mask.bias != nullptr ? part.load(mask.bias) : splat(0));
 }
 
-float attentionScores(float* x, float scale, ScoreMask mask, int64_t count) {
-  Vector maxima = splat(-kInfinity);
-  forEachVector(count, [&](auto part) HWY_ATTR {
-    const Vector score = scoreOf(part.load(x), splat(scale), mask, part);
-    part.store(score, x);
-    maxima = hn::Max(maxima, part.orElse(score, -kInfinity));
-  });
-  return maxOf(maxima);
+bool isPlain(const ScoreRows& scores) { return scores.mask.bias == nullptr && scores.kept == nullptr; }
+
+template <bool kIsPlain>
+void attentionWeightsOf(float* products, const ScoreRows& scores, SoftmaxStatistics* statistics) {
+  const ScoreMask mask = kIsPlain ? ScoreMask{} : scores.mask;
+  const float* const kept = kIsPlain ? nullptr : scores.kept;
+  const Vector scale = splat(scores.scale);
+  // Two loops, so that one row's work fills the wait for another's maximum.
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    const float* x = products + row * scores.stride;
+    Vector maxima = splat(statistics[row].largest);
+    forEachVector(
+        scores.keys, [&](auto part) HWY_ATTR __attribute__((always_inline)) {
+          maxima = hn::Max(maxima, part.orElse(scoreOf(part.load(x), scale, mask, part), -kInfinity));
+        });
+    statistics[row].largest = maxOf(maxima);
+  }
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    float* x = products + row * scores.stride;
+    const Vector shift = splat(statistics[row].largest == -kInfinity ? 0 : statistics[row].largest);
+    Vector totals = splat(0);
+    forEachVector(
+        scores.keys, [&](auto part) HWY_ATTR __attribute__((always_inline)) {
+          const Vector weight = expBounded(hn::Sub(scoreOf(part.load(x), scale, mask, part), shift));
+          part.store(onlyWhere(kept, part, weight), x);
+          totals = hn::Add(totals, part.orElse(weight, 0));
+        });
+    statistics[row].total = sumOf(totals);
+  }
 }
 
-float attentionWeights(float* x, float shift, const float* kept, int64_t count) {
-  Vector totals = splat(0);
-  forEachVector(count, [&](auto part) HWY_ATTR {
-    const Vector weight = expBounded(hn::Sub(part.load(x), splat(shift)));
-    part.store(onlyWhere(kept, part, weight), x);
-    totals = hn::Add(totals, part.orElse(weight, 0));
-  });
-  return sumOf(totals);
+void attentionWeights(float* products, const ScoreRows& scores, SoftmaxStatistics* statistics) {
+  (isPlain(scores) ? attentionWeightsOf<true> : attentionWeightsOf<false>)(products, scores, statistics);
 }
 
 template <bool kIsPlain>
-void attentionGradOf(float* products, float* dWeights, const AttentionRow& row, int64_t count) {
-  const ScoreMask mask = kIsPlain ? ScoreMask{} : row.mask;
-  const float* const kept = kIsPlain ? nullptr : row.kept;
-  const Vector scale = splat(row.scale);
-  const Vector largest = splat(row.statistics.largest);
-  const Vector factor = splat(row.boost / row.statistics.total);
-  const Vector weightedSum = splat(kIsPlain ? row.weightedSum : row.weightedSum / row.boost);
-  forEachVector(
-      count, [&](auto part) HWY_ATTR __attribute__((always_inline)) {
-        const Vector score = scoreOf(part.load(products), scale, mask, part);
-        const Vector weight = hn::Mul(expBounded(hn::Sub(score, largest)), factor);
-        const Vector slope = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
-        part.store(onlyWhere(kept, part, weight), products);
-        part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), slope)), dWeights);
-      });
+void attentionGradOf(float* products, float* dWeights, const ScoreRows& scores, const SoftmaxStatistics* statistics,
+                     const float* weightedSums) {
+  const ScoreMask mask = kIsPlain ? ScoreMask{} : scores.mask;
+  const float* const kept = kIsPlain ? nullptr : scores.kept;
+  const Vector scale = splat(scores.scale);
+  for (int64_t row = 0; row < scores.rows; ++row, products += scores.stride, dWeights += scores.stride) {
+    const Vector largest = splat(statistics[row].largest);
+    const Vector factor = splat(scores.boost / statistics[row].total);
+    const Vector weightedSum = splat(kIsPlain ? weightedSums[row] : weightedSums[row] / scores.boost);
+    forEachVector(
+        scores.keys, [&](auto part) HWY_ATTR __attribute__((always_inline)) {
+          const Vector score = scoreOf(part.load(products), scale, mask, part);
+          const Vector weight = hn::Mul(expBounded(hn::Sub(score, largest)), factor);
+          const Vector slope = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
+          part.store(onlyWhere(kept, part, weight), products);
+          part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), slope)), dWeights);
+        });
+  }
 }
 
-void attentionGrad(float* products, float* dWeights, const AttentionRow& row, int64_t count) {
-  const bool isPlain = row.mask.bias == nullptr && row.kept == nullptr;
-  (isPlain ? attentionGradOf<true> : attentionGradOf<false>)(products, dWeights, row, count);
+void attentionGrad(float* products, float* dWeights, const ScoreRows& scores, const SoftmaxStatistics* statistics,
+                   const float* weightedSums) {
+  const auto routine = isPlain(scores) ? attentionGradOf<true> : attentionGradOf<false>;
+  routine(products, dWeights, scores, statistics, weightedSums);
 }
 
 float logSumExp(const float* x, int64_t count) {
@@ -228,10 +247,9 @@ void fillUniform(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_
 }  // namespace
 
 const RowRoutines* rowRoutinesHere() {
-  static constexpr RowRoutines kRoutines = {softmax,       softmaxGrad, visibleKeys, attentionScores, attentionWeights,
-                                            attentionGrad, logSumExp,   scaledExp,   layerNorm,       layerNormGrad,
-                                            dot,           scaleBy,     addTo,       addScaledTo,     takeMaxima,
-                                            fillUniform};
+  static constexpr RowRoutines kRoutines = {softmax,   softmaxGrad, visibleKeys, attentionWeights, attentionGrad,
+                                            logSumExp, scaledExp,   layerNorm,   layerNormGrad,    dot,
+                                            scaleBy,   addTo,       addScaledTo, takeMaxima,       fillUniform};
   return &kRoutines;
 }
 

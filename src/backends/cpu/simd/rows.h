@@ -24,14 +24,15 @@ struct ScoreMask {
   const float* shown;
 };
 
-/// What it takes to find a row's attention weights again, and to differentiate them.
-struct AttentionRow {
+/// Rows of attention's products that share their mask and their dropout.
+struct ScoreRows {
+  int64_t rows;
+  int64_t keys;
+  int64_t stride;
   float scale;
   ScoreMask mask;
   const float* kept;  ///< Null, or 0 where dropout removes a weight and 1 where it multiplies it by `boost`.
   float boost;
-  SoftmaxStatistics statistics;
-  float weightedSum;  ///< y . dy
 };
 
 struct NormStatistics {
@@ -46,12 +47,12 @@ struct RowRoutines {
   void (*softmaxGrad)(float* dx, const float* y, const float* dy, int64_t count);
 
   VisibleKeys (*visibleKeys)(const float* bias, int64_t count);
-  /// Turns products into scores, and returns the largest.
-  float (*attentionScores)(float* x, float scale, ScoreMask mask, int64_t count);
-  /// x = e^(x - shift), times `kept` unless that is null. Returns the sum without `kept`.
-  float (*attentionWeights)(float* x, float shift, const float* kept, int64_t count);
-  /// Turns `products` into the weights again, and `dWeights` into the products' gradient.
-  void (*attentionGrad)(float* products, float* dWeights, const AttentionRow& row, int64_t count);
+  /// Turns products into e^(score - largest), times `kept`. It first raises each row's `largest` to its largest score,
+  /// and sets its `total` to the sum without `kept`.
+  void (*attentionWeights)(float* products, const ScoreRows& scores, SoftmaxStatistics* statistics);
+  /// Turns `products` into the weights again, and `dWeights` into the products' gradient. A weighted sum is y . dy.
+  void (*attentionGrad)(float* products, float* dWeights, const ScoreRows& scores, const SoftmaxStatistics* statistics,
+                        const float* weightedSums);
 
   float (*logSumExp)(const float* x, int64_t count);
   /// y = factor * e^(x - shift), where x - shift is at most 0.

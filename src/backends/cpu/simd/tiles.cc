@@ -15,7 +15,7 @@ namespace onnxfit::cpu::HWY_NAMESPACE {
 namespace {
 
 // The sums, one row of b and one element of a must all fit in registers: 32 with AVX-512 and on Arm, else 16.
-constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 8 : 4;
+constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? TileRoutines::kMostStripRows : 4;
 constexpr int kVectors = 3;
 constexpr int64_t kPanel = kVectors * kLanes;
 /// This many floats to a step is about the pace at which one core can draw on memory.

@@ -38,6 +38,8 @@ struct Strip {
 };
 
 struct TileRoutines {
+  static constexpr int kMostStripRows = 8;
+
   /// The tile that stays in registers.
   int64_t stripRows;
   int64_t panelColumns;
