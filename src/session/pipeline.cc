@@ -14,6 +14,7 @@
 #include "passes/fuse.h"
 #include "passes/fuse_attention.h"
 #include "passes/fuse_lookups.h"
+#include "passes/hoist_slices.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
 #include "passes/sink_reshapes.h"
@@ -59,6 +60,7 @@ Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& 
                        {"store", [&](const Graph& imported) { return storeInLayouts(imported, layouts); }, kRequired},
                        {"simplify", simplify},
                        {"recognise", recognise},
+                       {"hoist-slices", hoistSlices},
                    });
 }
 
