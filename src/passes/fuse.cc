@@ -14,8 +14,8 @@ namespace {
 class Body {
  public:
   Body(const FusionGroups& grouping, std::vector<const Node*> members) : grouping_(grouping) {
-    // The matmul reads nothing from the group, so it can go first.
-    std::ranges::sort(members, {}, [](const Node* node) { return node->op == Op::MatMul ? -1 : node->id; });
+    // The leader reads nothing from the group, so it can go first.
+    std::ranges::sort(members, {}, [](const Node* node) { return leadsGroup(node->op) ? -1 : node->id; });
     for (const Node* member : members) add(*member);
   }
 
@@ -26,7 +26,7 @@ class Body {
  private:
   Value add(const Node& node) {
     Values operands;
-    for (Value operand : node.operands) operands.push_back(node.op == Op::MatMul ? newInput(operand) : read(operand));
+    for (Value operand : node.operands) operands.push_back(leadsGroup(node.op) ? newInput(operand) : read(operand));
     return inner_[node.firstValueId] = graph_->addLike(node, operands).result();
   }
 

@@ -36,8 +36,11 @@ bool canShareKernel(const Group& a, const Group& b) {
   const Node* sumA = findMember(a, Op::ReduceSum);
   const Node* sumB = findMember(b, Op::ReduceSum);
   if (sumA && sumB && sumA->attributes != sumB->attributes) return false;
-  const int matMuls = (findMember(a, Op::MatMul) ? 1 : 0) + (findMember(b, Op::MatMul) ? 1 : 0);
-  return matMuls == 0 || (matMuls == 1 && !sumA && !sumB);
+  const auto countLeaders = [](const Group& group) {
+    return std::ranges::count_if(group.members, leadsGroup, &Node::op);
+  };
+  const auto leaders = countLeaders(a) + countLeaders(b);
+  return leaders == 0 || (leaders == 1 && !sumA && !sumB);
 }
 
 class Grouper {
@@ -47,9 +50,11 @@ class Grouper {
     result_.groupOf.assign(fusible_.size(), kNone);
     result_.recomputed.resize(fusible_.size());
     for (const Node* node : graph.nodes()) {
-      const bool rightKind = isElementwise(node->op) || node->op == Op::ReduceSum ||
+      const bool rightKind = isElementwise(node->op) || node->op == Op::ReduceSum || node->op == Op::Conv ||
                              (node->op == Op::MatMul && node->types[0].rank() == 2);
       fusible_[node->id] = rightKind && canFuse(*node);
+    }
+    for (const Node* node : graph.nodes()) {
       if (fusible_[node->id] && isCheap(node->op)) derivations_[node->id] = derive(*node);
     }
   }
@@ -58,13 +63,10 @@ class Grouper {
     for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) {
       if (fusible_[(*node)->id]) place(**node);
     }
-    for (const Node* node : graph_.nodes()) {
-      if (groupOf(node) == kNone || !readsInTiles(node)) continue;
-      for (Value operand : node->operands) {
-        if (operand.op() != Op::ReduceSum) tryMerge(groupOf(&operand.node()), groupOf(node));
-      }
-    }
+    mergeWithOperands([](Op op) { return op != Op::ReduceSum && op != Op::Conv; });
     mergeSumsOfOneTensor();
+    // A group cannot have both sums and a convolution, and the sums spare as much.
+    mergeWithOperands([](Op op) { return op == Op::Conv; });
     return std::move(result_);
   }
 
@@ -74,12 +76,17 @@ class Grouper {
     return groupOf(node) == kNone ? node->id : result_.groups[groupOf(node)].position;
   }
   /// Whether the node can take its operands tile by tile from its own group.
-  bool readsInTiles(const Node* node) const { return node && fusible_[node->id] && node->op != Op::MatMul; }
+  bool readsInTiles(const Node* node) const { return node && fusible_[node->id] && !leadsGroup(node->op); }
+  /// Otherwise it is stored, however the groups turn out.
+  bool isReadOnlyInTiles(Value value) const {
+    return std::ranges::all_of(users_[value.id()], [&](const Node* user) { return readsInTiles(user); });
+  }
   /// Such a node has no place of its own in the order.
   bool isTransparent(const Node* node) const { return isView(node->op) || result_.recomputed[node->id]; }
 
   Derivation derivationOf(Value value) const {
-    return fusible_[value.node().id] ? derivations_[value.node().id] : Derivation{value};
+    if (derivations_[value.node().id].source) return derivations_[value.node().id];
+    return fusible_[value.node().id] && isReadOnlyInTiles(value) ? Derivation() : Derivation{value};
   }
 
   Derivation derive(const Node& node) const {
@@ -94,8 +101,7 @@ class Grouper {
   }
 
   bool isWorthRecomputing(const Node& node) const {
-    return derivations_[node.id].source &&
-           std::ranges::all_of(users_[node.firstValueId], [&](const Node* user) { return readsInTiles(user); });
+    return derivations_[node.id].source && isReadOnlyInTiles(node.result());
   }
 
   void place(const Node& node) {
@@ -154,6 +160,15 @@ class Grouper {
       consumer.members.push_back(member);
     }
     producer.members.clear();
+  }
+
+  void mergeWithOperands(bool (*isWanted)(Op)) {
+    for (const Node* node : graph_.nodes()) {
+      if (groupOf(node) == kNone || !readsInTiles(node)) continue;
+      for (Value operand : node->operands) {
+        if (isWanted(operand.op())) tryMerge(groupOf(&operand.node()), groupOf(node));
+      }
+    }
   }
 
   /// Such sums, like a mean and a variance, share their one pass over memory though neither reads the other.

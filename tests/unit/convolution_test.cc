@@ -1,7 +1,10 @@
 #include <gtest/gtest.h>
 
+#include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
+#include "ir/rewrite.h"
 #include "reference/oracle.h"
+#include "session/pipeline.h"
 #include "support.h"
 
 namespace onnxfit::test {
@@ -15,6 +18,10 @@ struct Convolution {
   Ints padding;
   int64_t groups = 1;
 
+  Attributes attributes() const {
+    return {{"strides", strides}, {"dilations", dilations}, {"padding", padding}, {"groups", groups}};
+  }
+
   Shape y() const {
     Shape shape = {x[0], weights[0]};
     for (size_t i = 0; i < strides.size(); ++i) {
@@ -26,10 +33,7 @@ struct Convolution {
 
 /// All three directions go to `family`, and match the oracle.
 void expectKernelsMatchOracle(const Convolution& convolution, const cpu::KernelFamily& family, int threads) {
-  const Attributes attributes = {{"strides", convolution.strides},
-                                 {"dilations", convolution.dilations},
-                                 {"padding", convolution.padding},
-                                 {"groups", convolution.groups}};
+  const Attributes attributes = convolution.attributes();
   TestGraph t;
   const Value x = t.in(convolution.x);
   const Value w = t.in(convolution.weights);
@@ -76,6 +80,56 @@ TEST(WinogradKernels, PartialTilesAnyPaddingAndEveryWayToCutTheWork) {
   check({16, 80, 7, 8}, 32, {1, 1}, 1);
   check({7, 32, 17, 7}, 112, {0, 3}, 3);
   check({67, 32, 5, 5}, 32, {2, 2}, 2);
+}
+
+/// A bias, a gate for each example, a residual and an activation all join the convolution's kernel.
+void expectEpilogueMatchesOracle(const Convolution& convolution, const cpu::KernelFamily& family, int threads) {
+  TestGraph t;
+  const Shape shape = convolution.y();
+  const Shape channel = replaced(Shape(shape.size(), 1), 1, shape[1]);
+  const Value product = apply(Op::Conv, {t.in(convolution.x), t.in(convolution.weights)}, convolution.attributes(),
+                              {{DType::F32, shape}});
+  // One residual is channels-last and may be overwritten, and the other is row-major.
+  const Value residual =
+      moveAxis(cumSum(t.in(moveAxis(product, 1, product.rank() - 1).shape()), 0), product.rank() - 1, 1);
+  const Value biased = product + t.in(channel);
+  const Value y = (threads == 2 ? biased : biased * t.in(replaced(channel, 0, shape[0])) + t.in(shape)) + residual;
+  t.out(maximum(y, 0.0));
+  t.out(threads == 2 ? product : biased);
+  SCOPED_TRACE(toText(t.graph));
+  EXPECT_TRUE(family.accepts(product.node()));
+  const Graph step = optimiseStep(withoutDeadNodes(t.graph), *makeCpuBackend(threads));
+  EXPECT_EQ(countNodes(step, Op::Conv), 0);
+  EXPECT_EQ(countNodes(step, Op::Fused), 1);
+  const NamedTensors leaves = randomLeaves(t.graph);
+  const NamedTensors expected = reference::run(t.graph, leaves);
+  forEachInstructionSet([&] { expectClose(runOnCpu(t.graph, leaves, threads), expected, 2e-5); });
+}
+
+TEST(ConvolutionEpilogue, BehindDepthwiseConvolutions) {
+  expectEpilogueMatchesOracle({{2, 19, 2100}, {19, 1, 4}, {2}, {1}, {3}, 19}, cpu::kDepthwiseKernels, 3);
+  expectEpilogueMatchesOracle({{3, 24, 9, 13}, {24, 1, 3, 3}, {1, 1}, {1, 1}, {1, 1}, 24}, cpu::kDepthwiseKernels, 2);
+  // More channels than the epilogue's tile holds.
+  expectEpilogueMatchesOracle({{2, 1100, 5}, {1100, 1, 3}, {1}, {1}, {1}, 1100}, cpu::kDepthwiseKernels, 1);
+}
+
+TEST(ConvolutionEpilogue, BehindWinogradsConvolutions) {
+  expectEpilogueMatchesOracle({{3, 32, 7, 43}, {64, 32, 3, 3}, {1, 1}, {1, 1}, {1, 1}}, cpu::kWinogradKernels, 3);
+  expectEpilogueMatchesOracle({{17, 32, 7, 7}, {32, 32, 3, 3}, {1, 1}, {1, 1}, {1, 1}}, cpu::kWinogradKernels, 2);
+}
+
+TEST(ConvolutionEpilogue, BehindOneDnnInBandsOfRowsOrInGroupsOfImages) {
+  const auto check = [](const Convolution& convolution, int threads) {
+    expectEpilogueMatchesOracle(convolution, cpu::kConvolutionKernels, threads);
+  };
+  check({{2, 3, 61, 50}, {20, 3, 5, 3}, {2, 1}, {1, 1}, {2, 1}}, 3);
+  check({{1, 4, 1500}, {16, 2, 3}, {1}, {4}, {4}, 2}, 2);
+  check({{23, 16, 4, 5}, {32, 16, 1, 1}, {1, 1}, {1, 1}, {0, 0}}, 2);
+  check({{2, 16, 45, 40}, {32, 16, 1, 1}, {2, 2}, {1, 1}, {0, 0}}, 1);
+  check({{1, 2, 9, 12, 11}, {8, 2, 3, 2, 2}, {1, 1, 1}, {1, 1, 1}, {1, 0, 1}}, 3);
+  // The first and last rows see only padding.
+  check({{1, 2, 30, 40}, {16, 2, 2, 2}, {1, 1}, {1, 1}, {2, 0}}, 2);
+  check({{1, 5, 1, 1}, {7, 5, 1, 1}, {1, 1}, {1, 1}, {0, 0}}, 1);
 }
 
 TEST(BatchNormKernels, VarianceSurvivesALargeMeanAndAnUntypicalSample) {

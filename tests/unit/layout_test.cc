@@ -5,6 +5,7 @@
 #include <set>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/fused_convolution.h"
 #include "graph_grower.h"
 #include "layout/unwind.h"
 #include "reference/oracle.h"
@@ -293,8 +294,8 @@ TEST(Creators, AConvolutionsMaskedWeightIsRepackedOnlyForTheOtherDirections) {
   };
   // At most one each for the input's gradient and the weight's, and none before the forward convolution.
   EXPECT_LE(std::ranges::count_if(program.steps, repacks), 2);
-  EXPECT_GT(std::ranges::find_if(program.steps, repacks),
-            std::ranges::find(program.steps, Op::Conv, [](const Program::Step& each) { return each.node->op; }));
+  const auto convolves = [](const Program::Step& each) { return cpu::convolutionOf(*each.node).op == Op::Conv; };
+  EXPECT_GT(std::ranges::find_if(program.steps, repacks), std::ranges::find_if(program.steps, convolves));
 }
 
 }  // namespace

@@ -13,17 +13,21 @@ namespace {
 
 bool isEmpty(Value value) { return value.size() == 0; }
 
-/// The family whose kernel runs the node, or null if it is left to the oracle.
+}  // namespace
+
 const KernelFamily* familyOf(const Node& node) {
   if (node.op != Op::Concat && std::ranges::any_of(node.operands, isEmpty)) return nullptr;
   for (const KernelFamily* family :
-       {&kRepackKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels, &kGatherKernels, &kScatterKernels,
-        &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels, &kAttentionKernels, &kDepthwiseKernels,
-        &kWinogradKernels, &kConvolutionKernels, &kPoolKernels, &kRandomKernels}) {
+       {&kRepackKernels, &kFusedConvolutionKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels,
+        &kGatherKernels, &kScatterKernels, &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels,
+        &kAttentionKernels, &kDepthwiseKernels, &kWinogradKernels, &kConvolutionKernels, &kPoolKernels,
+        &kRandomKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;
 }
+
+namespace {
 
 std::optional<Packing> packingOf(const Node& node, size_t slot, int threads) {
   const KernelFamily* family = familyOf(node);
@@ -58,7 +62,7 @@ class CpuBackend final : public HostBackend {
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }
 
   bool canFuse(const Node& node) const override {
-    return familyOf(node) == &kElementwiseKernels || familyOf(node) == &kMatMulKernels;
+    return familyOf(node) == &kElementwiseKernels || familyOf(node) == &kMatMulKernels || takesEpilogue(node);
   }
 
   bool canOverwrite(const Node& node, size_t operand, size_t result) const override {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/fused_convolution.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/threads.h"
@@ -16,6 +17,9 @@ namespace onnxfit::cpu {
 namespace {
 
 using Taps = std::vector<DepthwiseTap>;
+
+/// So much of a row waits in the cache for an epilogue.
+constexpr int64_t kSegmentFloats = 16384;
 
 /// The window's movement along the spatial axes from `first` to before `last`.
 SlidingWindow alongAxes(SlidingWindow sliding, int64_t first, int64_t last) {
@@ -41,8 +45,15 @@ std::vector<Taps> listTaps(const SlidingWindow& sliding, bool isBackward, Depthw
   return taps;
 }
 
+/// Neighbouring pixels of a row. The targets of its runs count from its start.
+struct Segment {
+  int64_t firstColumn;
+  int64_t columns;
+  std::vector<PixelRun> runs;
+};
+
 /// Joins each column to the run of the one `spacing` before it, if both use the same weights.
-std::vector<PixelRun> findRuns(const std::vector<Taps>& columns, int64_t spacing, int64_t channels) {
+std::vector<PixelRun> findRuns(std::span<const Taps> columns, int64_t spacing, int64_t channels) {
   std::vector<PixelRun> runs;
   std::vector<size_t> runOf(columns.size());
   const auto canJoin = [&](const PixelRun& run, const Taps& taps) {
@@ -70,52 +81,74 @@ class Sweep {
     const int64_t stride = sliding.strides[last];
     channels_ = source[1];
     sourceImage_ = planeSize(source) * channels_;
-    targetRow_ = target.back() * channels_;
+    width_ = target.back();
     sourceStep_ = (isBackward ? 1 : stride) * channels_;
     targetStep_ = (isBackward ? stride : 1) * channels_;
     rows_ = listTaps(alongAxes(sliding, 0, last), isBackward,
                      {source.back() * channels_, sliding.window[last] * channels_});
     const std::vector<Taps> columns = listTaps(alongAxes(sliding, last, last + 1), isBackward, {channels_, channels_});
-    runs_ = findRuns(columns, isBackward ? stride : 1, channels_);
-    const int64_t items = target[0] * std::ssize(rows_) * std::ssize(runs_);
+    const int64_t spacing = isBackward ? stride : 1;
+    const int64_t longest = roundUp(ceilDiv(kSegmentFloats, channels_), spacing * PixelRun::kLongest);
+    for (int64_t first = 0; first < width_; first += longest) {
+      const int64_t count = std::min(longest, width_ - first);
+      segments_.push_back({first, count, findRuns(std::span(columns).subspan(first, count), spacing, channels_)});
+    }
+    const int64_t items = target[0] * std::ssize(rows_) * std::ssize(segments_);
     partition_ = Partition(items, elementCount(target) / items, threads);
   }
 
   int64_t tasks() const { return partition_.tasks(); }
 
-  /// Calls `body(row, sourceOffset, targetOffset)` for the task's part of each row.
+  int64_t channels() const { return channels_; }
+  int64_t longestSegment() const { return segments_[0].columns; }
+
+  /// Calls `body(row, sourceOffset, firstPixel, pixels)` for each of the task's segments.
   template <class Body>
-  void forEachRow(int64_t task, const Body& body) const {
-    for (int64_t item = partition_.begin(task), end = partition_.end(task); item < end;) {
-      const int64_t row = item / std::ssize(runs_);
-      const int64_t first = item % std::ssize(runs_);
-      const int64_t count = std::min(std::ssize(runs_) - first, end - item);
-      body(
-          {rows_[row % std::ssize(rows_)], std::span(runs_).subspan(first, count), channels_, sourceStep_, targetStep_},
-          row / std::ssize(rows_) * sourceImage_, row * targetRow_);
-      item += count;
+  void forEachSegment(int64_t task, const Body& body) const {
+    for (int64_t item = partition_.begin(task), end = partition_.end(task); item < end; ++item) {
+      const int64_t row = item / std::ssize(segments_);
+      const Segment& segment = segments_[item % std::ssize(segments_)];
+      body({rows_[row % std::ssize(rows_)], segment.runs, channels_, sourceStep_, targetStep_},
+           row / std::ssize(rows_) * sourceImage_, row * width_ + segment.firstColumn, segment.columns);
     }
   }
 
  private:
   int64_t channels_;
   int64_t sourceImage_;
-  int64_t targetRow_;
+  int64_t width_;
   int64_t sourceStep_;
   int64_t targetStep_;
   std::vector<Taps> rows_;
-  std::vector<PixelRun> runs_;
-  Partition partition_;  // Of the runs of every row of every example.
+  std::vector<Segment> segments_;
+  Partition partition_;  // Of the segments of every row of every example.
 };
 
 std::unique_ptr<Kernel> makeConvolution(const Sweep& sweep) {
   return kernelFrom([sweep, convolve = depthwiseRoutines().convolve](const KernelArguments& arguments) {
     parallelTasks(sweep.tasks(), [&](int64_t task, int /*thread*/) {
-      sweep.forEachRow(task, [&](const DepthwiseRow& row, int64_t source, int64_t target) {
-        convolve(row, arguments.floats(2) + target, arguments.floats(0) + source, arguments.floats(1));
+      sweep.forEachSegment(task, [&](const DepthwiseRow& row, int64_t source, int64_t pixel, int64_t /*pixels*/) {
+        convolve(row, arguments.floats(2) + pixel * row.channels, arguments.floats(0) + source, arguments.floats(1));
       });
     });
   });
+}
+
+std::unique_ptr<Kernel> makeFusedConvolution(const Sweep& sweep, const ConvolutionEpilogue& epilogue, int threads) {
+  const int64_t segmentBytes = roundUp(sweep.longestSegment() * sweep.channels() * int64_t{sizeof(float)}, kAlignment);
+  const int64_t threadBytes = segmentBytes + epilogue.scratchBytes();
+  const auto run = [=, convolve = depthwiseRoutines().convolve](const KernelArguments& arguments) {
+    parallelTasks(sweep.tasks(), [&](int64_t task, int thread) {
+      std::byte* scratch = arguments.scratch + thread * threadBytes;
+      auto* segment = reinterpret_cast<float*>(scratch);
+      ConvolutionEpilogue::Task finisher(epilogue, arguments, scratch + segmentBytes);
+      sweep.forEachSegment(task, [&](const DepthwiseRow& row, int64_t source, int64_t pixel, int64_t pixels) {
+        convolve(row, segment, arguments.floats(0) + source, arguments.floats(1));
+        finisher.finish({segment, row.channels, pixel, pixels, 0, row.channels});
+      });
+    });
+  };
+  return kernelFrom(run, threads * threadBytes);
 }
 
 /// Each task has sums of its own, which are added up in a fixed order.
@@ -128,8 +161,8 @@ std::unique_ptr<Kernel> makeWeightGradient(const Sweep& sweep, int64_t weights) 
     };
     parallelTasks(sweep.tasks(), [&](int64_t task, int /*thread*/) {
       std::fill_n(sumsOf(task), weights, 0.0F);
-      sweep.forEachRow(task, [&](const DepthwiseRow& row, int64_t source, int64_t target) {
-        correlate(row, sumsOf(task), arguments.floats(0) + source, arguments.floats(1) + target);
+      sweep.forEachSegment(task, [&](const DepthwiseRow& row, int64_t source, int64_t pixel, int64_t /*pixels*/) {
+        correlate(row, sumsOf(task), arguments.floats(0) + source, arguments.floats(1) + pixel * row.channels);
       });
     });
     for (int64_t task = 1; task < sweep.tasks(); ++task) addTo(sumsOf(0), sumsOf(task), weights);
@@ -149,7 +182,8 @@ bool accepts(const Node& node) {
 
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
   const Node& node = spec.node;
-  const Sweep sweep(node, threads);
+  const Sweep sweep(convolutionOf(node), threads);
+  if (node.op == Op::Fused) return makeFusedConvolution(sweep, ConvolutionEpilogue(spec), threads);
   return node.op == Op::ConvWeightGrad ? makeWeightGradient(sweep, node.types[0].size()) : makeConvolution(sweep);
 }
 

@@ -12,6 +12,8 @@ struct KernelFamily {
   bool (*canOverwrite)(const Node&, size_t operand, size_t result) = nullptr;  ///< Null: never.
   /// For a convolution: the order in which it reads its weights or writes their gradient, if its Form cannot say that.
   std::optional<Packing> (*packing)(const Node&, size_t slot) = nullptr;
+  /// For a forward convolution: whether `make` also takes a Fused node that starts with it. Null: always.
+  bool (*takesEpilogue)(const Node&) = nullptr;
 };
 
 extern const KernelFamily kAttentionKernels;
@@ -19,6 +21,7 @@ extern const KernelFamily kAxisKernels;
 extern const KernelFamily kConvolutionKernels;
 extern const KernelFamily kDepthwiseKernels;
 extern const KernelFamily kElementwiseKernels;
+extern const KernelFamily kFusedConvolutionKernels;
 extern const KernelFamily kGatherKernels;
 extern const KernelFamily kIndexKernels;
 extern const KernelFamily kMatMulKernels;
@@ -30,6 +33,11 @@ extern const KernelFamily kRowKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;
 extern const KernelFamily kWinogradKernels;
+
+/// The family whose kernel runs the node, or null if it is left to the oracle.
+const KernelFamily* familyOf(const Node& node);
+/// Whether the node is a convolution that can start a fused group.
+bool takesEpilogue(const Node& node);
 
 bool isAllFloat32(const Node& node);
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/cpu/fused_convolution.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/simd/tiles.h"
@@ -92,8 +93,10 @@ class WinogradKernel : public Kernel {
 /// The forward pass and the input's gradient. All the weights are transformed first, straight into packed panels.
 class ImageKernel final : public WinogradKernel {
  public:
-  ImageKernel(const Node& node, int threads) : WinogradKernel(node, threads) {
+  ImageKernel(const KernelSpec& spec, int threads) : WinogradKernel(convolutionOf(spec.node), threads) {
     chooseTasks(kRoundTiles, /*partsPerThread=*/8);
+    if (spec.node.op != Op::Fused) return;
+    threadFloats_ += tileFloats_ + epilogue_.emplace(spec).scratchBytes() / kFloatBytes;
   }
 
   int64_t scratchBytes() const override { return (kPoints * weightDistance_ + threads_ * threadFloats_) * kFloatBytes; }
@@ -104,7 +107,9 @@ class ImageKernel final : public WinogradKernel {
                   [&](int64_t panel, int /*thread*/) { transformPanel(weights, arguments.floats(1), panel * panel_); });
     forEachRound([&](const Round& round) {
       const Spaced points{weights[kPoints] + round.thread * threadFloats_, pointDistance_};
-      convolve(arguments.floats(2), arguments.floats(0), weights, points, round.tiles, round.targets);
+      convolve(arguments.floats(0), weights, points, round.tiles, round.targets);
+      if (epilogue_) return finishTiles(arguments, points, round.tiles, round.targets);
+      storeTiles(arguments.floats(2), points, round.tiles, round.targets);
     });
   }
 
@@ -119,7 +124,7 @@ class ImageKernel final : public WinogradKernel {
   }
 
   /// The patches' points start one place late, so that each product can replace the operand of the one before.
-  void convolve(float* target, float* source, Spaced weights, Spaced points, Range tiles, Range targets) {
+  void convolve(float* source, Spaced weights, Spaced points, Range tiles, Range targets) {
     const int64_t depth = tiling_.sources();
     for (int64_t i = 0; i < tiles.count; ++i) {
       transforms_.fromPatch(points + (points.distance + i * tileStride_), tiling_.patch(source, tiles.first + i),
@@ -139,6 +144,9 @@ class ImageKernel final : public WinogradKernel {
                  isLast ? weights[point + 1] + targets.first * depth : panel + panel_ * depth);
       }
     }
+  }
+
+  void storeTiles(float* target, Spaced points, Range tiles, Range targets) {
     for (int64_t i = 0; i < tiles.count; ++i) {
       Pixels tile = tiling_.tile(target, tiles.first + i, /*outside=*/points[kPoints]);
       tile.firstChannel = targets.first;
@@ -146,10 +154,36 @@ class ImageKernel final : public WinogradKernel {
     }
   }
 
+  /// Neighbouring tiles are put side by side, so that the epilogue gets long rows.
+  void finishTiles(const KernelArguments& arguments, Spaced points, Range tiles, Range targets) const {
+    float* pixels = points[kPoints + 1];
+    ConvolutionEpilogue::Task task(*epilogue_, arguments, reinterpret_cast<std::byte*>(pixels + tileFloats_));
+    const int64_t rowFloats = finishedTiles_ * kTileSide * targets.count;
+    for (int64_t done = 0; done < tiles.count;) {
+      const WinogradTiling::Area area =
+          tiling_.areaOf(tiles.first + done, std::min(finishedTiles_, tiles.count - done));
+      for (int64_t column = 0; column < area.columns; column += kTileSide, ++done) {
+        Pixels tile{};
+        for (int i = 0; i < kTileSide * kTileSide; ++i) {
+          tile.addresses[i] = pixels + i / kTileSide * rowFloats + (column + i % kTileSide) * targets.count;
+        }
+        transforms_.toTile(tile, points + done * tileStride_, targets.count);
+      }
+      for (int64_t row = 0; row < area.rows; ++row) {
+        task.finish({pixels + row * rowFloats, targets.count, area.firstPixel + row * area.rowStride, area.columns,
+                     targets.first, targets.count});
+      }
+    }
+  }
+
+  std::optional<ConvolutionEpilogue> epilogue_;
+  /// As many as leave the epilogue room in the L1 cache.
+  const int64_t finishedTiles_ = ceilDiv(128, tiling_.targets());
+  const int64_t tileFloats_ = finishedTiles_ * kTileSide * kTileSide * tiling_.targets();
   const int64_t weightDistance_ = products_.packedSize(tiling_.sources(), tiling_.targets()) + kSkew;
   const int64_t tileStride_ = std::max(tiling_.sources(), tiling_.targets()) + kSkew;
   const int64_t pointDistance_ = kRoundTiles * tileStride_ + kSkew;
-  const int64_t threadFloats_ = (kPoints + 1) * pointDistance_;
+  int64_t threadFloats_ = (kPoints + 1) * pointDistance_;
 };
 
 /// The weights' gradient. Each range of tiles has sums of its own, which are added up in a fixed order.
@@ -254,7 +288,7 @@ bool accepts(const Node& node) {
 
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
   if (spec.node.op == Op::ConvWeightGrad) return std::make_unique<WeightKernel>(spec.node, threads);
-  return std::make_unique<ImageKernel>(spec.node, threads);
+  return std::make_unique<ImageKernel>(spec, threads);
 }
 
 std::optional<Packing> packing(const Node& node, size_t slot) {

@@ -42,6 +42,17 @@ Pixels WinogradTiling::square(float* images, const Shape& shape, int64_t tile, i
   return pixels;
 }
 
+WinogradTiling::Area WinogradTiling::areaOf(int64_t firstTile, int64_t tiles) const {
+  const int64_t height = sliding_.outputShape[2];
+  const int64_t width = sliding_.outputShape[3];
+  const int64_t down = ceilDiv(height, kTileSide);
+  const int64_t across = ceilDiv(width, kTileSide);
+  const int64_t row = firstTile / across % down * kTileSide;
+  const int64_t column = firstTile % across * kTileSide;
+  return {(firstTile / across / down * height + row) * width + column, std::min<int64_t>(kTileSide, height - row),
+          std::min(tiles * kTileSide, width - column), width};
+}
+
 Packing WinogradTiling::packing() const {
   const int64_t targetAxis = isTurned_ ? 1 : 0;
   const int64_t sourceAxis = 1 - targetAxis;

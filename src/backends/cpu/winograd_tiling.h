@@ -27,6 +27,16 @@ class WinogradTiling {
   Pixels patch(float* source, int64_t tile);
   Pixels tile(float* target, int64_t tile, float* outside = nullptr);
 
+  /// Pixels of the target, counted through all its images.
+  struct Area {
+    int64_t firstPixel;
+    int64_t rows;
+    int64_t columns;
+    int64_t rowStride;
+  };
+  /// What some tiles cover, up to the end of the first one's row.
+  Area areaOf(int64_t firstTile, int64_t tiles) const;
+
   Packing packing() const;
   /// The weights between two channels, in that packing. Those of the next targets follow, up to the end of the block.
   Spaced window(float* weights, int64_t source, int64_t target) const;
