@@ -68,7 +68,7 @@ Values decomposeBatchNorm(Value x, Value scale, Value bias, double epsilon) {
   const Value correction = mean(x - guess, axes);
   const Value centre = guess + correction;
   const Value variance = maximum(mean(square(x - guess), axes) - square(correction), 0.0);
-  return {(x - centre) * (scale / sqrt(variance + epsilon)) + bias, centre, variance};
+  return {normaliseBatch(x, scale, bias, centre, variance, epsilon), centre, variance};
 }
 
 Value decomposeBagSum(const Values& in) {
@@ -117,6 +117,10 @@ Value crossEntropy(Value logits, Value labels) {
 }
 
 Ints batchNormAxes(Value x) { return joined({0}, range(2, x.rank())); }
+
+Value normaliseBatch(Value x, Value scale, Value bias, Value mean, Value variance, double epsilon) {
+  return (x - mean) * (scale / sqrt(variance + epsilon)) + bias;
+}
 
 Values decompose(const Node& composite, const Values& operands) {
   const Values& in = operands;

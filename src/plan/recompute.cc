@@ -4,13 +4,14 @@
 #include <numeric>
 
 #include "ir/barrier.h"
+#include "ir/composites.h"
 #include "ir/rewrite.h"
 
 namespace onnxfit {
 namespace {
 
-/// The operations that a cheap value may be away from kept ones.
-constexpr int kLongestCheapChain = 4;
+/// The operations that a cheap value may be away from kept ones: enough for a norm and the gate of a hard swish.
+constexpr int kLongestCheapChain = 5;
 /// A value this many times smaller than a typical saved one is not worth any work.
 constexpr int64_t kNegligibleShare = 16;
 
@@ -76,6 +77,16 @@ class Recomputer {
     return isSetting || value.op() == Op::Broadcast ? copier_[value] : behindBarrier(copier_[value]);
   }
 
+  /// A batch norm whose statistics are kept need not find them again.
+  Values repeat(const Node& node, const Values& operands) {
+    if (node.op != Op::BatchNorm || isDropped(node.result(1)) || isDropped(node.result(2))) {
+      return result_.addLike(node, operands).results();
+    }
+    result_.setOrigin(node.origin);
+    return {normaliseBatch(operands[0], operands[1], operands[2], copier_[node.result(1)], copier_[node.result(2)],
+                           node.attributes.real("epsilon"))};
+  }
+
   Value again(Value wanted) {
     for (Values pending = {wanted}; !pending.empty();) {
       const Node& node = pending.back().node();
@@ -86,8 +97,7 @@ class Recomputer {
       }
       Values operands;
       for (Value operand : node.operands) operands.push_back(isDropped(operand) ? again_[operand.id()] : kept(operand));
-      for (Value result : result_.addLike(node, operands).results())
-        again_[node.firstValueId + result.index()] = result;
+      std::ranges::copy(repeat(node, operands), again_.begin() + node.firstValueId);
       pending.pop_back();
     }
     return again_[wanted.id()];
@@ -174,7 +184,8 @@ Graph recomputeCheapValues(const Graph& source) {
   std::vector<int> distance(graph.valueCount());
   for (const Node* node : graph.nodes()) {
     const Value value = node->result();
-    if (!passes.isForward[node->id] || !(isElementwise(node->op) || node->op == Op::LayerNorm)) continue;
+    const bool isNorm = node->op == Op::LayerNorm || node->op == Op::BatchNorm;
+    if (!passes.isForward[node->id] || !(isElementwise(node->op) || isNorm)) continue;
     bool isCheap = !passes.isNegligible(value);
     for (Value operand : node->operands) {
       const Value from = storageOf(operand);

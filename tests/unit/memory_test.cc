@@ -48,6 +48,26 @@ TEST(Recompute, TakesACheapValueFromWhatIsKeptAnyway) {
     output "dz" = %dz)");
 }
 
+TEST(Recompute, KeepsNothingBetweenABatchNormAndAHardSwish) {
+  constexpr int kLayers = 12;
+  TestGraph t;
+  Value x = t.in({512, 8});
+  Values weights;
+  for (int i = 0; i < kLayers; ++i) {
+    weights.push_back(t.in({8, 8}));
+    const Value y = apply(Op::BatchNorm, {matmul(x, weights.back()), t.in({1, 8}), t.in({1, 8})}, {{"epsilon", 1e-3}});
+    x = y * minimum(maximum(y * (1.0 / 6) + 0.5, 0.0), 1.0);
+  }
+  t.out(total(x));
+  for (Value slope : gradients(t.graph.outputs[0].value, weights)) t.out(slope);
+  const Graph recomputed = recomputeCheapValues(t.graph);
+  EXPECT_EQ(countNodes(recomputed, Op::BatchNorm), kLayers);
+  expectSameResults(t.graph, recomputed, 1e-4);
+  const std::unique_ptr<Backend> backend = makeCpuBackend(1);
+  EXPECT_LT(Program(optimiseStep(withoutDeadNodes(recomputed), *backend), *backend).memory.arenaBytes,
+            (2 * kLayers + 6) * x.type().bytes());
+}
+
 TEST(Recompute, ChangesNoBitOfRandomGraphs) {
   for (uint64_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
