@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from step import HERE, Onnxfit, Peer, prepare, ratio_to
+from results import ratio_to
+from step import HERE, Onnxfit, Peer, prepare
 
 TWO_RANKS = ["mpirun", "-n", "2", "--use-hwthread-cpus", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
 PYTORCH = {"ddp": "DistributedDataParallel", "zero": "ZeroRedundancyOptimizer", "fsdp": "FSDP"}
