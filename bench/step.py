@@ -153,7 +153,7 @@ def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> Resul
         f"PyTorch {mode}": Peer([*peer_command(mode, workload, folder, options.threads), precision], folder / f"{mode}.log")
         for mode in modes
     }
-    if not options.only_pytorch:
+    if not options.only_pytorch and options.precision == "fp32":
         peers |= more_peers(workload, folder, options.threads)
 
     peaks = []
