@@ -51,6 +51,7 @@ class Declarations {
 void declareFiles(Declarations& add, CommonOptions& options) {
   add.model(options.model);
   add.value("--data", "FILE", options.data, ".npz or .safetensors, with an array for each input")->required();
+  add.value("--adapter", "FILE", options.adapter, "Apply this LoRA adapter to the model");
 }
 
 void declareMachine(Declarations& add, CommonOptions& options) {
@@ -64,11 +65,19 @@ void declareMachine(Declarations& add, CommonOptions& options) {
 
 void declareLoss(Declarations& add, EvalOptions& options) {
   add.heading("Loss");
-  add.value("--loss", "NAME", options.loss, "cross-entropy, next-token, mse, l1, bce, or output:NAME");
+  add.value("--loss", "NAME", options.loss,
+            "cross-entropy, next-token, mse, l1, bce, contrastive, output:NAME or graph:FILE");
   add.value("--labels", "KEY", options.labels, "The array of targets (labels)");
   add.value("--model-output", "NAME", options.model_output,
             "The tensor that the head or loss reads (the first output)");
   add.value("--class-axis", "N", options.class_axis, "The axis of the classes (the last, or 1 if only that fits)");
+  add.value("--label-smoothing", "X", options.label_smoothing, "The share of each label that goes to all classes (0)");
+  add.value("--class-weights", "X,X,...", options.class_weights, "A weight for each class (1)")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->take_all();
+  add.value("--pool", "NAME", options.pool, "How a head or the contrastive loss pools tokens: mean or first (mean)");
+  add.value("--temperature", "X", options.temperature, "For contrastive: divides the cosine similarities (0.05)");
 }
 
 void declarePadding(Declarations& add, EvalOptions& options) {
@@ -83,20 +92,23 @@ void declareWeights(Declarations& add, WeightOptions& options) {
 
 void declareOptimizer(Declarations& add, OptimizerOptions& options) {
   add.heading("Optimizer");
-  add.value("--optimizer", "NAME", options.optimizer, "sgd, adamw or lamb (adamw)");
+  add.value("--optimizer", "NAME", options.optimizer,
+            "sgd, adam, adamw, lamb, adamax, adagrad, rmsprop or adadelta (adamw)");
   add.value("--lr", "X", options.lr, "Learning rate (1e-4)");
+  add.repeatable("--lr-for", "GLOB:X", options.lr_for, "Another learning rate for these tensors");
   add.value("--schedule", "NAME", options.schedule, "constant, linear or cosine (constant)");
   add.value("--warmup", "STEPS", options.warmup, "Steps over which the rate rises (0)");
   add.value("--weight-decay", "X", options.weight_decay, "(0)");
   add.repeatable("--no-decay", "GLOB", options.no_decay, "Except these tensors from weight decay");
   add.value("--clip-norm", "X", options.clip_norm, "Limit the norm of all gradients together (off)");
   add.flag("--sparse-updates", options.sparse_updates, "Update only the rows of a table that the batch looks up");
-  add.value("--momentum", "X", options.momentum, "For sgd (0)");
+  add.value("--momentum", "X", options.momentum, "For sgd and rmsprop (0)");
   add.flag("--nesterov", options.nesterov, "For sgd: Nesterov's form of momentum");
-  add.value("--beta1", "X", options.beta1, "For adamw and lamb (0.9)");
-  add.value("--beta2", "X", options.beta2, "For adamw and lamb (0.999)");
-  add.value("--eps", "X", options.eps, "For adamw (1e-8) and lamb (1e-6)");
-  add.flag("--no-bias-correction", options.no_bias_correction, "For adamw and lamb: use the moments as they are");
+  add.value("--beta1", "X", options.beta1, "For adam, adamw, lamb and adamax (0.9)");
+  add.value("--beta2", "X", options.beta2, "For the same (0.999)");
+  add.value("--rho", "X", options.rho, "How slowly the squares fade, for rmsprop (0.99) and adadelta (0.9)");
+  add.value("--eps", "X", options.eps, "(1e-8; 1e-6 for lamb and adadelta; 1e-10 for adagrad)");
+  add.flag("--no-bias-correction", options.no_bias_correction, "For the Adam family: use the moments as they are");
   add.value("--max-weight-norm", "X", options.max_weight_norm,
             "For lamb: cap the weight's norm in the trust ratio (off)");
 }
@@ -107,23 +119,32 @@ void declareSharding(Declarations& add, ShardOptions& options) {
   add.value("--shard-group", "N", options.shard_group, "Replicas that share one copy (all)");
 }
 
-void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
+void declareLora(Declarations& add, TrainOptions& options) {
+  add.heading("LoRA");
+  add.value("--lora", "N", options.lora, "Freeze the model, and train changes of this rank to its linear layers");
+  add.value("--lora-alpha", "X", options.lora_alpha, "The changes are scaled by this over the rank (the rank)");
+  add.repeatable("--lora-target", "GLOB", options.lora_target, "Change only these layers (all but the last)");
+  add.value("--adapter-out", "FILE", options.adapter_out,
+            "Write what was trained as an adapter; --out is then optional");
+}
+
+void declareTrain(Declarations& add, TrainOptions& options) {
   declareFiles(add, options);
-  add.value("--out", "FILE", options.out, "Where to write the tuned .onnx")->required(writes);
+  add.value("--out", "FILE", options.out, "Where to write the tuned .onnx");
   declareLoss(add, options);
   declareWeights(add, options);
   add.value("--head", "KIND:N", options.head, "classifier:N or regressor:N: a new last layer, output as \"logits\"");
-  add.value("--pool", "NAME", options.pool, "How the head pools tokens: mean or first (mean)");
   add.value("--batch-norm", "MODE", options.batch_norm, "Its statistics: frozen, update, or as exported (exported)");
   add.repeatable("--padding-row", "GLOB:INDEX", options.padding_row, "Keep this row of these tables fixed");
   add.value("--dropout", "P", options.dropout, "Add it on attention, on residual branches and before the head (0)");
+  declareLora(add, options);
   declareOptimizer(add, options);
   add.heading("Batches");
   add.value("--batch-size", "N", options.batch_size, "Examples per optimizer step (32)");
   add.value("--accumulate", "N", options.accumulate, "Split each batch into N micro-batches, to save memory (1)");
   add.value("--epochs", "N", options.epochs, "Passes over the data (1)");
   add.value("--steps", "N", options.steps, "Overrides --epochs: the data repeats as needed");
-  add.value("--seed", "N", options.seed, "For shuffling, dropout and a new head (0)")
+  add.value("--seed", "N", options.seed, "For shuffling, dropout and new weights (0)")
       ->check(CLI::NonNegativeNumber.description(""));
   add.flag("--no-shuffle", options.no_shuffle, "Take the examples in the file's order");
   declarePadding(add, options);
@@ -138,6 +159,10 @@ void declareTrain(Declarations& add, TrainOptions& options, bool writes) {
   add.flag("--resume", options.resume, "Continue from the folder's newest checkpoint, on any number of replicas");
   add.heading("Reports");
   add.value("--eval-data", "FILE", options.eval_data, "Held-out data, evaluated after each epoch and at the end");
+  add.value("--eval-every", "STEPS", options.eval_every, "Evaluate this often, instead of after each epoch");
+  add.value("--early-stopping", "N", options.early_stopping, "Stop once N evaluations in a row fail to improve");
+  add.flag("--keep-best", options.keep_best, "Write the weights of the best evaluation, instead of the last");
+  add.value("--monitor", "WHAT", options.monitor, "What those two go by: loss or accuracy (loss)");
   add.value("--log", "FILE", options.log, "Write a line of JSON for each step");
   add.flag("--profile", options.profile, "Print the time spent in each kind of kernel and each ONNX node");
   add.value("--trace", "FILE", options.trace, "Write a timeline of the first steps, as JSON that Perfetto opens");
@@ -168,12 +193,12 @@ Command parseArguments(int argc, const char* const* argv) {
   TrainOptions trainOptions;
   Declarations train(app, "train", "Fine-tune a model and write the result",
                      "model.onnx --data train.npz --head classifier:10 --epochs 3 --out tuned.onnx");
-  declareTrain(train, trainOptions, /*writes=*/true);
+  declareTrain(train, trainOptions);
 
   Declarations plan(app, "plan", "Show the memory, collectives and layouts of `train` with the same options",
                     "model.onnx --data train.npz --loss next-token --replicas 64 --shard weights");
   plan.flag("--json", json, "Print JSON");
-  declareTrain(plan, trainOptions, /*writes=*/false);
+  declareTrain(plan, trainOptions);
 
   EvalOptions evalOptions;
   Declarations eval(app, "eval", "Measure a model's loss and accuracy",
@@ -201,6 +226,13 @@ Command parseArguments(int argc, const char* const* argv) {
   inspect.flag("--json", json, "Print JSON");
   declareWeights(inspect, inspectOptions);
 
+  MergeOptions mergeOptions;
+  Declarations merge(app, "merge", "Write a model with a LoRA adapter merged into it",
+                     "model.onnx --adapter adapter.safetensors --out tuned.onnx");
+  merge.model(mergeOptions.model);
+  merge.value("--adapter", "FILE", mergeOptions.adapter, "What `train --adapter-out` wrote")->required();
+  merge.value("--out", "FILE", mergeOptions.out, "Where to write the merged .onnx")->required();
+
   const Declarations operators(app, "operators", "List the supported ONNX operators", "| grep Conv");
 
   try {
@@ -218,8 +250,9 @@ Command parseArguments(int argc, const char* const* argv) {
   if (eval.wasGiven()) return {evalOptions, json};
   if (run.wasGiven()) return {runOptions};
   if (inspect.wasGiven()) return {inspectOptions, json};
+  if (merge.wasGiven()) return {mergeOptions};
   if (operators.wasGiven()) return {TextRequest{asLines(supportedOperators())}};
-  throw UserError("a command is missing: train, plan, eval, run, inspect or operators. See `onnxfit --help`.");
+  throw UserError("a command is missing: train, plan, eval, run, inspect, merge or operators. See `onnxfit --help`.");
 }
 
 }  // namespace onnxfit::cli

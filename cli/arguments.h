@@ -16,7 +16,7 @@ struct PlanRequest {
 };
 
 struct Command {
-  std::variant<TextRequest, TrainOptions, PlanRequest, EvalOptions, RunOptions, InspectOptions> options;
+  std::variant<TextRequest, TrainOptions, PlanRequest, EvalOptions, RunOptions, InspectOptions, MergeOptions> options;
   bool json = false;
 };
 

@@ -26,11 +26,18 @@ struct Dispatcher {
     return "";
   }
 
+  std::string operator()(const MergeOptions& options) const {
+    merge(options, observer);
+    if (rank() == 0) observer.notice("Wrote " + options.out);
+    return "";
+  }
+
   std::string operator()(const TrainOptions& options) const {
     const TrainResult result = train(options, observer);
-    if (rank() == 0) observer.notice("Wrote " + options.out);
-    const std::optional<Evaluation>& evaluation = result.last_step.evaluation;
-    return result.profile + (evaluation ? report(*evaluation, /*json=*/false) : "");
+    for (const std::string& path : {options.adapter_out, options.out}) {
+      if (rank() == 0 && !path.empty()) observer.notice("Wrote " + path);
+    }
+    return result.profile + (result.evaluation ? report(*result.evaluation, /*json=*/false) : "");
   }
 };
 

@@ -35,10 +35,12 @@ def weights_of(model):
     return {name: numpy_helper.to_array(tensor) for name, tensor in stored.items()}
 
 
-def run_onnxruntime(model, arrays):
+def run_onnxruntime(model, arrays, optimise=True):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     outputs = session.run(None, {given.name: arrays[given.name] for given in session.get_inputs()})
     return {declared.name: value for declared, value in zip(session.get_outputs(), outputs, strict=True)}

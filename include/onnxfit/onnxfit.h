@@ -36,7 +36,8 @@ struct Observer {
 
 struct TrainResult {
   StepReport last_step;
-  std::string profile;  ///< A table of time by kernel, if asked for.
+  std::optional<Evaluation> evaluation;  ///< Of the weights that were written, which `keep_best` may take from earlier.
+  std::string profile;                   ///< A table of time by kernel, if asked for.
 };
 
 struct Inspection {
@@ -125,6 +126,8 @@ void run(const RunOptions& options, const Observer& observer = {});
 /// Takes `train`'s options, but neither allocates the run's memory nor writes anything.
 Plan plan(const TrainOptions& options, const Observer& observer = {});
 Inspection inspect(const InspectOptions& options);
+/// Writes the model that `train` would have written beside this adapter.
+void merge(const MergeOptions& options, const Observer& observer = {});
 
 /// This process's rank under mpirun or srun, and otherwise 0.
 int64_t rank();

@@ -12,6 +12,7 @@ namespace onnxfit {
 struct CommonOptions {
   std::string model;
   std::string data;
+  std::string adapter;
   int threads = 0;  ///< 0: all usable cores.
   std::string device = "cpu";
   std::string precision = "fp32";
@@ -25,11 +26,21 @@ struct RunOptions : CommonOptions {
   bool per_replica = false;
 };
 
+struct MergeOptions {
+  std::string model;
+  std::string adapter;
+  std::string out;
+};
+
 struct EvalOptions : CommonOptions {
   std::string loss;
   std::string labels;        ///< Empty: "labels", or "input_ids" for next-token if there is no such array.
   std::string model_output;  ///< Empty: the first output.
   std::optional<int64_t> class_axis;
+  double label_smoothing = 0;
+  std::vector<double> class_weights;  ///< Empty: all are 1.
+  std::string pool = "mean";
+  double temperature = 0.05;
   int64_t batch_size = 32;
   bool keep_padding = false;
 };
@@ -47,11 +58,13 @@ struct InspectOptions : WeightOptions {
 struct OptimizerOptions {
   std::string optimizer = "adamw";
   double lr = 1e-4;
+  std::vector<std::string> lr_for;  ///< Each is GLOB:RATE.
   double momentum = 0;
   bool nesterov = false;
   double beta1 = 0.9;
   double beta2 = 0.999;
-  std::optional<double> eps;  ///< Absent: 1e-8, or 1e-6 for LAMB.
+  std::optional<double> rho;  ///< Absent: 0.99 for RMSprop, 0.9 for Adadelta.
+  std::optional<double> eps;  ///< Absent: 1e-8, but 1e-6 for LAMB and Adadelta, and 1e-10 for Adagrad.
   double weight_decay = 0;
   std::vector<std::string> no_decay;
   bool no_bias_correction = false;
@@ -71,7 +84,10 @@ struct ShardOptions {
 struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions {
   std::string out;
   std::string head;
-  std::string pool = "mean";
+  std::optional<int64_t> lora;           ///< The rank.
+  std::optional<double> lora_alpha;      ///< Absent: the rank.
+  std::vector<std::string> lora_target;  ///< Empty: every linear layer but the last.
+  std::string adapter_out;
   std::string batch_norm = "exported";
   double dropout = 0;
   std::vector<std::string> padding_row;  ///< Each is GLOB:INDEX.
@@ -83,6 +99,10 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   uint64_t seed = 0;
   bool no_shuffle = false;
   std::string eval_data;
+  std::optional<int64_t> eval_every;      ///< Absent: after each epoch.
+  std::optional<int64_t> early_stopping;  ///< The evaluations in a row that may fail to improve.
+  bool keep_best = false;
+  std::string monitor = "loss";
   std::string log;
   bool profile = false;
   std::string trace;

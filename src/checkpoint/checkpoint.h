@@ -24,7 +24,7 @@ using Settings = std::map<std::string, std::string>;
 /// All that a checkpoint holds but the tensors' elements.
 struct CheckpointContents {
   RunPosition position;
-  /// By topic: "model", "optimizer", "schedule", "random", "data".
+  /// By topic: "model", "optimizer", "schedule", "random", "data" and others.
   std::map<std::string, Settings> settings;
   /// Whole, and in logical order.
   std::map<std::string, TensorType> tensors;

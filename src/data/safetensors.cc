@@ -18,6 +18,16 @@ Ints integersIn(const nlohmann::json& list) {
   return list.get<Ints>();
 }
 
+/// The header, and the elements that follow it.
+std::pair<nlohmann::json, Bytes> split(const MappedFile& file) {
+  uint64_t headerSize = 0;
+  if (file.bytes().size() < sizeof(headerSize)) rejectDamage();
+  std::memcpy(&headerSize, file.bytes().data(), sizeof(headerSize));
+  const Bytes rest = file.bytes().subspan(sizeof(headerSize));
+  if (headerSize > rest.size()) rejectDamage();
+  return {nlohmann::json::parse(asText(rest.first(headerSize))), rest.subspan(headerSize)};
+}
+
 }  // namespace
 
 std::string safetensorsNameOf(DType dtype) {
@@ -32,13 +42,7 @@ std::optional<DType> dtypeWithSafetensorsName(std::string name) {
 }
 
 void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays) try {
-  uint64_t headerSize = 0;
-  if (file->bytes().size() < sizeof(headerSize)) rejectDamage();
-  std::memcpy(&headerSize, file->bytes().data(), sizeof(headerSize));
-  const Bytes rest = file->bytes().subspan(sizeof(headerSize));
-  if (headerSize > rest.size()) rejectDamage();
-  const Bytes elements = rest.subspan(headerSize);
-  const auto header = nlohmann::json::parse(asText(rest.first(headerSize)));
+  const auto [header, elements] = split(*file);
   for (const auto& [name, entry] : header.items()) {
     if (name == kSafetensorsMetadata) continue;
     const auto dtypeName = entry.at("dtype").get<std::string>();
@@ -59,9 +63,17 @@ void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& a
   rejectDamage();
 }
 
-SafetensorsWriter::SafetensorsWriter(std::string path, const std::map<std::string, TensorType>& types)
+std::map<std::string, std::string> readSafetensorsMetadata(const MappedFile& file) try {
+  return split(file).first.value(std::string(kSafetensorsMetadata), std::map<std::string, std::string>());
+} catch (const nlohmann::json::exception&) {
+  rejectDamage();
+}
+
+SafetensorsWriter::SafetensorsWriter(std::string path, const std::map<std::string, TensorType>& types,
+                                     const std::map<std::string, std::string>& metadata)
     : file_(std::move(path)) {
   auto header = nlohmann::json::object();
+  if (!metadata.empty()) header[std::string(kSafetensorsMetadata)] = metadata;
   int64_t offset = 0;
   // The format allows no gaps, and PyTorch maps only aligned arrays, so the widest elements come first.
   for (const int64_t width : {8, 4, 2, 1}) {

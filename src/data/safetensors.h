@@ -8,6 +8,9 @@ namespace onnxfit {
 /// The arrays stay in the mapped file.
 void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays);
 
+/// The strings that a file has under `kSafetensorsMetadata`.
+std::map<std::string, std::string> readSafetensorsMetadata(const MappedFile& file);
+
 /// The format's names for dtypes are ours in capitals: "F32".
 std::string safetensorsNameOf(DType dtype);
 std::optional<DType> dtypeWithSafetensorsName(std::string name);
@@ -19,7 +22,8 @@ inline constexpr std::string_view kSafetensorsMetadata = "__metadata__";
 class SafetensorsWriter {
  public:
   /// The names must be valid UTF-8.
-  SafetensorsWriter(std::string path, const std::map<std::string, TensorType>& types);
+  SafetensorsWriter(std::string path, const std::map<std::string, TensorType>& types,
+                    const std::map<std::string, std::string>& metadata = {});
 
   void write(const std::string& name, Bytes elements);
   void commit();

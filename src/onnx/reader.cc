@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "onnx/fields.h"
+#include "onnx/packed.h"
 #include "onnx/wire.h"
 
 namespace onnxfit::onnx {
@@ -217,12 +218,15 @@ class Reader {
         default: break;
       }
     }
-    if (const std::optional<DType> dtype = dtypeOfCode(code)) {
+    const std::optional<DType> dtype = dtypeOfCode(code);
+    if (dtype || isFourBitCode(code)) {
       record.value = within(fmt::format("tensor \"{}\"", record.name), [&] {
-        return record.external ? externalTensor({*dtype, shape}, external)
-                               : embeddedTensor({*dtype, shape}, runs, varints);
+        const TensorType type =
+            dtype ? TensorType{*dtype, shape} : TensorType{DType::U8, {ceilDiv(elementCount(shape), 2)}};
+        return record.external ? externalTensor(type, external) : embeddedTensor(type, runs, varints);
       });
-    } else {
+    }
+    if (!dtype) {
       record.unsupported = fmt::format("tensor \"{}\" has element type {}, which is not supported", record.name, code);
     }
     return record;

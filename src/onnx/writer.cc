@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "onnx/fields.h"
+#include "onnx/packed.h"
 #include "onnx/wire.h"
 
 namespace onnxfit::onnx {
@@ -72,15 +73,22 @@ class Encoder {
   Message tensor(const TensorRecord& record) {
     constexpr int64_t kLarge = 1024;
     constexpr int64_t kPage = 4096;  // Runtimes map external tensors that start on a page.
-    if (record.external && !record.unsupported.empty()) reject("{}", record.unsupported);
+    const bool isPacked = fourBitType(record).has_value();
+    if (record.external && !record.unsupported.empty() && !isPacked) reject("{}", record.unsupported);
     const Tensor& value = record.value;
     const bool external = record.external || (allLargeAreExternal_ && value.type().bytes() >= kLarge);
     Message message;
     if (!record.edited && !external) return message.fieldsFrom(record.source);
 
     using F = TensorField;
-    for (int64_t dim : value.shape()) message.integer(F::kDims, dim);
-    message.integer(F::kDType, codeOf(value.dtype()));
+    if (isPacked) {
+      for (const Field& field : fieldsOf(record.source)) {
+        if (field.number == F::kDims || field.number == F::kDType) message.fieldsFrom(field.whole);
+      }
+    } else {
+      for (int64_t dim : value.shape()) message.integer(F::kDims, dim);
+      message.integer(F::kDType, codeOf(value.dtype()));
+    }
     if (!record.name.empty()) message.text(F::kName, record.name);
     message.fieldsFrom(record.source, {F::kDims, F::kDType, F::kName, F::kRaw, F::kFloats, F::kDoubles, F::kInt32s,
                                        F::kInt64s, F::kUint64s, F::kExternal, F::kLocation});

@@ -1,5 +1,6 @@
 #include "session/checkpoints.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "base/error.h"
@@ -19,18 +20,24 @@ Settings pick(const Settings& all, std::initializer_list<const char*> flags) {
 CheckpointContents contentsOf(const TrainingSetup& setup) {
   Settings flags = describe(setup.options());
   flags["--eps"] = fmt::format("{}", setup.optimizer().epsilon());
+  flags["--rho"] = fmt::format("{}", setup.optimizer().rho());
   CheckpointContents contents{
       .settings = {
-          {"model", pick(flags, {"--head", "--pool"})},
+          {"model", pick(flags, {"--head", "--pool", "--lora", "--lora-alpha"})},
           {"optimizer", pick(flags, {"--optimizer", "--momentum", "--nesterov", "--beta1", "--beta2", "--eps",
-                                     "--no-bias-correction", "--max-weight-norm"})},
+                                     "--no-bias-correction", "--max-weight-norm", "--rho"})},
           {"schedule", pick(flags, {"--lr", "--schedule", "--warmup", "--weight-decay", "--clip-norm", "--batch-size",
-                                    "--sparse-updates"})},
+                                    "--sparse-updates", "--lr-for"})},
+          {"run", pick(flags, {"--keep-best"})},
           {"random", pick(flags, {"--seed", "--no-shuffle"})},
           {"data",
            {{"checksum", fingerprint(setup.data().arrays())}, {"examples", std::to_string(setup.data().size())}}},
       }};
   contents.settings["model"]["checksum"] = fingerprint(setup.model());
+  contents.settings["evaluation"] =
+      pick(flags, {"--monitor", "--loss", "--label-smoothing", "--class-weights", "--temperature"});
+  contents.settings["evaluation"]["checksum"] = setup.heldOut() ? fingerprint(setup.heldOut()->arrays()) : "";
+  contents.tensors = bestWeightStates(setup);
   for (const StoredTensor& tensor : setup.tensors()) {
     if (!tensor.isState() || tensor.role == Role::Frozen) continue;
     contents.tensors[tensor.name] = stateType(tensor);
@@ -125,7 +132,7 @@ void RunCheckpoints::requireSameRun(const Checkpoint& saved) const {
     reject("{} is a checkpoint of another {}: it {}. Resume as it was started, or choose another --checkpoint folder.",
            saved.path(), what, difference);
   };
-  for (const char* topic : {"optimizer", "model"}) {
+  for (const char* topic : {"optimizer", "model", "run"}) {
     for (const std::string& change : changedFlags(saved, contents_, topic)) refuse(topic, change);
   }
   if (const std::string difference = firstTensorDifference(saved.contents(), contents_); !difference.empty()) {
@@ -151,11 +158,28 @@ void RunCheckpoints::continueFrom(const Checkpoint& saved, const Observer& obser
   start_.shuffles = savedValue(saved, "random", "--no-shuffle") != "true";
   contents_.settings["random"] = saved.contents().settings.at("random");
 
+  resumeStandings(saved, observer);
+
   const bool isSameData = savedValue(saved, "data", "checksum") == contents_.settings["data"]["checksum"];
   if (isSameData && start_.position.example < setup_.data().size()) return;
   notify(observer, fmt::format("{} is not the data that the checkpoint was saved with, so its epoch starts again.",
                                setup_.data().path()));
   start_.position.example = 0;
+}
+
+void RunCheckpoints::resumeStandings(const Checkpoint& saved, const Observer& observer) {
+  const auto& settings = saved.contents().settings;
+  if (!settings.contains("standings")) return;
+  const Standings standings = within(saved.path(), [&] { return Standings::fromSettings(settings.at("standings")); });
+  const auto isUnchanged = [&](const auto& now) {
+    return findSaved(saved, "evaluation", now.first).value_or(now.second) == now.second;
+  };
+  const TrainOptions& options = setup_.options();
+  if (std::ranges::all_of(contents_.settings.at("evaluation"), isUnchanged)) {
+    start_.standings = standings;
+  } else if (standings.best.step > 0 && (options.keep_best || options.early_stopping)) {
+    notify(observer, "The held-out data or its measure has changed, so the earlier evaluations no longer count.");
+  }
 }
 
 void RunCheckpoints::restore(Session& session) const {
@@ -174,6 +198,7 @@ void RunCheckpoints::saveIfDue(Session& session, const Trainer& trainer) const {
   CheckpointContents contents = contents_;
   contents.position = position;
   contents.settings["schedule"]["total steps"] = std::to_string(trainer.totalSteps());
+  contents.settings["standings"] = trainer.state().standings.toSettings();
   saveCheckpoint(
       options.checkpoint, contents, session.communicator(),
       [&](const std::string& name) { return session.ownChunk(name, contents.tensors.at(name)); },

@@ -19,6 +19,7 @@ class RunCheckpoints {
  private:
   void requireSameRun(const Checkpoint& saved) const;
   void continueFrom(const Checkpoint& saved, const Observer& observer);
+  void resumeStandings(const Checkpoint& saved, const Observer& observer);
 
   const TrainingSetup& setup_;
   RunState start_;

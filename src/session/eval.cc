@@ -1,6 +1,7 @@
 // The `eval` command.
+#include "base/error.h"
 #include "comm/launch.h"
-#include "onnx/reader.h"
+#include "session/adaptation.h"
 #include "session/job.h"
 #include "session/task.h"
 
@@ -10,14 +11,17 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
   Evaluation result;
   together([&] {
     const Distribution distribution(options);
-    const onnx::Model model = onnx::readModel(options.model);
+    const onnx::Model model = readAdaptedModel(options);
     const Task task(model, options, distribution.replicas(), onRankZero(observer));
-    const StoredTensors tensors = frozenWeights(model, {task.lossTensor()});
+    if (options.pool != EvalOptions().pool && task.loss().kind != LossSpec::Kind::Contrastive) {
+      reject("--pool must be used with --loss contrastive");
+    }
+    const StoredTensors tensors = frozenWeights(model, task.lossTensors());
     const Dataset data = task.load(ArrayFile::read(options.data), tensors);
     requireAgreement([&] { return withFiles(describe(options), model, data.arrays()); });
     runReplicas(distribution.replicas(), options.threads, [&](Communicator& communicator, int threads) {
       Session session({model, tensors, options, threads, distribution.seenFrom(communicator.rank())}, communicator);
-      Batcher batcher = task.batcher(/*isCoupled=*/task.loss().kind == LossSpec::Kind::Output);
+      Batcher batcher = task.batcher(/*isCoupled=*/task.loss().isUsersOwn());
       batcher.replica = communicator.rank();
       const Padding padding = task.confirmPadding(session, task.findPadding(data), data, {onnx::Mode::Inference});
       const Evaluation own = task.evaluate(session, batcher, data, padding);

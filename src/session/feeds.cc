@@ -11,12 +11,7 @@ namespace onnxfit {
 namespace {
 
 void checkShape(const onnx::ValueRecord& input, const Shape& shape) {
-  if (!input.shape) return;
-  bool fits = input.shape->size() == shape.size();
-  for (size_t axis = 1; fits && axis < shape.size(); ++axis) {
-    fits = (*input.shape)[axis].size.value_or(shape[axis]) == shape[axis];
-  }
-  if (!fits) {
+  if (!fitsDeclaredShape(input, shape)) {
     reject("its shape is {}, but the model takes {}. Reshape it, with examples along the first axis.", toString(shape),
            input.describeShape());
   }
@@ -35,6 +30,15 @@ Tensor oneFlag(const Tensor& flags) {
 
 std::string describeArray(const std::string& path, const std::string& name) {
   return fmt::format("{}: array \"{}\"", path, name);
+}
+
+bool fitsDeclaredShape(const onnx::ValueRecord& input, const Shape& shape) {
+  if (!input.shape) return true;
+  bool fits = input.shape->size() == shape.size();
+  for (size_t axis = 1; fits && axis < shape.size(); ++axis) {
+    fits = (*input.shape)[axis].size.value_or(shape[axis]) == shape[axis];
+  }
+  return fits;
 }
 
 std::vector<onnx::ValueRecord> neededInputs(const onnx::Model& model, const onnx::Names& outputs) {

@@ -10,6 +10,9 @@
 
 namespace onnxfit {
 
+/// On every axis but the first, which runs over the examples.
+bool fitsDeclaredShape(const onnx::ValueRecord& input, const Shape& shape);
+
 /// The inputs that `outputs` depend on.
 std::vector<onnx::ValueRecord> neededInputs(const onnx::Model& model, const onnx::Names& outputs);
 

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "comm/launch.h"
 #include "session/job.h"
+#include "session/standings.h"
 
 namespace onnxfit {
 namespace {
@@ -65,7 +66,8 @@ int64_t measureNeed(const TrainingSetup& setup) {
   constexpr double kMargin = 1.03;
   const Compiler compiler = setup.compiler(0, setup.options().threads);
   const StepPrograms programs = compileStep(setup, compiler);
-  const Plan::Memory memory = measureMemory(programs, compiler);
+  Plan::Memory memory = measureMemory(programs, compiler);
+  memory.optimizer += bestWeightBytes(setup, compiler);
   int64_t written = 0;
   for (const StoredTensor& tensor : setup.tensors()) {
     if (tensor.role == StoredTensor::Role::Trained) written += tensor.value.type().bytes();

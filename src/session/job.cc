@@ -19,7 +19,10 @@ template <class T>
 std::string textOf(const std::optional<T>& value) {
   return value ? textOf(*value) : "";
 }
-std::string textOf(const std::vector<std::string>& values) { return fmt::format("{}", fmt::join(values, " ")); }
+template <class T>
+std::string textOf(const std::vector<T>& values) {
+  return fmt::format("{}", fmt::join(values, " "));
+}
 
 Settings describeCommon(const CommonOptions& options, const std::string& command) {
   return {{"the command", command},
@@ -112,6 +115,10 @@ Settings describe(const RunOptions& options) {
 Settings describe(const EvalOptions& options) {
   Settings settings = describeCommon(options, "eval");
   settings.insert({{"--loss", options.loss},
+                   {"--label-smoothing", textOf(options.label_smoothing)},
+                   {"--class-weights", textOf(options.class_weights)},
+                   {"--pool", options.pool},
+                   {"--temperature", textOf(options.temperature)},
                    {"--labels", options.labels},
                    {"--model-output", options.model_output},
                    {"--class-axis", textOf(options.class_axis)},
@@ -125,12 +132,16 @@ Settings describe(const TrainOptions& options) {
                        {"--train", textOf(options.train)},
                        {"--freeze", textOf(options.freeze)},
                        {"--head", options.head},
-                       {"--pool", options.pool},
+                       {"--lora", textOf(options.lora)},
+                       {"--lora-alpha", textOf(options.lora_alpha)},
+                       {"--lora-target", textOf(options.lora_target)},
                        {"--batch-norm", options.batch_norm},
                        {"--dropout", textOf(options.dropout)},
                        {"--padding-row", textOf(options.padding_row)},
                        {"--optimizer", options.optimizer},
                        {"--lr", textOf(options.lr)},
+                       {"--lr-for", textOf(options.lr_for)},
+                       {"--rho", textOf(options.rho)},
                        {"--momentum", textOf(options.momentum)},
                        {"--nesterov", textOf(options.nesterov)},
                        {"--beta1", textOf(options.beta1)},
@@ -155,6 +166,10 @@ Settings describe(const TrainOptions& options) {
                        {"--steps", textOf(options.steps)},
                        {"--seed", textOf(options.seed)},
                        {"--no-shuffle", textOf(options.no_shuffle)},
+                       {"--eval-every", textOf(options.eval_every)},
+                       {"--early-stopping", textOf(options.early_stopping)},
+                       {"--keep-best", textOf(options.keep_best)},
+                       {"--monitor", options.monitor},
                        {"--checkpoint", options.checkpoint.empty() ? "none" : "a folder"},
                        {"--checkpoint-every", textOf(options.checkpoint_every)},
                        {"--resume", textOf(options.resume)}};

@@ -82,7 +82,7 @@ class Probe {
 
   void overwritePadding(Batch& batch, const Ints& lengths) const {
     for (const std::string& name : padding_.arrays) {
-      if (name == kMaskInput || name == kLabelsInput) continue;
+      if (name == kMaskInput || name == pairedName(kMaskInput) || name == kLabelsInput) continue;
       for (int64_t row = 0; row < examples_; ++row) {
         repeatTokens(batch.arrays.at(name), row, lengths[row], padding_.paddedLength);
       }

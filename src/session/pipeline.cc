@@ -18,6 +18,7 @@
 #include "passes/simplify.h"
 #include "passes/sink_reshapes.h"
 #include "plan/chunk_logits.h"
+#include "plan/dequantise_late.h"
 #include "plan/recompute.h"
 
 namespace onnxfit {
@@ -88,6 +89,7 @@ Graph optimiseStep(Graph graph, const Backend& backend) {
                        {"fuse-lookups", [&](const Graph& step) { return fuseLookups(step, hasKernel); }},
                        {"sink-reshapes", sinkReshapes},
                        {"chunk-logits", [](const Graph& step) { return chunkLogits(step); }},
+                       {"dequantise-late", dequantiseLate},
                        {"fuse", [&](const Graph& step) { return fuse(step, canFuse); }},
                        {"fuse-scatters", [&](const Graph& step) { return fuseScatters(step, hasKernel); }},
                    });

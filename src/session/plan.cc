@@ -1,6 +1,7 @@
 // The `plan` command.
 #include "session/footprint.h"
 #include "session/job.h"
+#include "session/standings.h"
 
 namespace onnxfit {
 namespace {
@@ -36,6 +37,7 @@ Plan describePlan(const TrainingSetup& setup) {
             .accumulate = setup.options().accumulate,
             .recompute = setup.options().recompute,
             .memory = measureMemory(programs, compiler)};
+  plan.memory.optimizer += bestWeightBytes(setup, compiler);
   for (const TrainedWeight& weight : setup.weights()) plan.trainable_parameters += weight.type.size();
   for (const StoredTensor& tensor : setup.tensors()) {
     if (!tensor.isState()) continue;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "onnx/packed.h"
 #include "session/decoder_inputs.h"
 
 namespace onnxfit {
@@ -15,10 +16,11 @@ const StoredTensor& named(const StoredTensors& tensors, const std::string& name)
   return *std::ranges::find(tensors, name, &StoredTensor::name);
 }
 
-std::map<std::string, Value> inputValues(const onnx::Model& model, Graph& graph, const Batch& batch,
-                                         NamedTensors& knownInputs) {
+std::map<std::string, Value> inputValues(const onnx::Model& model, const Recipe& recipe, Graph& graph,
+                                         const Batch& batch, NamedTensors& knownInputs) {
   std::map<std::string, Value> values;
   for (const auto& [name, array] : batch.arrays) values[name] = input(graph, name, batch.typeOf(name));
+  if (recipe.editInputs) recipe.editInputs(values);
   const InputRecords inputs = model.graph.requiredInputs();
   for (const onnx::ValueRecord& record : inputs) {
     if (!isCacheSwitch(record) || !batch.arrays.contains(record.name)) continue;
@@ -77,12 +79,14 @@ Graph importGraph(const onnx::Model& model, const StoredTensors& tensors, const 
 
   Graph graph;
   onnx::Importer importer(model, graph, settings);
-  for (const auto& [name, value] : inputValues(model, graph, batch, known)) importer.bind(name, value);
+  for (const auto& [name, value] : inputValues(model, recipe, graph, batch, known)) importer.bind(name, value);
   for (const StoredTensor& tensor : tensors) {
     if (tensor.role == Role::Constant) continue;
     const StoredTensor& original = originalOf(tensor, tensors);
     const Value value = state(graph, original.name, stateType(original));
-    importer.bind(tensor.name, tensor.isTransposedCopy ? transposeMatrix(value) : value);
+    importer.bind(tensor.name, tensor.unpacked           ? onnx::unpackFourBits(value, *tensor.unpacked)
+                               : tensor.isTransposedCopy ? transposeMatrix(value)
+                                                         : value);
   }
   const Values values = within(model.path, [&] { return importer.lower(recipe.tensors); });
   for (const auto& [name, value] : importer.statistics()) {

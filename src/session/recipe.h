@@ -19,6 +19,8 @@ struct Recipe {
   /// Runs once the composites have been recognised. Optional.
   std::function<void(Graph&)> complete;
   Recomputation recomputation = Recomputation::None;
+  /// Changes what the model gets for the batch's arrays, which are given by name. Optional.
+  std::function<void(std::map<std::string, Value>&)> editInputs;
 };
 
 /// Imports a recipe's tensors for one batch, and adds its outputs. The inputs whose values were needed, and not just

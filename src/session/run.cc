@@ -5,7 +5,7 @@
 #include "comm/launch.h"
 #include "data/npz.h"
 #include "onnx/collectives.h"
-#include "onnx/reader.h"
+#include "session/adaptation.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "session/job.h"
@@ -135,7 +135,7 @@ void run(const RunOptions& options, const Observer& observer) {
   together([&] {
     if (options.batch_size.value_or(1) < 1) reject("--batch-size must be at least 1");
     const Distribution distribution(options);
-    const onnx::Model model = onnx::readModel(options.model);
+    const onnx::Model model = readAdaptedModel(options);
     refuseOverwrite(options.out, model.paths());
     refuseOverwrite(options.out, {options.data});
     if (rank() == 0) checkWritable(options.out);

@@ -9,39 +9,53 @@
 #include "session/feeds.h"
 #include "session/job.h"
 #include "session/ragged_inputs.h"
+#include "session/standings.h"
 #include "train/dropout.h"
 #include "train/head.h"
 #include "train/padding_rows.h"
+#include "train/schedule.h"
 #include "train/separate.h"
 
 namespace onnxfit {
 namespace {
 
-/// Adds the head, and points the loss at it. Returns the names of its weights.
-onnx::Names attachHead(onnx::Model& model, TrainOptions& options, const ArrayFile& file, int64_t replicas,
-                       const Observer& observer) {
-  const HeadSpec spec = HeadSpec::parse(options.head, options.pool);
+/// Makes the loss read a new head, and default to what suits it.
+void pointLossAt(const HeadSpec& spec, TrainOptions& options) {
   if (options.loss.empty()) {
     options.loss = spec.kind == HeadSpec::Kind::Regressor ? "mse" : spec.size == 1 ? "bce" : "cross-entropy";
   }
-  const LossSpec loss = LossSpec::parse(options.loss);
-  if (loss.kind == LossSpec::Kind::Output) reject("a loss that the graph computes cannot reach a new --head");
+  if (LossSpec::parse(options).kind == LossSpec::Kind::Output) {
+    reject("a loss that the graph computes cannot reach a new --head");
+  }
+  options.model_output.clear();
+}
+
+/// Adds the head that the options ask for. Returns how, and the names of its weights.
+std::pair<SavedHead, onnx::Names> attachHead(onnx::Model& model, TrainOptions& options, const ArrayFile& file,
+                                             int64_t replicas, const Observer& observer) {
+  const HeadSpec spec = HeadSpec::parse(options.head, options.pool);
   const std::string source = chooseOutput(model, options.model_output);
+  pointLossAt(spec, options);
   requireSupported(model, {source});
 
   const std::vector<onnx::ValueRecord> inputs = neededInputs(model, {source});
   Dataset data(file.path, arraysFor(inputs, file), raggedInputs(model, {source}));
   const Batch probe = probeBatch(data, fixedBatchSize(inputs));
+  SavedHead saved{options.head, options.pool, source};
   const auto typeOf = [&](const std::string& name) {
     const Recipe recipe{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas}, .tensors = {name}};
-    return importGraph(model, {}, recipe, probe).outputs[0].value.type();
+    return saved.features = importGraph(model, {}, recipe, probe).outputs[0].value.type();
   };
-  Shape labelShape = file.get(chooseLabels(loss, options.labels, file), "the loss (--labels names another)").shape();
-  if (!labelShape.empty()) labelShape[0] = probe.examples;
-  const HeadContext context{typeOf, std::bind_front(notify, observer), labelShape, options.seed};
+  const LossSpec loss = LossSpec::parse(options);
+  const std::string labels = chooseLabels(loss, options.labels, file);
+  if (loss.takesLabels() || (loss.isUsersOwn() && file.contains(labels))) {
+    saved.labelShape = file.get(labels, "the loss (--labels names another)").shape();
+  }
+  if (!saved.labelShape.empty()) saved.labelShape[0] = probe.examples;
+  const HeadContext context{typeOf, std::bind_front(notify, observer), saved.labelShape, options.seed};
   const bool isOutput = std::ranges::count(model.graph.outputNames(), source) > 0;
-  options.model_output.clear();
-  return addHead(model, spec, source, /*replaceLastLayer=*/isOutput, context);
+  onnx::Names names = addHead(model, spec, source, /*replaceLastLayer=*/isOutput, context);
+  return {std::move(saved), std::move(names)};
 }
 
 onnx::BatchNormMode batchNormMode(const std::string& name) {
@@ -63,6 +77,7 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
   const std::vector<std::string>& noDecay = options.no_decay;
   for (const std::string& glob : noDecay) requireMatch(tensors, "--no-decay", glob);
   std::map<std::string, Ints> paddingRows = findPaddingRows(tensors, options.padding_row);
+  const std::map<std::string, double> rateFactors = findRateFactors(tensors, options);
   std::vector<TrainedWeight> weights;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.role != StoredTensor::Role::Trained || !tensor.isState()) continue;
@@ -71,6 +86,7 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
     weights.push_back({tensor.name, type, decays, paddingRows[tensor.name],
                        distribution.shards(ShardLevel::Optimizer, type),
                        distribution.shards(ShardLevel::Gradients, type)});
+    if (rateFactors.contains(tensor.name)) weights.back().rateFactor = rateFactors.at(tensor.name);
   }
   return weights;
 }
@@ -79,25 +95,26 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
 
 TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer)
     : options_(options), distribution_(options, options), optimizer_(options) {
-  if (options.head.empty() && options.pool != TrainOptions().pool) reject("--pool must be used with --head");
+  if (options.head.empty() && options.loss != "contrastive" && options.pool != TrainOptions().pool) {
+    reject("--pool must be used with --head or --loss contrastive");
+  }
   const int64_t replicas = distribution_.replicas();
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
   model_ = onnx::readModel(options.model);
   ArrayFile file = ArrayFile::read(options.data);
 
   separateMergedParameters(model_);
-  const onnx::Names head =
-      options.head.empty() ? onnx::Names() : attachHead(model_, options_, file, replicas, observer);
-  const Task& task = task_.emplace(model_, options_, replicas, observer);
+  const onnx::Names added = prepareModel(file, observer);
+  const Task& task = *task_;
+  checkEvaluationOptions(options_, task.loss());
   if (options.accumulate < 1 || options.accumulate > options.batch_size) {
     reject("--accumulate must be from 1 to the --batch-size, {}", options.batch_size);
   }
-  tensors_ = findWeights(model_, {task.lossTensor()});
-  selectWeights(tensors_, options, head);
+  tensors_ = findWeights(model_, task.lossTensors());
+  selectWeights(tensors_, options, added, /*freezesModel=*/adaptation_.has_value());
   weights_ = trainedWeights(tensors_, options, distribution_);
   data_ = task.load(std::exchange(file, {}), tensors_);
   if (!options.eval_data.empty()) heldOut_ = task.load(ArrayFile::read(options.eval_data), tensors_);
-  trainingModel_ = withDropout(model_, task.lossTensor(), options.dropout, std::bind_front(notify, observer));
 
   const bool isCoupled = (options.accumulate > 1 || task.fixedBatch()) && couplesExamples();
   batcher_ = task.batcher(isCoupled);
@@ -118,8 +135,39 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   }
 }
 
+onnx::Names TrainingSetup::prepareModel(const ArrayFile& file, const Observer& observer) {
+  Adaptation::checkOptions(options_);
+  std::optional<Adapter> adapter;
+  if (!options_.adapter.empty()) adapter = readAdapterFor(model_, options_.adapter);
+  std::optional<SavedHead> head = adapter ? adapter->head : std::nullopt;
+  onnx::Names added;
+  if (head) {
+    if (!options_.head.empty()) reject("{} brings its own head, {}. Leave out --head.", options_.adapter, head->head);
+    pointLossAt(HeadSpec::parse(head->head, head->pool), options_);
+    added = addSavedHead(model_, *head, options_.seed, observer);
+  } else if (!options_.head.empty()) {
+    std::tie(head, added) = attachHead(model_, options_, file, distribution_.replicas(), observer);
+  }
+  const Task& task = task_.emplace(model_, options_, distribution_.replicas(), observer);
+  // Before LoRA, whose branches would hide the places for dropout.
+  trainingModel_ = withDropout(model_, task.lossTensor(), options_.dropout, std::bind_front(notify, observer));
+
+  if (adapter) {
+    adapter->head = head;
+    adaptation_.emplace(model_, *std::move(adapter), options_.adapter);
+  } else if (options_.lora) {
+    adaptation_.emplace(model_, task.lossTensors(), options_, head, added);
+  }
+  if (!adaptation_) return added;
+  notify(observer, adaptation_->describe());
+  adaptation_->applyTo(model_);
+  adaptation_->applyTo(trainingModel_);
+  std::ranges::move(adaptation_->tensorNames(), back_inserter(added));
+  return added;
+}
+
 bool TrainingSetup::couplesExamples() const {
-  if (task_->loss().kind == LossSpec::Kind::Output) return true;
+  if (task_->loss().isUsersOwn()) return true;
   if (std::ranges::count(tensors_, StoredTensor::Role::Statistic, &StoredTensor::role) == 0) return false;
   Dataset data = data_->share();
   return !importGraph(model_, tensors_, task_->recipe("", settings_), probeBatch(data, task_->fixedBatch()))

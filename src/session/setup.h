@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "session/adaptation.h"
 #include "session/task.h"
 #include "train/step.h"
 
@@ -33,7 +34,8 @@ class TrainingSetup {
   const Optimizer& optimizer() const { return optimizer_; }
   const onnx::ImportSettings& importSettings() const { return settings_; }
   const Task& task() const { return *task_; }
-  /// As it will be written.
+  const std::optional<Adaptation>& adaptation() const { return adaptation_; }
+  /// As it will be written, once any LoRA is merged.
   const onnx::Model& model() const { return model_; }
   const StoredTensors& tensors() const { return tensors_; }
   const std::vector<TrainedWeight>& weights() const { return weights_; }
@@ -53,6 +55,8 @@ class TrainingSetup {
   int64_t fullBatchSize() const { return std::min(options_.batch_size, data_->size()); }
 
  private:
+  /// Adds the head, dropout and LoRA, and makes the task. Returns the tensors that train whatever the globs say.
+  onnx::Names prepareModel(const ArrayFile& file, const Observer& observer);
   bool couplesExamples() const;
   void planRowLists();
 
@@ -63,6 +67,7 @@ class TrainingSetup {
   onnx::Model model_;
   onnx::Model trainingModel_;
   std::optional<Task> task_;
+  std::optional<Adaptation> adaptation_;
   StoredTensors tensors_;
   std::vector<TrainedWeight> weights_;
   std::optional<Dataset> data_;

@@ -51,6 +51,7 @@ void Totals::add(const NamedTensors& outputs) {
   lossSum += outputs.at(kLossSumOutput).real(0);
   count += outputs.at(kCountOutput).real(0);
   if (outputs.contains(kCorrectOutput)) correct = correct.value_or(0) + outputs.at(kCorrectOutput).real(0);
+  predictions += outputs.at(outputs.contains(kPredictionsOutput) ? kPredictionsOutput : kCountOutput).real(0);
   if (outputs.contains(kGradientNormOutput)) gradientNorm = outputs.at(kGradientNormOutput).real(0);
 }
 
@@ -82,26 +83,42 @@ Batch probeBatch(Dataset& data, std::optional<int64_t> fixedBatch) {
 Task::Task(const onnx::Model& model, const EvalOptions& options, int64_t replicas, const Observer& observer)
     : model_(model),
       observer_(observer),
-      loss_(LossSpec::parse(options.loss)),
+      loss_(LossSpec::parse(options)),
       labels_(options.labels),
       batchSize_(options.batch_size),
       keepsPadding_(options.keep_padding),
       replicas_(replicas) {
   if (batchSize_ < 1) reject("--batch-size must be at least 1");
-  loss_.classAxis = options.class_axis;
   tensor_ = chooseOutput(model, loss_.output.empty() ? options.model_output : loss_.output);
+  if (loss_.kind == LossSpec::Kind::Graph) {
+    if (!options.model_output.empty()) reject("--model-output has no use: a loss graph's inputs name what it reads");
+    tensor_ = lossGraph_.emplace(loss_.file, model, labels_).modelOutputs()[0];
+  }
   if (loss_.wantsLogits() &&
       (options.model_output.empty() || std::ranges::count(model.graph.outputNames(), tensor_) > 0)) {
     findLogits();
   }
-  requireSupported(model, {tensor_});
-  inputs_ = neededInputs(model, {tensor_});
+  requireSupported(model, lossTensors());
+  inputs_ = neededInputs(model, lossTensors());
   if (inputs_.empty()) {
     reject("{}: \"{}\" depends on none of the model's inputs, so the data cannot change it. The outputs are {}.",
            model.path, tensor_, quotedList(model.graph.outputNames()));
   }
-  ragged_ = raggedInputs(model, {tensor_});
+  ragged_ = raggedInputs(model, lossTensors());
   fixedBatch_ = fixedBatchSize(inputs_);
+  if (loss_.kind == LossSpec::Kind::Contrastive) checkPairsFit();
+}
+
+void Task::checkPairsFit() const {
+  if (batchSize_ < 2) reject("--loss contrastive needs a --batch-size of 2 or more: the other pairs are the negatives");
+  if (fixedBatch_) {
+    reject("{}: --loss contrastive needs a dynamic batch size, but the model's is {}. Export it with a dynamic one.",
+           model_.path, *fixedBatch_);
+  }
+  if (!ragged_.empty() || onnx::usesCollectives(model_)) {
+    reject("{}: --loss contrastive does not support a model with {}", model_.path,
+           ragged_.empty() ? "collectives" : "embedding bags that take offsets");
+  }
 }
 
 void Task::findLogits() {
@@ -118,57 +135,105 @@ void Task::findLogits() {
   }
 }
 
+Graph Task::probeGraph(const std::string& path, const NamedTensors& inputs, const StoredTensors& tensors) const {
+  Dataset data(path, inputs, ragged_);
+  const Recipe plain{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas_}, .tensors = {tensor_}};
+  return importGraph(model_, tensors, plain, probeBatch(data, fixedBatch_));
+}
+
+void Task::addLabels(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors) const {
+  const std::string labelsName = chooseLabels(loss_, labels_, file);
+  const Tensor& labels = file.get(labelsName, "the loss (--labels names another)");
+  NamedTensors withLabels = arrays;
+  withLabels[labelsName] = labels;
+  Dataset all(file.path, withLabels, ragged_);
+  if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, labelsName));
+  const TensorType output = probeGraph(file.path, arrays, tensors).outputs[0].value.type();
+  const DType dtype = loss_.labelDType(output, probeBatch(all, fixedBatch_).typeOf(labelsName));
+  within(describeArray(file.path, labelsName), [&] {
+    arrays[kLabelsInput] = convertLosslessly(labels, dtype);
+    checkTargets(loss_, arrays[kLabelsInput]);
+  });
+  const bool areTokens = labels_.empty() && labelsName == "input_ids";
+  if (areTokens && file.arrays.contains(kMaskInput) && contains(file.arrays.at(kMaskInput).integers(), 0)) {
+    notify(observer_, fmt::format("{}: the labels are \"input_ids\", padding included. To leave that out, add an array "
+                                  "\"labels\" that has {} in its place.",
+                                  file.path, kIgnoredLabel));
+  }
+}
+
+void Task::addSecondMembers(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors) const {
+  std::vector<onnx::ValueRecord> inputs = inputs_;
+  // Pooling needs the mask even if the model does not.
+  if (!arrays.contains(kMaskInput) && file.contains(kMaskInput)) {
+    inputs.push_back({.name = kMaskInput, .dtype = DType::I64});
+    arrays.merge(arraysFor({inputs.back()}, file));
+  }
+  const NamedTensors seconds = secondMembers(arrays, inputs, file);
+  const Graph graph = probeGraph(file.path, arrays, tensors);
+  checkIndicesAhead(graph, file.path, arrays, std::identity());
+  checkIndicesAhead(graph, file.path, seconds, pairedName);
+  for (const auto& [name, array] : seconds) {
+    if (array.rank() > 0) arrays[pairedName(name)] = array;
+  }
+}
+
 Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
   NamedTensors arrays = arraysFor(inputs_, file);
   if (const std::string notice = describeDecoderInputs(inputs_, arrays); !notice.empty()) {
     notify(observer_, fmt::format("{}: {}", file.path, notice));
   }
-  const std::string labelsName = chooseLabels(loss_, labels_, file);
-  if (loss_.kind != LossSpec::Kind::Output) {
-    const Tensor& labels = file.get(labelsName, "the loss (--labels names another)");
-    NamedTensors withLabels = arrays;
-    withLabels[labelsName] = labels;
-    Dataset all(file.path, withLabels, ragged_);
-    Dataset inputs(file.path, arrays, ragged_);
-    if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, labelsName));
-    const Recipe plain{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas_}, .tensors = {tensor_}};
-    const Graph graph = importGraph(model_, tensors, plain, probeBatch(inputs, fixedBatch_));
-    const DType dtype =
-        loss_.labelDType(graph.outputs[0].value.type(), probeBatch(all, fixedBatch_).typeOf(labelsName));
-    within(describeArray(file.path, labelsName), [&] {
-      arrays[kLabelsInput] = convertLosslessly(labels, dtype);
-      checkTargets(loss_, arrays[kLabelsInput]);
-    });
-    const bool areTokens = labels_.empty() && labelsName == "input_ids";
-    if (areTokens && file.arrays.contains(kMaskInput) && contains(file.arrays.at(kMaskInput).integers(), 0)) {
-      notify(observer_,
-             fmt::format("{}: the labels are \"input_ids\", padding included. To leave that out, add an array "
-                         "\"labels\" that has {} in its place.",
-                         file.path, kIgnoredLabel));
-    }
-  }
+  if (loss_.takesLabels()) addLabels(arrays, file, tensors);
+  if (loss_.kind == LossSpec::Kind::Contrastive) addSecondMembers(arrays, file, tensors);
+  if (lossGraph_) arrays.merge(lossGraph_->arraysFrom(file));
   Dataset data(file.path, std::move(arrays), ragged_);
   Recipe full = recipe("", {.mode = onnx::Mode::Inference});
   full.addOutputs = [&, addLoss = full.addOutputs](Graph& graph, const Values& values, const Batch& batch) {
     within(file.path, [&] { addLoss(graph, values, batch); });
   };
+  const auto nameInFile = [&](const std::string& input) {
+    if (lossGraph_) return lossGraph_->nameInFile(input);
+    return input == kLabelsInput ? chooseLabels(loss_, labels_, file) : input;
+  };
   checkIndicesAhead(importGraph(model_, tensors, full, probeBatch(data, fixedBatch_)), file.path, data.arrays(),
-                    [&](const std::string& input) { return input == kLabelsInput ? labelsName : input; });
+                    nameInFile);
   return data;
+}
+
+Objective Task::objective(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const {
+  Graph& graph = values[0].graph();
+  if (loss_.kind == LossSpec::Kind::Contrastive) {
+    embeddingRecipe(loss_, tensor_, settings).addOutputs(graph, values, batch);
+    return lossOfPairs(loss_, graph.outputs[0].value, batch);
+  }
+  const auto fed = [&](const char* name) {
+    return batch.arrays.contains(name) ? input(graph, name, batch.typeOf(name)) : Value();
+  };
+  const Value output = lossGraph_                ? lossGraph_->lower(values, batch, settings)
+                       : isRearrangedActivation_ ? withoutActivation(values[0])
+                                                 : values[0];
+  return buildLoss(loss_, output, fed(kLabelsInput), fed(kIsRealInput), batch.examples);
 }
 
 Recipe Task::recipe(std::string name, onnx::ImportSettings settings) const {
   settings.replicas = replicas_;
-  const auto addLoss = [this, mode = settings.mode](Graph& graph, const Values& values, const Batch& batch) {
-    const auto fed = [&](const char* input) {
-      return batch.arrays.contains(input) ? onnxfit::input(graph, input, batch.typeOf(input)) : Value();
-    };
-    const Value output = isRearrangedActivation_ ? withoutActivation(values[0]) : values[0];
-    const Objective objective = buildLoss(loss_, output, fed(kLabelsInput), fed(kIsRealInput), batch.examples);
-    graph.outputs = {{kLossSumOutput, objective.sum}, {kCountOutput, objective.count}};
-    if (objective.correct && mode != onnx::Mode::Training) graph.outputs.push_back({kCorrectOutput, objective.correct});
+  Recipe recipe = loss_.kind == LossSpec::Kind::Contrastive ? embeddingRecipe(loss_, tensor_, settings)
+                                                            : Recipe{.settings = settings, .tensors = lossTensors()};
+  recipe.name = std::move(name);
+  recipe.addOutputs = [this, settings](Graph& graph, const Values& values, const Batch& batch) {
+    const auto [sum, count, correct, predictions] = objective(values, batch, settings);
+    graph.outputs = {{kLossSumOutput, sum}, {kCountOutput, count}};
+    if (settings.mode == onnx::Mode::Training) return;
+    if (correct) graph.outputs.push_back({kCorrectOutput, correct});
+    if (predictions) graph.outputs.push_back({kPredictionsOutput, predictions});
   };
-  return {.name = std::move(name), .settings = settings, .tensors = {tensor_}, .addOutputs = addLoss};
+  return recipe;
+}
+
+std::optional<PairComparison> Task::comparison(Session& session, onnx::ImportSettings settings, int64_t parts) const {
+  if (loss_.kind != LossSpec::Kind::Contrastive || parts == 1) return std::nullopt;
+  settings.replicas = replicas_;
+  return PairComparison(session, embeddingRecipe(loss_, tensor_, settings), loss_.temperature);
 }
 
 Batcher Task::batcher(bool isCoupled) const {
@@ -179,6 +244,7 @@ Batcher Task::batcher(bool isCoupled) const {
 
 Padding Task::findPadding(const Dataset& data) const {
   if (keepsPadding_) return {};
+  if (loss_.kind == LossSpec::Kind::Contrastive) return findPaddingOfPairs(data, inputs_);
   const bool hasClasses = loss_.countsClasses() && !isFloat(data.arrays().at(kLabelsInput).dtype());
   return Padding::find(data, inputs_, hasClasses ? kLabelsInput : "");
 }
@@ -187,7 +253,10 @@ Padding Task::confirmPadding(Session& session, Padding padding, const Dataset& d
                              onnx::ImportSettings settings) const {
   if (padding.isEmpty()) return {};
   Recipe probe = recipe(fmt::format("probe {}", static_cast<int>(settings.mode)), settings);
-  if (!padding.arrays.contains(kLabelsInput)) {
+  if (loss_.kind == LossSpec::Kind::Contrastive) {
+    // The loss of two pairs can be so near 0 that rounding is all of it.
+    probe.addOutputs = embeddingRecipe(loss_, tensor_, settings).addOutputs;
+  } else if (!padding.arrays.contains(kLabelsInput) && !lossGraph_) {
     // A large loss would drown a small change in what it reads.
     probe.addOutputs = [addLoss = probe.addOutputs](Graph& graph, const Values& values, const Batch& batch) {
       addLoss(graph, values, batch);
@@ -207,22 +276,41 @@ Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Datase
   Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
   if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
   Dataset data = examples.share();
-  const int64_t size = batcher.capacity().value_or(std::min(ceilDiv(batchSize_, parts), data.size()));
+  const int64_t partSize = batcher.capacity().value_or(std::min(ceilDiv(batchSize_, parts), data.size()));
+  const auto batchOf = [&](int64_t first, int64_t end) {
+    const Ints chosen = range(first, end);
+    return padding.cut(batcher.batch(data, chosen), padding.lengthFor(chosen));
+  };
+  const auto outputsOf = [&](int64_t first, int64_t end) {
+    std::optional<PairComparison> pairs = comparison(session, evaluation.settings, ceilDiv(end - first, partSize));
+    if (!pairs) {
+      const Batch batch = batchOf(first, end);
+      Executable& executable = session.executable(evaluation, batch);
+      return within(data.path(), [&] { return executable(batch.inputs(RandomStream(0), first)); });
+    }
+    for (int64_t start = first; start < end; start += partSize) {
+      const Batch part = batchOf(start, std::min(start + partSize, end));
+      within(data.path(), [&] { pairs->embed(part, part.inputs(RandomStream(0), start)); });
+    }
+    return pairs->compare();
+  };
+  // A pair's negatives are those of its whole batch.
+  const int64_t size = loss_.kind == LossSpec::Kind::Contrastive ? std::min(batchSize_, data.size()) : partSize;
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
     const int64_t end = std::min(first + size, data.size());
-    const Ints chosen = range(first, end);
-    const Batch batch = padding.cut(batcher.batch(data, chosen), padding.lengthFor(chosen));
-    Executable& executable = session.executable(evaluation, batch);
-    totals.add(within(data.path(), [&] { return executable(batch.inputs(RandomStream(0), first)); }));
+    totals.add(outputsOf(first, end));
     if (!std::isfinite(totals.lossSum)) {
       reject("{}: the loss is {} on examples {} to {}. Check them, and the model's weights, for infinities and NaN.",
              data.path(), totals.lossSum, first, end - 1);
     }
   }
-  if (totals.count == 0) reject("{}: every label is {}, so there is nothing to evaluate", data.path(), kIgnoredLabel);
+  if (totals.count == 0) {
+    reject("{}: every label is {}{}, so there is nothing to evaluate", data.path(), kIgnoredLabel,
+           loss_.classWeights.empty() ? "" : " or has a class weight of 0");
+  }
   Evaluation result{.loss = totals.loss(), .examples = data.size()};
-  if (totals.correct) result.accuracy = *totals.correct / totals.count;
+  if (totals.correct) result.accuracy = *totals.correct / totals.predictions;
   return result;
 }
 

@@ -3,9 +3,8 @@
 #include "data/arrays.h"
 #include "data/dataset.h"
 #include "onnxfit/onnxfit.h"
-#include "session/padding.h"
-#include "session/session.h"
-#include "train/loss.h"
+#include "session/loss_graph.h"
+#include "session/pairs.h"
 
 namespace onnxfit {
 
@@ -16,6 +15,7 @@ struct Totals {
   double lossSum = 0;
   double count = 0;
   std::optional<double> correct;
+  double predictions = 0;
   std::optional<double> gradientNorm;
 
   /// A run that only accumulates has no outputs.
@@ -30,6 +30,8 @@ class Task {
   Task(const onnx::Model& model, const EvalOptions& options, int64_t replicas, const Observer& observer);
 
   const std::string& lossTensor() const { return tensor_; }
+  /// That one first, and any others that a loss graph reads.
+  onnx::Names lossTensors() const { return lossGraph_ ? lossGraph_->modelOutputs() : onnx::Names{tensor_}; }
   const LossSpec& loss() const { return loss_; }
   /// The number of examples that the model insists on, if any.
   std::optional<int64_t> fixedBatch() const { return fixedBatch_; }
@@ -39,6 +41,9 @@ class Task {
 
   /// A recipe for the loss's outputs. Accuracy is left out in training mode.
   Recipe recipe(std::string name, onnx::ImportSettings settings) const;
+
+  /// For a contrastive loss whose batch comes in several parts. None for any other.
+  std::optional<PairComparison> comparison(Session& session, onnx::ImportSettings settings, int64_t parts) const;
 
   /// For replica 0. `isCoupled` says that an example's loss depends on the others in its batch.
   Batcher batcher(bool isCoupled) const;
@@ -55,10 +60,18 @@ class Task {
  private:
   /// Makes the loss read what goes into a final Softmax or Sigmoid.
   void findLogits();
+  void checkPairsFit() const;
+  /// Each adds to the inputs' arrays what the loss needs beside them.
+  void addLabels(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors) const;
+  void addSecondMembers(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors) const;
+  /// The model alone, for the first few examples.
+  Graph probeGraph(const std::string& path, const NamedTensors& inputs, const StoredTensors& tensors) const;
+  Objective objective(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const;
 
   const onnx::Model& model_;
   Observer observer_;
   LossSpec loss_;
+  std::optional<LossGraph> lossGraph_;
   std::string tensor_;
   bool isRearrangedActivation_ = false;  ///< `tensor_` is a Softmax or Sigmoid that was reshaped or transposed.
   std::string labels_;

@@ -16,15 +16,29 @@ namespace {
 
 using Role = StoredTensor::Role;
 
-void checkOutputs(const onnx::Model& model, const TrainOptions& options) {
-  if (options.out.empty()) reject("--out is missing: give the path of the tuned model");
-  onnx::checkOutputPath(model, options.out);
-  refuseOverwrite(options.out, {options.data, options.eval_data});
-  refuseOverwrite(options.log, {options.data, options.eval_data, options.out});
-  refuseOverwrite(options.log, model.paths());
-  refuseOverwrite(options.trace, {options.data, options.eval_data, options.out, options.log});
-  refuseOverwrite(options.trace, model.paths());
-  if (!options.trace.empty()) checkWritable(options.trace);
+void checkOutputs(const TrainingSetup& setup) {
+  const TrainOptions& options = setup.options();
+  if (options.out.empty() && options.adapter_out.empty()) reject("--out is missing: give the path of the tuned model");
+  if (!options.out.empty()) onnx::checkOutputPath(setup.model(), options.out);
+  onnx::Names taken = setup.model().paths();
+  taken.insert(taken.end(), {options.data, options.eval_data, setup.task().loss().file});
+  for (const std::string& path : {options.out, options.adapter_out, options.log, options.trace}) {
+    refuseOverwrite(path, taken);
+    taken.push_back(path);
+  }
+  for (const std::string& path : {options.adapter_out, options.trace}) {
+    if (!path.empty()) checkWritable(path);
+  }
+}
+
+void writeOutputs(const TrainingSetup& setup, onnx::Model tuned, const Observer& observer) {
+  const TrainOptions& options = setup.options();
+  const std::optional<Adaptation>& adaptation = setup.adaptation();
+  if (adaptation && !options.adapter_out.empty()) adaptation->writeAdapter(tuned, setup.tensors(), options.adapter_out);
+  if (options.out.empty()) return;
+  if (adaptation) adaptation->mergeInto(tuned, observer);
+  onnx::switchToInference(tuned);
+  onnx::writeModel(tuned, options.out);
 }
 
 Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoints) {
@@ -35,6 +49,9 @@ Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoin
 }
 
 std::string announce(const TrainingSetup& setup, const Trainer& trainer) {
+  if (trainer.state().standings.callsForStop(setup.options())) {
+    return "The run has stopped early already. For more steps, raise --early-stopping or leave it out.";
+  }
   if (const int64_t step = trainer.state().position.step; step > 0 && trainer.isDone()) {
     return fmt::format("The run has had {} steps already. For more, raise --steps or --epochs.", step);
   }
@@ -80,6 +97,8 @@ TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunChe
     checkpoints.saveIfDue(session, trainer);
     if (observer.step) observer.step(result.last_step);
   }
+  const RunState& end = trainer.state();
+  result.evaluation = settleWeights(session, setup, end.standings, end.position.step, observer);
   if (setup.options().profile && trainer.timedSteps() > 0) {
     result.profile = profileTables(session.executables(), trainer.timedSteps(), session.compiler().backend(), limits);
   }
@@ -93,7 +112,7 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
   TrainResult result;
   together([&] {
     TrainingSetup setup(options, observer);
-    if (rank() == 0) checkOutputs(setup.model(), options);
+    if (rank() == 0) checkOutputs(setup);
     const RunCheckpoints checkpoints(setup, observer);
     requireAgreement([&] { return describeRun(setup, checkpoints); });
     setup.chooseLayouts();
@@ -110,9 +129,7 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
       collectWeights(session, tuned);
       if (communicator.rank() == rank()) result = std::move(own);
     });
-    if (rank() != 0) return;
-    onnx::switchToInference(tuned);
-    onnx::writeModel(tuned, options.out);
+    if (rank() == 0) writeOutputs(setup, std::move(tuned), observer);
   });
   return result;
 }

@@ -76,6 +76,17 @@ void Trainer::traceStep(Trace::Clock::time_point start) {
   trace_.reset();
 }
 
+std::optional<Evaluation> Trainer::evaluateIfDue() {
+  const TrainOptions& options = setup_.options();
+  const RunPosition& position = state_.position;
+  const bool isScheduled = options.eval_every ? position.step % *options.eval_every == 0 : position.example == 0;
+  if (!setup_.heldOut() || !(isScheduled || isDone())) return std::nullopt;
+  const Evaluation evaluation =
+      setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut, options.accumulate);
+  recordEvaluation(session_, setup_, state_.standings, {position.step, evaluation}, isScheduled);
+  return evaluation;
+}
+
 StepReport Trainer::step() {
   const auto start = std::chrono::steady_clock::now();
   const int64_t step = ++state_.position.step;
@@ -89,9 +100,23 @@ StepReport Trainer::step() {
   // Random numbers are keyed by position, so the length must not depend on how the step is divided.
   const int64_t length = padding_.ofData.lengthFor(examples);
 
+  const std::vector<TrainingSetup::MicroBatch> parts = setup_.microBatches(std::ssize(examples));
+  const auto batchOf = [&](int64_t first, int64_t count) {
+    return padding_.ofData.cut(batcher_.batch(data_, examples.subspan(first, count)), length);
+  };
+  std::optional<PairComparison> pairs = setup_.task().comparison(session_, setup_.importSettings(), std::ssize(parts));
+  if (pairs) {
+    for (const TrainingSetup::MicroBatch& part : parts) {
+      const Batch batch = batchOf(part.first, part.count);
+      within(data_.path(), [&] { pairs->embed(batch, batch.inputs(random, part.first)); });
+    }
+    pairs->compare();
+  }
+
   Totals totals;
-  for (const auto& [recipe, first, count] : setup_.microBatches(std::ssize(examples))) {
-    const Batch batch = padding_.ofData.cut(batcher_.batch(data_, examples.subspan(first, count)), length);
+  for (const auto& [recipe, first, count] : parts) {
+    Batch batch = batchOf(first, count);
+    if (pairs) pairs->annotate(batch, first);
     Executable& executable = session_.executable(recipe, batch);
     if (isTimed) executable.startTiming();
     NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step);
@@ -109,10 +134,9 @@ StepReport Trainer::step() {
   report.loss = totals.loss();
   report.gradient_norm = totals.gradientNorm;
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  if (setup_.heldOut() && (state_.position.example == 0 || isDone())) {
-    report.evaluation =
-        setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut, setup_.options().accumulate);
-  }
+  report.evaluation = evaluateIfDue();
+  // Stopping early must not lose the trace.
+  if (trace_ && isDone()) trace_->write(setup_.options().trace);
   return report;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
-#include "session/setup.h"
+#include "session/standings.h"
 #include "session/trace.h"
 #include "train/schedule.h"
 
@@ -12,6 +11,7 @@ struct RunState {
   RunPosition position;
   uint64_t seed;
   bool shuffles;
+  Standings standings;
 };
 
 /// The padding that a run may cut off its batches.
@@ -30,15 +30,16 @@ class Trainer {
 
   const RunState& state() const { return state_; }
   int64_t totalSteps() const { return totalSteps_; }
-  bool isDone() const { return state_.position.step >= totalSteps_; }
+  bool isDone() const { return state_.position.step >= totalSteps_ || state_.standings.callsForStop(setup_.options()); }
 
-  /// Evaluates after each epoch and at the end, if there is data for that. Rejects a loss that is not finite.
+  /// Evaluates when that is due and at the end, if there is data for that. Rejects a loss that is not finite.
   StepReport step();
   /// The steps that were timed for a profile.
   int64_t timedSteps() const { return timedSteps_; }
 
  private:
   std::span<const int64_t> takeExamples();
+  std::optional<Evaluation> evaluateIfDue();
   void traceStep(Trace::Clock::time_point start);
 
   Session& session_;

@@ -20,8 +20,8 @@ constexpr const char* kMaskInput = "attention_mask";
 bool isStored(const GraphRecord& graph, const std::string& name) {
   if (graph.storedTensor(name) != nullptr) return true;
   const NodeRecord* node = graph.producerOf(name);
-  return node != nullptr && (node->type == "Identity" || node->type == "Transpose" || node->type == "Cast") &&
-         !node->inputs.empty() && isStored(graph, node->inputs[0]);
+  const std::set<std::string> passing = {"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"};
+  return node != nullptr && passing.contains(node->type) && !node->inputs.empty() && isStored(graph, node->inputs[0]);
 }
 
 /// The axis of `name` that holds its channels, judging by the nearest layer before it. -1 is the last.
@@ -29,7 +29,7 @@ std::optional<int64_t> findChannelAxis(const GraphRecord& graph, const std::stri
   const NodeRecord* node = graph.producerOf(name);
   if (node == nullptr || node->inputs.empty()) return std::nullopt;
   if (node->type == "Conv" || node->type == "ConvTranspose") return 1;
-  if (node->type == "MatMul") return -1;
+  if (node->type == "MatMul" || node->type == "MatMulNBits") return -1;
   for (const char* regrouping : {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "Einsum"}) {
     if (node->type == regrouping) return std::nullopt;
   }
@@ -111,7 +111,7 @@ class HeadBuilder {
   }
 
   void poolTokens() {
-    if (spec_.pool == HeadSpec::Pool::First) {
+    if (spec_.pool == Pooling::First) {
       const std::string zero = editor_.addInitializer("/head/first", Tensor::scalar(DType::I64, 0));
       features_ = editor_.addNode("/head/Gather", "Gather", {features_, zero}, {intAttribute("axis", 1)});
     } else if (!hasMask()) {
@@ -133,7 +133,7 @@ class HeadBuilder {
   }
 
   void poolPixels() {
-    if (spec_.pool == HeadSpec::Pool::First) reject("--pool first needs features of shape [batch, tokens, features]");
+    if (spec_.pool == Pooling::First) reject("--pool first needs features of shape [batch, tokens, features]");
     if (hasChannelsFirst_) {
       features_ = editor_.addNode("/head/Pool", "GlobalAveragePool", {features_});
       features_ = editor_.addNode("/head/Flatten", "Flatten", {features_});
@@ -198,7 +198,8 @@ const NodeRecord* findLastLayer(const GraphRecord& graph, const std::string& nam
   if (node->type == "Add" && isStored(graph, node->inputs[0])) return findLastLayer(graph, node->inputs[1]);
   if (!isStored(graph, node->inputs[1])) return nullptr;
   if (node->type == "Add") return findLastLayer(graph, node->inputs[0]);
-  if (node->type == "MatMul" || (node->type == "Gemm" && node->integer("transA", 0) == 0)) return node;
+  if (node->type == "MatMul" || node->type == "MatMulNBits") return node;
+  if (node->type == "Gemm" && node->integer("transA", 0) == 0) return node;
   const onnx::TensorRecord* filter = graph.storedTensor(node->inputs[1]);
   const bool isPointwise = node->type == "Conv" && filter != nullptr && filter->value.rank() > 2 &&
                            elementCount(filter->value.shape(), 2, filter->value.rank()) == 1;
@@ -206,7 +207,6 @@ const NodeRecord* findLastLayer(const GraphRecord& graph, const std::string& nam
 }
 
 HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
-  if (pool != "mean" && pool != "first") reject("--pool must be mean or first, not \"{}\"", pool);
   const std::string kind = head.substr(0, head.find(':'));
   const char* end = head.data() + head.size();
   int32_t size = 0;
@@ -214,7 +214,7 @@ HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
   if ((kind != "classifier" && kind != "regressor") || !isNumber || size < 1) {
     reject("--head must be classifier:N or regressor:N with N at least 1, not \"{}\"", head);
   }
-  return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, pool == "mean" ? Pool::Mean : Pool::First};
+  return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, parsePooling(pool)};
 }
 
 onnx::Names addHead(onnx::Model& model, const HeadSpec& spec, const std::string& source, bool replaceLastLayer,

@@ -3,19 +3,19 @@
 #include <functional>
 
 #include "onnx/model.h"
+#include "train/loss.h"
 
 namespace onnxfit {
 
 struct HeadSpec {
   enum class Kind { Classifier, Regressor };
-  enum class Pool { Mean, First };
 
   /// From the values of `--head` and `--pool`.
   static HeadSpec parse(const std::string& head, const std::string& pool);
 
   Kind kind;
   int64_t size;
-  Pool pool;
+  Pooling pool;
 };
 
 /// The name of a new head's output.

@@ -1,5 +1,6 @@
 #include "train/optimizer.h"
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 #include <utility>
@@ -39,14 +40,24 @@ Value partOf(const Parameter& parameter, Value whole) {
   return parameter.isSharded ? placed(whole, "shard") : whole;
 }
 
-/// Declares a State that starts at zero, and returns the new value of its part, `keep * old + addend`.
+/// The part of a State that starts at zero, as the last step left it.
+Value oldMoment(const Parameter& parameter, std::string_view kind) {
+  return partOf(parameter, state(parameter.weight.graph(), stateName(kind, parameter.name), parameter.weight.type()));
+}
+
+/// Gives that part a new value, and returns it.
+Value setMoment(const Parameter& parameter, std::string_view kind, Value value) {
+  const Value kept = parameter.timesLookedUp ? unlessFixed(parameter, value, oldMoment(parameter, kind)) : value;
+  value.graph().updates.push_back({stateName(kind, parameter.name), kept});
+  return value;
+}
+
 Value decayingSum(const Parameter& parameter, std::string_view kind, double keep, Value addend) {
-  Graph& graph = addend.graph();
-  const std::string name = stateName(kind, parameter.name);
-  const Value old = partOf(parameter, state(graph, name, parameter.weight.type()));
-  const Value sum = keep * old + addend;
-  graph.updates.push_back({name, parameter.timesLookedUp ? unlessFixed(parameter, sum, old) : sum});
-  return sum;
+  return setMoment(parameter, kind, keep * oldMoment(parameter, kind) + addend);
+}
+
+Value runningSquare(const Parameter& parameter, std::string_view kind, double keep, Value x) {
+  return decayingSum(parameter, kind, keep, (1 - keep) * x * x);
 }
 
 /// Only an update that skips the other rows can work on a list, and a shard does not end with a row. Otherwise the
@@ -76,11 +87,14 @@ void checkOptions(const OptimizerOptions& options) {
   requireRange(isSize(options.momentum), "--momentum", "0 or more");
   requireRange(options.beta1 >= 0 && options.beta1 < 1, "--beta1", "at least 0 and below 1");
   requireRange(options.beta2 >= 0 && options.beta2 < 1, "--beta2", "at least 0 and below 1");
+  requireRange(options.rho.value_or(0) >= 0 && options.rho.value_or(0) < 1, "--rho", "at least 0 and below 1");
   requireRange(isSize(options.eps.value_or(0)), "--eps", "0 or more");
   requireRange(isSize(options.weight_decay), "--weight-decay", "0 or more");
   requireRange(options.clip_norm.value_or(1) > 0, "--clip-norm", "above 0");
   requireRange(options.max_weight_norm.value_or(1) > 0, "--max-weight-norm", "above 0");
-  requireRange(options.momentum == 0 || options.optimizer == "sgd", "--momentum", "used with --optimizer sgd");
+  requireRange(options.momentum == 0 || options.optimizer == "sgd" || options.optimizer == "rmsprop", "--momentum",
+               "used with --optimizer sgd or rmsprop");
+  requireRange(!options.nesterov || options.optimizer == "sgd", "--nesterov", "used with --optimizer sgd");
   requireRange(!options.nesterov || options.momentum > 0, "--nesterov", "used with a --momentum above 0");
   requireRange(!options.max_weight_norm || options.optimizer == "lamb", "--max-weight-norm",
                "used with --optimizer lamb");
@@ -90,44 +104,67 @@ void checkOptions(const OptimizerOptions& options) {
 
 Value placed(Value x, const std::string& as) { return apply(Op::Place, {x}, {{"as", as}}); }
 
-Optimizer::Optimizer(const OptimizerOptions& options) : options_(options) {
-  if (options.optimizer == "sgd") newWeight_ = &Optimizer::sgd;
-  if (options.optimizer == "adamw") newWeight_ = &Optimizer::adamW;
-  if (options.optimizer == "lamb") newWeight_ = &Optimizer::lamb;
-  if (newWeight_ == nullptr) reject("--optimizer must be sgd, adamw or lamb, not \"{}\"", options.optimizer);
+Optimizer::Rule Optimizer::ruleNamed(const std::string& name) {
+  const std::vector<Rule> rules = {
+      {"sgd", &Optimizer::sgd, {}},
+      {"adam", &Optimizer::adam, {"m", "v"}},
+      {"adamw", &Optimizer::adamW, {"m", "v"}},
+      {"lamb", &Optimizer::lamb, {"m", "v"}, 1e-6},
+      {"adamax", &Optimizer::adamax, {"m", "u"}},
+      {"adagrad", &Optimizer::adagrad, {"v"}, 1e-10},
+      {"rmsprop", &Optimizer::rmsProp, {"v"}, 1e-8, 0.99},
+      {"adadelta", &Optimizer::adadelta, {"v", "u"}, 1e-6, 0.9},
+  };
+  const auto found = std::ranges::find(rules, name, &Rule::name);
+  if (found != rules.end()) return *found;
+  reject("--optimizer must be sgd, adam, adamw, lamb, adamax, adagrad, rmsprop or adadelta, not \"{}\"", name);
+}
+
+Optimizer::Optimizer(const OptimizerOptions& options) : options_(options), rule_(ruleNamed(options.optimizer)) {
   checkOptions(options);
+  requireRange(!options.rho || rule_.rho > 0, "--rho", "used with --optimizer rmsprop or adadelta");
+}
+
+Value Optimizer::penalisedGradient(const Parameter& parameter) const {
+  if (decayOf(parameter) == 0) return parameter.gradient;
+  return parameter.gradient + decayOf(parameter) * partOf(parameter, parameter.weight);
+}
+
+Value Optimizer::withMomentum(const Parameter& parameter, Value direction) const {
+  if (options_.momentum == 0) return direction;
+  const Value velocity = decayingSum(parameter, "velocity", options_.momentum, direction);
+  return options_.nesterov ? direction + options_.momentum * velocity : velocity;
 }
 
 Value Optimizer::sgd(const Parameter& parameter, Value rate) const {
   const Value w = partOf(parameter, parameter.weight);
-  Value gradient = parameter.gradient;
-  if (decayOf(parameter) != 0) gradient = gradient + decayOf(parameter) * w;
-  if (options_.momentum != 0) {
-    const Value velocity = decayingSum(parameter, "velocity", options_.momentum, gradient);
-    gradient = options_.nesterov ? gradient + options_.momentum * velocity : velocity;
-  }
-  return w - rate * gradient;
+  return w - rate * withMomentum(parameter, penalisedGradient(parameter));
 }
 
 // The corrections are folded into scalars, because a large table's update is bound by its arithmetic.
-Value Optimizer::adamDirection(const Parameter& parameter, Value scale) const {
-  const Value g = parameter.gradient;
-  const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
-  const Value v = decayingSum(parameter, "v", options_.beta2, (1 - options_.beta2) * g * g);
-  const Value correction = stepNumber(g, kDeviationCorrection);
+Value Optimizer::adamDirection(const Parameter& parameter, Value gradient, Value scale) const {
+  const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * gradient);
+  const Value v = runningSquare(parameter, "v", options_.beta2, gradient);
+  const Value correction = stepNumber(gradient, kDeviationCorrection);
   // PyTorch's SparseAdam adds epsilon before the correction, and its AdamW after.
   const Operand offset = parameter.timesLookedUp ? Operand(epsilon()) : epsilon() / correction;
-  return m * (scale * stepNumber(g, kMeanCorrection) / correction) / (sqrt(v) + offset);
+  return m * (scale * stepNumber(gradient, kMeanCorrection) / correction) / (sqrt(v) + offset);
+}
+
+Value Optimizer::adam(const Parameter& parameter, Value rate) const {
+  const Value w = partOf(parameter, parameter.weight);
+  return w - adamDirection(parameter, penalisedGradient(parameter), rate);
 }
 
 Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
   const Value w = partOf(parameter, parameter.weight);
-  return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - adamDirection(parameter, rate);
+  const Value direction = adamDirection(parameter, parameter.gradient, rate);
+  return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - direction;
 }
 
 Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
   const Value w = partOf(parameter, parameter.weight);
-  Value direction = adamDirection(parameter, fullLike(rate, 1));
+  Value direction = adamDirection(parameter, parameter.gradient, fullLike(rate, 1));
   if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
   direction = unlessFixed(parameter, direction, 0.0);
   if (const Value rows = parameter.listedRows) {
@@ -139,6 +176,33 @@ Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
   if (options_.max_weight_norm) weightNorm = minimum(weightNorm, *options_.max_weight_norm);
   const Value trust = select(equal(weightNorm, 0.0) | equal(norm(direction), 0.0), 1.0, weightNorm / norm(direction));
   return w - rate * trust * direction;
+}
+
+Value Optimizer::adamax(const Parameter& parameter, Value rate) const {
+  const Value g = penalisedGradient(parameter);
+  const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
+  const Value u = setMoment(parameter, "u", maximum(options_.beta2 * oldMoment(parameter, "u"), abs(g) + epsilon()));
+  return partOf(parameter, parameter.weight) - rate * stepNumber(g, kMeanCorrection) * m / u;
+}
+
+Value Optimizer::adagrad(const Parameter& parameter, Value rate) const {
+  const Value g = penalisedGradient(parameter);
+  const Value v = setMoment(parameter, "v", oldMoment(parameter, "v") + square(g));
+  return partOf(parameter, parameter.weight) - rate * g / (sqrt(v) + epsilon());
+}
+
+Value Optimizer::rmsProp(const Parameter& parameter, Value rate) const {
+  const Value g = penalisedGradient(parameter);
+  const Value direction = withMomentum(parameter, g / (sqrt(runningSquare(parameter, "v", rho(), g)) + epsilon()));
+  return partOf(parameter, parameter.weight) - rate * direction;
+}
+
+Value Optimizer::adadelta(const Parameter& parameter, Value rate) const {
+  const Value g = penalisedGradient(parameter);
+  const Value v = runningSquare(parameter, "v", rho(), g);
+  const Value change = sqrt((oldMoment(parameter, "u") + epsilon()) / (v + epsilon())) * g;
+  runningSquare(parameter, "u", rho(), change);
+  return partOf(parameter, parameter.weight) - rate * change;
 }
 
 Value Optimizer::clip(std::vector<Parameter>& parameters) const {
@@ -161,7 +225,9 @@ Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
     graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
     const Parameter parameter = inFormOfUpdate(std::move(given));
     const size_t first = graph.updates.size();
-    const Value updated = (this->*newWeight_)(parameter, stepNumber(parameter.weight, kRate));
+    const Value rate = stepNumber(parameter.weight, kRate);
+    const Value updated =
+        (this->*rule_.newWeight)(parameter, parameter.rateFactor == 1 ? rate : rate * parameter.rateFactor);
     graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
     if (!parameter.listedRows) continue;
     // The rows go back only now, so that nothing stands between the nodes that should fuse.
@@ -173,8 +239,11 @@ Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
 }
 
 std::vector<std::string> Optimizer::stateNames(const std::string& weight) const {
-  if (options_.optimizer != "sgd") return {stateName("m", weight), stateName("v", weight)};
-  return options_.momentum != 0 ? std::vector{stateName("velocity", weight)} : std::vector<std::string>();
+  std::vector<std::string> names;
+  names.reserve(rule_.moments.size() + 1);
+  for (const std::string_view kind : rule_.moments) names.push_back(stateName(kind, weight));
+  if (options_.momentum != 0) names.push_back(stateName("velocity", weight));
+  return names;
 }
 
 NamedTensors Optimizer::stepInputs(double rate, int64_t step) const {

@@ -17,7 +17,8 @@ class Optimizer {
     Value weight;
     Value gradient;
     bool decays;
-    Value isFixed;  ///< If not null, true where the weight has no gradient and no decay.
+    double rateFactor = 1;  ///< Its learning rate, over that of `--lr`.
+    Value isFixed;          ///< If not null, true where the weight has no gradient and no decay.
     bool isSharded = false;
     std::optional<Table> table;
     Value listedRows;     ///< If not null, the gradient has only these rows of the table.
@@ -29,7 +30,8 @@ class Optimizer {
   Value appendUpdates(std::vector<Parameter> parameters) const;
 
   bool updatesSparsely() const { return options_.sparse_updates; }
-  double epsilon() const { return options_.eps.value_or(options_.optimizer == "lamb" ? 1e-6 : 1e-8); }
+  double epsilon() const { return options_.eps.value_or(rule_.epsilon); }
+  double rho() const { return options_.rho.value_or(rule_.rho); }
   /// The States that it keeps for a weight, each of the weight's type.
   std::vector<std::string> stateNames(const std::string& weight) const;
 
@@ -37,16 +39,35 @@ class Optimizer {
   NamedTensors stepInputs(double rate, int64_t step) const;
 
  private:
+  /// What a value of `--optimizer` stands for.
+  struct Rule {
+    std::string_view name;
+    Value (Optimizer::*newWeight)(const Parameter&, Value rate) const;
+    std::vector<std::string_view> moments;  ///< But for the velocity, which any rule with a momentum keeps.
+    double epsilon = 1e-8;
+    double rho = 0;  ///< 0 if the rule has none.
+  };
+  static Rule ruleNamed(const std::string& name);
+
   /// Scales the gradients, and returns the norm that they had.
   Value clip(std::vector<Parameter>& parameters) const;
+  /// The gradient with the weight decay added, as an L2 penalty would.
+  Value penalisedGradient(const Parameter& parameter) const;
+  Value withMomentum(const Parameter& parameter, Value direction) const;
+  Value adamDirection(const Parameter& parameter, Value gradient, Value scale) const;
+
   Value sgd(const Parameter& parameter, Value rate) const;
-  Value adamDirection(const Parameter& parameter, Value scale) const;
+  Value adam(const Parameter& parameter, Value rate) const;
   Value adamW(const Parameter& parameter, Value rate) const;
   Value lamb(const Parameter& parameter, Value rate) const;
+  Value adamax(const Parameter& parameter, Value rate) const;
+  Value adagrad(const Parameter& parameter, Value rate) const;
+  Value rmsProp(const Parameter& parameter, Value rate) const;
+  Value adadelta(const Parameter& parameter, Value rate) const;
   double decayOf(const Parameter& parameter) const { return parameter.decays ? options_.weight_decay : 0; }
 
   OptimizerOptions options_;
-  Value (Optimizer::*newWeight_)(const Parameter&, Value rate) const = nullptr;
+  Rule rule_;
 };
 
 /// A Place node, which tells the partitioner that replicas hold `x` "whole", as a "shard" or as an "addend".

@@ -1,5 +1,6 @@
 #include "train/schedule.h"
 
+#include <charconv>
 #include <cmath>
 #include <numbers>
 
@@ -17,6 +18,19 @@ Curve curveNamed(const std::string& name) {
   reject("--schedule must be constant, linear or cosine, not \"{}\"", name);
 }
 
+std::pair<std::string, double> parseRate(const std::string& request) {
+  // The last colon, because names such as "onnx::MatMul_5" have their own.
+  const size_t colon = request.rfind(':');
+  const char* end = request.data() + request.size();
+  double rate = 0;
+  if (colon != std::string::npos) {
+    const auto [stop, error] = std::from_chars(request.data() + colon + 1, end, rate);
+    if (error == std::errc() && stop == end && rate >= 0 && std::isfinite(rate))
+      return {request.substr(0, colon), rate};
+  }
+  reject("--lr-for must be GLOB:RATE with a rate of 0 or more, such as 'head.*:1e-3', not \"{}\"", request);
+}
+
 }  // namespace
 
 RateSchedule::RateSchedule(const OptimizerOptions& options, int64_t totalSteps)
@@ -27,6 +41,19 @@ RateSchedule::RateSchedule(const OptimizerOptions& options, int64_t totalSteps)
 double RateSchedule::rate(int64_t step) const {
   if (step <= warmup_) return peak_ * static_cast<double>(step) / static_cast<double>(warmup_);
   return peak_ * curve_(static_cast<double>(step - 1 - warmup_) / static_cast<double>(totalSteps_ - warmup_));
+}
+
+std::map<std::string, double> findRateFactors(const StoredTensors& tensors, const OptimizerOptions& options) {
+  std::map<std::string, double> factors;
+  for (const std::string& request : options.lr_for) {
+    if (options.lr == 0) reject("--lr-for needs an --lr above 0. To keep the other weights as they are, use --train.");
+    const auto [glob, rate] = parseRate(request);
+    requireMatch(tensors, "--lr-for", glob);
+    for (const StoredTensor& tensor : tensors) {
+      if (tensor.matches(glob)) factors[tensor.name] = rate / options.lr;
+    }
+  }
+  return factors;
 }
 
 }  // namespace onnxfit

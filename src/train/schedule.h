@@ -1,6 +1,6 @@
 #pragma once
 
-#include "onnxfit/options.h"
+#include "train/weights.h"
 
 namespace onnxfit {
 
@@ -19,5 +19,8 @@ class RateSchedule {
   int64_t warmup_;
   int64_t totalSteps_;
 };
+
+/// For each tensor that `--lr-for GLOB:RATE` matches, its rate over that of `--lr`. The last match counts.
+std::map<std::string, double> findRateFactors(const StoredTensors& tensors, const OptimizerOptions& options);
 
 }  // namespace onnxfit

@@ -70,6 +70,7 @@ Optimizer::Parameter summedGradient(const TrainedWeight& weight, Value value, Va
   Optimizer::Parameter parameter{.name = weight.name,
                                  .weight = value,
                                  .decays = weight.decays,
+                                 .rateFactor = weight.rateFactor,
                                  .isFixed = fixedRowMask(graph, weight),
                                  .isSharded = weight.shardsUpdate,
                                  .table = Table::withGradient(slope)};
@@ -114,7 +115,8 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
     std::rotate(graph.updates.begin(), graph.updates.end() - std::ssize(graph.outputs), graph.updates.end());
   }
   // A batch in which no label counts has a gradient of zero.
-  const Value share = 1.0 / maximum(outputNamed(graph, kCountOutput), 1.0);
+  const Value count = outputNamed(graph, kCountOutput);
+  const Value share = select(equal(count, 0.0), 0.0, 1.0 / count);
 
   const Values values = statesOf(graph, weights);
   const Values slopes = gradients(phase == StepPhase::Whole ? lossSum * share : lossSum, values);

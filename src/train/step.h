@@ -8,6 +8,7 @@ namespace onnxfit {
 inline constexpr const char* kLossSumOutput = "loss_sum";
 inline constexpr const char* kCountOutput = "count";
 inline constexpr const char* kCorrectOutput = "correct";
+inline constexpr const char* kPredictionsOutput = "predictions";
 inline constexpr const char* kGradientNormOutput = "gradient_norm";
 
 /// A step is one Whole batch, or micro-batches that Accumulate and one that Finishes.
@@ -22,6 +23,7 @@ struct TrainedWeight {
   bool shardsAccumulator = false;
   /// Of a table: the length of the list of rows in which micro-batches add up its gradient. At 0, that is dense.
   int64_t accumulatedRows = 0;
+  double rateFactor = 1;  ///< Its learning rate, over that of `--lr`.
 };
 
 /// What the graph's loss is the loss of.

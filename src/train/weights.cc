@@ -5,6 +5,7 @@
 #include "base/glob.h"
 #include "base/measures.h"
 #include "onnx/inlining.h"
+#include "onnx/packed.h"
 #include "train/tensor_uses.h"
 
 namespace onnxfit {
@@ -25,6 +26,29 @@ StoredTensor describe(const TensorUses& uses, const std::string& name, const Ten
     }
   }
   return tensor;
+}
+
+bool dequantises(const TensorUses::Use& use) {
+  return use.node->type == "DequantizeLinear" ||
+         (use.node->type == "MatMulNBits" && use.position >= 1 && use.position <= 3);
+}
+
+/// As States, these are held once for all executables, and are never folded to floats.
+std::optional<StoredTensor> describeIfQuantised(const TensorUses& uses, const std::string& name,
+                                                const onnx::TensorRecord& record) {
+  const auto isDequantised = [&](const TensorUses::Use& use) {
+    if (use.node->type != "Gather" || use.position != 0 || isFloat(record.value.dtype())) return dequantises(use);
+    return std::ranges::any_of(uses.directUses(use.node->outputs.at(0)), dequantises);
+  };
+  const std::optional<TensorType> unpacked = onnx::fourBitType(record);
+  if (!unpacked && (!record.unsupported.empty() || record.value.size() <= 1)) return std::nullopt;
+  if (std::ranges::none_of(uses.finalUses(uses.directUses(name)), isDequantised)) return std::nullopt;
+  return StoredTensor{.name = name,
+                      .value = record.value,
+                      .role = Role::Frozen,
+                      .reason = isFloat(record.value.dtype()) ? "scale of quantised values" : "quantised values",
+                      .isQuantised = true,
+                      .unpacked = unpacked};
 }
 
 bool isTransposeOf(const Tensor& a, const Tensor& b) {
@@ -81,7 +105,9 @@ void setRole(StoredTensor& tensor, Role role, const std::string& reason) {
   tensor.role = role;
 }
 
-bool isWeight(const StoredTensor& tensor) { return tensor.role == Role::Trained || tensor.role == Role::Frozen; }
+bool isWeight(const StoredTensor& tensor) {
+  return !tensor.isQuantised && (tensor.role == Role::Trained || tensor.role == Role::Frozen);
+}
 
 }  // namespace
 
@@ -95,8 +121,11 @@ StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) 
   const TensorUses uses(inlined, outputs);
   StoredTensors tensors;
   const auto add = [&](const std::string& name, const onnx::TensorRecord& record) {
-    if (record.unsupported.empty() && isFloat(record.value.dtype()))
+    if (std::optional<StoredTensor> quantised = describeIfQuantised(uses, name, record)) {
+      tensors.push_back(*std::move(quantised));
+    } else if (record.unsupported.empty() && isFloat(record.value.dtype())) {
       tensors.push_back(describe(uses, name, record.value));
+    }
   };
   for (const onnx::TensorRecord& initializer : model.graph.initializers) add(initializer.name, initializer);
   for (const onnx::NodeRecord& node : model.graph.nodes) {
@@ -113,9 +142,10 @@ void requireMatch(const StoredTensors& tensors, const std::string& flag, const s
   }
 }
 
-void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& head) {
+void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& added, bool freezesModel) {
   for (StoredTensor& tensor : tensors) {
-    if (!options.train.empty() && isWeight(tensor)) setRole(tensor, Role::Frozen, "not matched by --train");
+    if ((freezesModel || !options.train.empty()) && isWeight(tensor))
+      setRole(tensor, Role::Frozen, "not matched by --train");
   }
   for (const std::string& glob : options.train) {
     requireMatch(tensors, "--train", glob);
@@ -123,7 +153,8 @@ void selectWeights(StoredTensors& tensors, const WeightOptions& options, const o
     const bool findsWeights = std::ranges::any_of(
         tensors, [&](const StoredTensor& tensor) { return isWeight(tensor) && tensor.matches(glob); });
     for (StoredTensor& tensor : tensors) {
-      if (tensor.matches(glob) && (isWeight(tensor) || !findsWeights || tensor.name == glob)) {
+      if (!tensor.matches(glob) || !isFloat(tensor.value.dtype())) continue;
+      if (isWeight(tensor) || (!findsWeights && !tensor.isQuantised) || tensor.name == glob) {
         setRole(tensor, Role::Trained, "matched by --train");
       }
     }
@@ -135,7 +166,8 @@ void selectWeights(StoredTensors& tensors, const WeightOptions& options, const o
     }
   }
   for (StoredTensor& tensor : tensors) {
-    if (std::ranges::count(head, tensor.name) > 0) setRole(tensor, Role::Trained, "new head");
+    const bool isAdded = tensor.role != Role::Statistic && std::ranges::count(added, tensor.name) > 0;
+    if (isAdded) setRole(tensor, Role::Trained, "added for this run");
     if (!tensor.tiedTo.empty()) tensor.role = std::ranges::find(tensors, tensor.tiedTo, &StoredTensor::name)->role;
   }
 }

@@ -5,7 +5,7 @@
 
 namespace onnxfit {
 
-/// A float tensor stored in the file, and what training does with it.
+/// A float tensor or a quantised weight stored in the file, and what training does with it.
 struct StoredTensor {
   enum class Role { Trained, Frozen, Statistic, Constant };
 
@@ -16,6 +16,8 @@ struct StoredTensor {
   std::string reason;
   std::string tiedTo;  ///< The tensor that this is a second copy of. They train as one.
   bool isTransposedCopy = false;
+  bool isQuantised = false;            ///< A quantised weight, or its scales or zero points.
+  std::optional<TensorType> unpacked;  ///< Of a four-bit tensor, whose `value` is its bytes.
 
   /// Whether it has a State of its own.
   bool isState() const { return role != Role::Constant && tiedTo.empty(); }
@@ -27,8 +29,10 @@ using StoredTensors = std::vector<StoredTensor>;
 /// Decides which tensors are weights, judging by the part of the graph that `outputs` need.
 StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs);
 
-/// Applies `--train` and `--freeze`. The tensors of a new head train regardless.
-void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& head = {});
+/// Applies `--train` and `--freeze`. The tensors that were `added`, such as a new head's, train regardless. With
+/// `freezesModel`, no others do unless `--train` matches them.
+void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& added = {},
+                   bool freezesModel = false);
 
 /// Rejects a glob that matches none of the tensors.
 void requireMatch(const StoredTensors& tensors, const std::string& flag, const std::string& glob);

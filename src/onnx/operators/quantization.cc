@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "onnx/expect.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
+#include "onnx/packed.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -142,6 +144,81 @@ Value qLinearConv(const OnnxNode& node) {
   return requantize(node, sums, reshape(node.input(1), {}) * spread(node.input(4), sums, 1));
 }
 
+/// The weights of a MatMulNBits: for each of its columns, blocks of packed integers with a scale and a zero point each.
+class PackedWeights {
+ public:
+  explicit PackedWeights(const OnnxNode& node)
+      : node_(node), bits_(node.integer("bits", 4)), columns_(node.integer("N")) {
+    const int64_t blockSize = node.integer("block_size");
+    if (bits_ != 2 && bits_ != 4 && bits_ != 8) reject("bits must be 2, 4 or 8, not {}", bits_);
+    if (blockSize < 8 || blockSize % 8 != 0 || blockSize > (1 << 24)) reject("block_size cannot be {}", blockSize);
+    if (node.hasInput(4)) reject("the input g_idx is not supported. Quantize the model without reordering.");
+    if (node.input(1).dtype() != DType::U8) reject("B must be uint8, but is {}", nameOf(node.input(1).dtype()));
+    blocks_ = ceilDiv(node.input(0).dim(-1), blockSize);
+    bytes_ = shaped(node.input(1), {columns_, 1, blocks_, blockSize / perByte()}, "B");
+  }
+
+  /// Interleaving the numbers of each byte would be slow. So a row has the first of every byte, then every second...
+  Value dequantized() const {
+    Ints masks;
+    std::vector<double> steps;
+    for (int64_t shift = 0; shift < 8; shift += bits_) {
+      masks.push_back(((1 << bits_) - 1) << shift);
+      steps.push_back(1.0 / (1 << shift));
+    }
+    const Value scales = shaped(node_.input(2), {columns_, 1, blocks_, 1}, "scales");
+    const Shape planes = {1, perByte(), 1, 1};
+    const Value masked = bytes_ & constant(node_.graph(), Tensor::ofInts({DType::U8, planes}, masks));
+    const Value levels =
+        cast(masked, scales.dtype()) * constant(node_.graph(), Tensor::ofReals({scales.dtype(), planes}, steps));
+    return flatten((levels - zeroPoints(scales)) * scales, 1);
+  }
+
+  /// ...and this puts the rows of the other operand in that order, filled up to whole blocks.
+  Value inSameOrder(Value rows) const {
+    const int64_t bytes = bytes_.dim(2) * bytes_.dim(3);
+    const Value padded = pad(rows, {0, 0}, {1, 1}, {rows.dim(0), bytes * perByte()});
+    return flatten(transposeMatrix(reshape(padded, {rows.dim(0), bytes, perByte()})), 1);
+  }
+
+ private:
+  int64_t perByte() const { return 8 / bits_; }
+
+  static Value shaped(Value x, const Shape& shape, std::string_view name) {
+    if (x.size() != elementCount(shape)) {
+      reject("{} must have {} elements, but has shape {}", name, elementCount(shape), toString(x.shape()));
+    }
+    return reshape(x, shape);
+  }
+
+  Operand zeroPoints(Value scales) const {
+    if (!node_.hasInput(3)) return 1 << (bits_ - 1);
+    Value points = node_.input(3);
+    if (points.dtype() == DType::U8) {
+      const Value packed = shaped(points, {columns_, ceilDiv(blocks_, perByte())}, "zero_points");
+      points = sliceAxis(unpackRows(packed, bits_), 1, 0, blocks_);
+    }
+    return cast(shaped(points, scales.shape(), "zero_points"), scales.dtype());
+  }
+
+  const OnnxNode& node_;
+  int64_t bits_;
+  int64_t columns_;
+  int64_t blocks_ = 0;
+  Value bytes_;
+};
+
+Value matMulNBits(const OnnxNode& node) {
+  const Value x = node.input(0);
+  if (x.rank() == 0 || x.dim(-1) != node.integer("K")) {
+    reject("A has shape {}, which does not end in K = {}", toString(x.shape()), node.integer("K"));
+  }
+  const PackedWeights weights(node);
+  Value product = matmul(weights.inSameOrder(flatten(x, x.rank() - 1)), transposeMatrix(weights.dequantized()));
+  if (node.hasInput(5)) product = product + withShape(node.input(5), {product.dim(1)}, "bias");
+  return reshape(product, replaced(x.shape(), x.rank() - 1, product.dim(1)));
+}
+
 }  // namespace
 
 Operators quantizationOperators() {
@@ -153,6 +230,7 @@ Operators quantizationOperators() {
       {"QLinearConv", qLinearConv, "-"},
       {"QLinearMatMul", qLinearMatMul, "-"},
       {"QuantizeLinear", quantizeLinear, "-"},
+      {"com.microsoft.MatMulNBits", matMulNBits, "d----w"},
   };
 }
 

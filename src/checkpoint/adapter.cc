@@ -1,0 +1,116 @@
+#include "checkpoint/adapter.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <cmath>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "checkpoint/escape.h"
+#include "data/safetensors.h"
+
+namespace onnxfit {
+namespace {
+
+constexpr const char* kFormat = "onnxfit-adapter";
+constexpr int64_t kVersion = 1;
+
+using Metadata = std::map<std::string, std::string>;
+
+[[noreturn]] void rejectDamage(std::string_view what) {
+  reject("the adapter is damaged: {}. Copy or download it again.", what);
+}
+
+std::string unescaped(const std::string& text) {
+  std::optional<std::string> bytes = percentUnescaped(text);
+  if (!bytes) rejectDamage("a name is not percent-encoded");
+  return *std::move(bytes);
+}
+
+std::string textAt(const Metadata& metadata, const std::string& key) {
+  if (!metadata.contains(key)) rejectDamage(fmt::format("it has no \"{}\"", key));
+  return unescaped(metadata.at(key));
+}
+
+template <class Number>
+Number parse(std::string_view text) {
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) rejectDamage(fmt::format("\"{}\" is no number", text));
+  return number;
+}
+
+Shape shapeAt(const Metadata& metadata, const std::string& key) {
+  const std::string text = textAt(metadata, key);
+  Shape shape;
+  for (size_t start = 0; start < text.size();) {
+    const size_t end = std::min(text.find(',', start), text.size());
+    shape.push_back(parse<int64_t>(text.substr(start, end - start)));
+    start = end + 1;
+  }
+  return shape;
+}
+
+SavedHead headIn(const Metadata& metadata) {
+  const std::optional<DType> dtype = dtypeWithSafetensorsName(textAt(metadata, "head_dtype"));
+  if (!dtype) rejectDamage("its head has no dtype");
+  return {textAt(metadata, "head"),
+          textAt(metadata, "head_pool"),
+          textAt(metadata, "head_source"),
+          {*dtype, shapeAt(metadata, "head_features")},
+          shapeAt(metadata, "head_labels")};
+}
+
+std::string checksumOf(const NamedTensors& tensors) {
+  uint64_t sum = 0;
+  for (const auto& [name, tensor] : tensors) sum = checksum(tensor.bytes(), sum);
+  return fmt::format("{:016x}", sum);
+}
+
+}  // namespace
+
+Adapter Adapter::read(const std::string& path, const std::shared_ptr<const MappedFile>& file) {
+  return within(path, [&] {
+    constexpr size_t kHeaderStart = 8;
+    const bool isSafetensors = file->bytes().size() > kHeaderStart && asText(file->bytes())[kHeaderStart] == '{';
+    Metadata metadata = isSafetensors ? readSafetensorsMetadata(*file) : Metadata();
+    if (metadata["format"] != kFormat) reject("this is not an adapter. Give a file that `train --adapter-out` wrote.");
+    if (const auto version = parse<int64_t>(textAt(metadata, "version")); version != kVersion) {
+      reject("the adapter has version {}, and this onnxfit reads version {}. Upgrade onnxfit.", version, kVersion);
+    }
+    Adapter adapter{parse<int64_t>(textAt(metadata, "rank")), parse<double>(textAt(metadata, "alpha")),
+                    textAt(metadata, "base_checksum")};
+    if (adapter.rank < 1 || !std::isfinite(adapter.alpha)) rejectDamage("its rank or alpha is impossible");
+    if (metadata.contains("head")) adapter.head = headIn(metadata);
+    ArrayFile arrays;
+    readSafetensors(file, arrays);
+    for (const auto& [name, tensor] : arrays.arrays) adapter.tensors[unescaped(name)] = tensor;
+    if (checksumOf(adapter.tensors) != textAt(metadata, "checksum")) rejectDamage("its tensors fail their checksum");
+    return adapter;
+  });
+}
+
+void Adapter::write(const std::string& path) const {
+  Metadata metadata = {{"format", kFormat},
+                       {"version", std::to_string(kVersion)},
+                       {"rank", std::to_string(rank)},
+                       {"alpha", fmt::format("{}", alpha)},
+                       {"base_checksum", baseChecksum},
+                       {"checksum", checksumOf(tensors)}};
+  if (head) {
+    metadata.insert({{"head", head->head},
+                     {"head_pool", head->pool},
+                     {"head_source", percentEscaped(head->source)},
+                     {"head_dtype", safetensorsNameOf(head->features.dtype)},
+                     {"head_features", fmt::format("{}", fmt::join(head->features.shape, ","))},
+                     {"head_labels", fmt::format("{}", fmt::join(head->labelShape, ","))}});
+  }
+  std::map<std::string, TensorType> types;
+  for (const auto& [name, tensor] : tensors) types[percentEscaped(name)] = tensor.type();
+  SafetensorsWriter writer(path, types, metadata);
+  for (const auto& [name, tensor] : tensors) writer.write(percentEscaped(name), tensor.bytes());
+  writer.commit();
+}
+
+}  // namespace onnxfit

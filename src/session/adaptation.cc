@@ -1,0 +1,168 @@
+#include "session/adaptation.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "onnx/editor.h"
+#include "onnx/reader.h"
+#include "onnx/writer.h"
+#include "session/task.h"
+#include "train/head.h"
+#include "train/separate.h"
+
+namespace onnxfit {
+namespace {
+
+std::string checksumOfWeights(const onnx::Model& model, const LoraTargets& targets) {
+  uint64_t sum = 0;
+  for (const LoraTarget& target : targets) {
+    sum = checksum(model.graph.storedTensor(target.layers[0].weight)->value.bytes(), sum);
+    for (const auto& [path, file] : model.files) file->releasePages();
+  }
+  return fmt::format("{:016x}", sum);
+}
+
+LoraTargets targetsOf(const Adapter& adapter, const onnx::Model& model) {
+  LoraTargets targets = possibleLoraTargets(model, model.graph.outputNames());
+  std::erase_if(targets, [&](const LoraTarget& target) { return !adapter.tensors.contains(target.downName()); });
+  return targets;
+}
+
+/// Why an adapter cannot belong to a model, or nothing.
+std::string findMisfit(const Adapter& adapter, const onnx::Model& model, const LoraTargets& targets) {
+  std::map<std::string, TensorType> places;
+  for (const LoraTarget& target : targets) {
+    const LinearLayer& layer = target.layers[0];
+    if (!adapter.tensors.contains(target.upName())) return fmt::format("it lacks \"{}\"", target.upName());
+    places[target.downName()] = {layer.dtype, {adapter.rank, layer.inputWidth}};
+    places[target.upName()] = {layer.dtype, {layer.outputWidth, adapter.rank}};
+  }
+  for (const auto& [name, tensor] : adapter.tensors) {
+    if (const onnx::TensorRecord* stored = model.graph.storedTensor(name)) places[name] = stored->value.type();
+    if (!places.contains(name)) return fmt::format("the model has no place for its \"{}\"", name);
+    if (places[name] == tensor.type()) continue;
+    return fmt::format("its \"{}\" is {}, and the model needs {}", name, toString(tensor.type()),
+                       toString(places[name]));
+  }
+  return adapter.baseChecksum == checksumOfWeights(model, targets) ? "" : "it was trained on other weights";
+}
+
+[[noreturn]] void rejectMisfit(const std::string& path, const onnx::Model& model, const std::string& reason) {
+  reject("{} is not an adapter of {}: {}. Give the model that it was trained on.", path, model.path, reason);
+}
+
+/// Returns what it has applied.
+Adaptation applyAdapter(onnx::Model& model, const std::string& path) {
+  separateMergedParameters(model);
+  const Adapter adapter = readAdapterFor(model, path);
+  if (adapter.head) addSavedHead(model, *adapter.head, /*seed=*/0, Observer());
+  Adaptation adaptation(model, adapter, path);
+  adaptation.applyTo(model);
+  onnx::switchToInference(model);
+  return adaptation;
+}
+
+}  // namespace
+
+void Adaptation::checkOptions(const TrainOptions& options) {
+  constexpr int64_t kLargestRank = 1 << 14;
+  if (options.lora.value_or(1) < 1 || options.lora.value_or(1) > kLargestRank) {
+    reject("--lora must be a rank from 1 to {}", kLargestRank);
+  }
+  if (const double alpha = options.lora_alpha.value_or(1); !(alpha > 0 && std::isfinite(alpha))) {
+    reject("--lora-alpha must be above 0");
+  }
+  if (options.lora && !options.adapter.empty()) {
+    reject("--adapter trains that adapter further, at its own rank. Leave out --lora, or `onnxfit merge` it first.");
+  }
+  if (!options.lora && (options.lora_alpha || !options.lora_target.empty())) {
+    reject("{} must be used with --lora RANK", options.lora_alpha ? "--lora-alpha" : "--lora-target");
+  }
+  if (!options.adapter_out.empty() && !options.lora && options.adapter.empty()) {
+    reject("--adapter-out must be used with --lora RANK or --adapter FILE");
+  }
+}
+
+Adaptation::Adaptation(const onnx::Model& model, const onnx::Names& outputs, const TrainOptions& options,
+                       std::optional<SavedHead> head, const onnx::Names& headTensors)
+    : adapter_{.rank = options.lora.value(),
+               .alpha = options.lora_alpha.value_or(options.lora.value()),
+               .head = std::move(head)},
+      lora_(chooseLoraTargets(model, outputs, options.lora_target, headTensors), adapter_.rank, adapter_.alpha) {
+  adapter_.tensors = lora_.initialFactors(options.seed);
+  if (!options.adapter_out.empty()) adapter_.baseChecksum = checksumOfWeights(model, lora_.targets());
+}
+
+Adaptation::Adaptation(const onnx::Model& model, Adapter adapter, const std::string& path)
+    : adapter_(std::move(adapter)), lora_(targetsOf(adapter_, model), adapter_.rank, adapter_.alpha) {
+  if (const std::string misfit = findMisfit(adapter_, model, lora_.targets()); !misfit.empty()) {
+    rejectMisfit(path, model, misfit);
+  }
+}
+
+void Adaptation::applyTo(onnx::Model& model) const {
+  lora_.attach(model, adapter_.tensors);
+  for (const auto& [name, value] : adapter_.tensors) {
+    onnx::TensorRecord& record = *model.graph.storedTensor(name);
+    record.value = value;
+    record.edited = true;
+  }
+}
+
+std::string Adaptation::describe() const {
+  const size_t count = lora_.targets().size();
+  return fmt::format("LoRA of rank {} and alpha {} changes {} weight{}.", adapter_.rank, adapter_.alpha, count,
+                     count == 1 ? "" : "s");
+}
+
+void Adaptation::writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const std::string& path) const {
+  onnx::Names names = tensorNames();
+  for (const StoredTensor& tensor : tensors) {
+    const bool changes = tensor.role == StoredTensor::Role::Trained || tensor.role == StoredTensor::Role::Statistic;
+    if (changes) names.push_back(tensor.name);
+  }
+  Adapter trained = adapter_;
+  for (const std::string& name : names) trained.tensors[name] = tuned.graph.storedTensor(name)->value;
+  trained.write(path);
+}
+
+void Adaptation::mergeInto(onnx::Model& tuned, const Observer& observer) const {
+  lora_.merge(tuned, std::bind_front(notify, observer));
+}
+
+Adapter readAdapterFor(onnx::Model& model, const std::string& path) {
+  Adapter adapter = Adapter::read(path, model.files.emplace_back(path, MappedFile::open(path)).second);
+  if (adapter.head && !model.graph.definedNames().contains(adapter.head->source)) {
+    rejectMisfit(path, model, fmt::format("the model has no \"{}\" for its head", adapter.head->source));
+  }
+  return adapter;
+}
+
+onnx::Names addSavedHead(onnx::Model& model, const SavedHead& head, uint64_t seed, const Observer& observer) {
+  const HeadContext context{[&](const std::string& /*name*/) { return head.features; },
+                            std::bind_front(notify, observer), head.labelShape, seed};
+  const bool isOutput = std::ranges::count(model.graph.outputNames(), head.source) > 0;
+  return addHead(model, HeadSpec::parse(head.head, head.pool), head.source, /*replaceLastLayer=*/isOutput, context);
+}
+
+onnx::Model readAdaptedModel(const CommonOptions& options) {
+  onnx::Model model = onnx::readModel(options.model);
+  if (!options.adapter.empty()) applyAdapter(model, options.adapter);
+  return model;
+}
+
+void merge(const MergeOptions& options, const Observer& observer) {
+  together([&] {
+    if (options.adapter.empty() || options.out.empty()) reject("merging needs both --adapter and --out");
+    if (rank() != 0) return;
+    onnx::Model model = onnx::readModel(options.model);
+    const Adaptation adaptation = applyAdapter(model, options.adapter);
+    onnx::checkOutputPath(model, options.out);
+    adaptation.mergeInto(model, observer);
+    onnx::writeModel(model, options.out);
+  });
+}
+
+}  // namespace onnxfit

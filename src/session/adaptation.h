@@ -1,0 +1,45 @@
+#pragma once
+
+#include "checkpoint/adapter.h"
+#include "onnxfit/onnxfit.h"
+#include "train/lora.h"
+#include "train/weights.h"
+
+namespace onnxfit {
+
+/// The LoRA of a run: a new one for `--lora`, or that of an `--adapter`.
+class Adaptation {
+ public:
+  /// Checks the options that concern LoRA, even if there is none.
+  static void checkOptions(const TrainOptions& options);
+
+  /// For a model that has been given its `head` already, if any, whose tensors have these names.
+  Adaptation(const onnx::Model& model, const onnx::Names& outputs, const TrainOptions& options,
+             std::optional<SavedHead> head, const onnx::Names& headTensors);
+  /// For a model that has been given the adapter's head, if it has one. Rejects an adapter of another model.
+  Adaptation(const onnx::Model& model, Adapter adapter, const std::string& path);
+
+  /// Adds the branches, and gives the adapter's other tensors their values.
+  void applyTo(onnx::Model& model) const;
+  onnx::Names tensorNames() const { return keysOf(adapter_.tensors); }
+  std::string describe() const;
+
+  /// Both take the model that this was applied to, with the trained values in it.
+  void writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const std::string& path) const;
+  void mergeInto(onnx::Model& tuned, const Observer& observer) const;
+
+ private:
+  Adapter adapter_;
+  Lora lora_;
+};
+
+/// Reads an adapter for a model. Its file then counts among the model's, for checksums and against overwriting.
+Adapter readAdapterFor(onnx::Model& model, const std::string& path);
+
+/// Adds a head as it was added before. Returns the names of its weights.
+onnx::Names addSavedHead(onnx::Model& model, const SavedHead& head, uint64_t seed, const Observer& observer);
+
+/// `--adapter`'s model, as training left it, or else the model as it is.
+onnx::Model readAdaptedModel(const CommonOptions& options);
+
+}  // namespace onnxfit
