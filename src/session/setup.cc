@@ -44,7 +44,7 @@ std::pair<SavedHead, onnx::Names> attachHead(onnx::Model& model, TrainOptions& o
   SavedHead saved{options.head, options.pool, source};
   const auto typeOf = [&](const std::string& name) {
     const Recipe recipe{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas}, .tensors = {name}};
-    return saved.features = importGraph(model, {}, recipe, probe).outputs[0].value.type();
+    return saved.features = importGraph(model, frozenWeights(model, {name}), recipe, probe).outputs[0].value.type();
   };
   const LossSpec loss = LossSpec::parse(options);
   const std::string labels = chooseLabels(loss, options.labels, file);

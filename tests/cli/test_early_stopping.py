@@ -20,7 +20,9 @@ def train(onnxfit):
     def steps_in_the_result(target=0.5, **options):
         held_out = onnxfit.data_file(DATA | {"labels": np.full(4, target, np.float32)}, "held_out.npz")
         options = {"loss": "mse", "optimizer": "sgd", "lr": 0.05, "steps": 20, "eval_data": held_out} | options
-        return pytest.approx(np.log(1 - weights_of(onnxfit.train(MODEL, DATA, **options))["w"].item()) / np.log(0.9), 1e-4)
+        return pytest.approx(
+            np.log(1 - weights_of(onnxfit.train(MODEL, DATA, **options))["w"].item()) / np.log(0.9), 1e-4
+        )
 
     return steps_in_the_result
 

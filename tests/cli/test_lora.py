@@ -89,7 +89,10 @@ def test_a_tied_table_keeps_its_rows(onnxfit, rng, adapter):
         node("MatMul", ["rows", "projection"], ["y"]),
     ]
     inputs, outputs = [declare("input_ids", ["n", 5], np.int64)], [declare("y", ["n", 5, 9])]
-    model, data = make_model(nodes, inputs, outputs, {"table": floats(rng, 9, 4)}), {"input_ids": rng.integers(9, size=(6, 5))}
+    model, data = (
+        make_model(nodes, inputs, outputs, {"table": floats(rng, 9, 4)}),
+        {"input_ids": rng.integers(9, size=(6, 5))},
+    )
     tuned = onnxfit.train(model, data, **RUN | {"loss": "next-token"}, adapter_out=adapter)
     table = weights_of(model)["table"]
     np.testing.assert_array_equal(weights_of(tuned)["table"], table)
@@ -104,7 +107,10 @@ def test_both_branches_of_an_if_share_the_factors(onnxfit, rng, adapter):
         return helper.make_graph(nodes, activation, [], [declare("r", ["n", 3])])
 
     choice = node("If", ["flag"], ["y"], then_branch=branch("Tanh"), else_branch=branch("Relu"))
-    inputs, weights = [declare("x", ["n", 4]), declare("flag", [], bool)], {"w": floats(rng, 4, 5), "v": floats(rng, 5, 3)}
+    inputs, weights = (
+        [declare("x", ["n", 4]), declare("flag", [], bool)],
+        {"w": floats(rng, 4, 5), "v": floats(rng, 5, 3)},
+    )
     model, data = make_model([choice], inputs, [declare("y", ["n", 3])], weights), classified(rng)
     tuned = onnxfit.train(model, data | {"flag": np.array(True)}, **RUN, adapter_out=adapter)
     assert list(changes(adapter)) == ["w"]
@@ -118,7 +124,9 @@ def test_an_adapter_brings_its_head_and_trains_further(onnxfit, rng, adapter, tm
     new = {"lora": 2, "head": "classifier:5"}
     unbroken = onnxfit.train(model, data, **options, **new, steps=5)
     losses = onnxfit.losses
-    onnxfit("train", tmp_path / "model.onnx", data=tmp_path / "data.npz", **options, **new, steps=2, adapter_out=adapter)
+    onnxfit(
+        "train", tmp_path / "model.onnx", data=tmp_path / "data.npz", **options, **new, steps=2, adapter_out=adapter
+    )
     assert onnxfit.eval(model, data, loss="cross-entropy", adapter=adapter)["loss"] == pytest.approx(losses[2], 1e-5)
     assert onnxfit.train(model, data, **options, steps=3, adapter=adapter, adapter_out=tmp_path / "next") == unbroken
     assert_adapter_gives(onnxfit, model, tmp_path / "next", data, unbroken)

@@ -58,7 +58,9 @@ def stack(rng, layer, widths, **options):
     """Quantised layers with Tanh between them. As exporters do, it dequantises all weights first."""
     nodes, tensors = [], []
     for i in range(1, len(widths)):
-        more_nodes, more_tensors = layer(rng, f"a{i - 1}" if i > 1 else "x", f"z{i}", widths[i - 1], widths[i], **options)
+        more_nodes, more_tensors = layer(
+            rng, f"a{i - 1}" if i > 1 else "x", f"z{i}", widths[i - 1], widths[i], **options
+        )
         nodes += [*more_nodes, node("Tanh", [f"z{i}"], [f"a{i}"])]
         tensors += more_tensors
     nodes = sorted(nodes[:-1], key=lambda each: each.op_type != "DequantizeLinear")
@@ -109,7 +111,9 @@ def test_lora_trains_as_on_the_float_weights_and_stays_beside_them(onnxfit, data
     # The same seed gives the same weights, and an identity matrix shows them.
     again, weights = np.random.default_rng(1), {}
     for i in (1, 2, 3):
-        weights[f"w{i}"] = logits_of(stack(again, layer, widths[i - 1 : i + 1]), {"x": np.eye(widths[i - 1], dtype="f")})
+        weights[f"w{i}"] = logits_of(
+            stack(again, layer, widths[i - 1 : i + 1]), {"x": np.eye(widths[i - 1], dtype="f")}
+        )
     nodes = [node("MatMul", ["x", "w1"], ["z1"]), node("Tanh", ["z1"], ["a1"]), node("MatMul", ["a1", "w2"], ["z2"])]
     nodes += [node("Tanh", ["z2"], ["a2"]), node("MatMul", ["a2", "w3"], ["z3"])]
     expected = onnxfit.train(make_model(nodes, model.graph.input, model.graph.output, weights), data, **RUN)
@@ -123,7 +127,9 @@ def test_a_head_external_data_and_a_second_round(onnxfit, rng, data, layer, tmp_
     first = onnxfit.train(tmp_path / "base.onnx", data, **RUN, head="classifier:3")
     assert "replaces the model's last layer" in onnxfit.stderr
     onnxfit.train(first, data, **RUN, out=tmp_path / "second.onnx", adapter_out=tmp_path / "adapter")
-    assert onnxfit.losses[0] == pytest.approx(-log_softmax(logits_of(first, data))[range(8), data["labels"]].mean(), 1e-5)
+    assert onnxfit.losses[0] == pytest.approx(
+        -log_softmax(logits_of(first, data))[range(8), data["labels"]].mean(), 1e-5
+    )
     assert sorted(safetensors.numpy.load_file(tmp_path / "adapter")) == ["z1_w_2.lora_A", "z1_w_2.lora_B"]
 
 
