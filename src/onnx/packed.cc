@@ -19,12 +19,14 @@ std::optional<TensorType> fourBitType(const TensorRecord& record) {
   return TensorType{code == kSignedCode ? DType::I8 : DType::U8, shape};
 }
 
+Value bitField(Value bytes, int64_t bits, int64_t position) {
+  const int64_t shift = bits * position;
+  return cast(bytes & static_cast<double>(((1 << bits) - 1) << shift), DType::F32) * (1.0 / (1 << shift));
+}
+
 Value unpackRows(Value bytes, int64_t bits) {
   Values fields;
-  for (int64_t shift = 0; shift < 8; shift += bits) {
-    const Value masked = bytes & static_cast<double>(((1 << bits) - 1) << shift);
-    fields.push_back(unsqueeze(cast(masked, DType::F32) * (1.0 / (1 << shift)), 2));
-  }
+  for (const int64_t position : range(0, 8 / bits)) fields.push_back(unsqueeze(bitField(bytes, bits, position), 2));
   return flatten(concat(fields, 2), 1);
 }
 

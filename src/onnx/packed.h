@@ -13,6 +13,9 @@ constexpr bool isFourBitCode(int64_t code) { return code == 21 || code == 22; }
 /// For such a record: its shape, with uint8 or int8 for whether it has a sign.
 std::optional<TensorType> fourBitType(const TensorRecord& record);
 
+/// The number at one position in every byte, as float32.
+Value bitField(Value bytes, int64_t bits, int64_t position);
+
 /// The numbers in a matrix of bytes, as float32 and in order along each row.
 Value unpackRows(Value bytes, int64_t bits);
 

@@ -35,6 +35,9 @@ Inspection inspect(const InspectOptions& options) {
     if (trains && tensor.isState()) result.trainable_parameters += tensor.value.size();
     result.tensors.push_back({tensor.name, tensor.aliases, std::string(nameOf(tensor.value.dtype())),
                               tensor.value.shape(), trains, tensor.reason, tensor.tiedTo});
+    if (!tensor.unpacked) continue;
+    result.tensors.back().dtype = isSignedInteger(tensor.unpacked->dtype) ? "int4" : "uint4";
+    result.tensors.back().shape = tensor.unpacked->shape;
   }
   return result;
 }

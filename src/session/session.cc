@@ -24,7 +24,6 @@ Session::Session(Compiler compiler, Communicator& communicator)
     if (!tensor.isState()) continue;
     const TensorType type = stateType(tensor);
     write(tensor.name, type, [&](Chunk chunk) { return chunkOf(tensor.value, chunk).converted(type.dtype); });
-    // After each, or all weights would be in memory twice for a moment.
     for (const auto& [path, file] : compiler_.model().files) file->releasePages();
   }
 }

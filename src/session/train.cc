@@ -31,14 +31,16 @@ void checkOutputs(const TrainingSetup& setup) {
   }
 }
 
-void writeOutputs(const TrainingSetup& setup, onnx::Model tuned, const Observer& observer) {
+void writeOutputs(const TrainingSetup& setup, const onnx::Model& tuned, const Observer& observer) {
   const TrainOptions& options = setup.options();
   const std::optional<Adaptation>& adaptation = setup.adaptation();
+  // The adapter goes first, so that a failure to merge does not lose the run.
   if (adaptation && !options.adapter_out.empty()) adaptation->writeAdapter(tuned, setup.tensors(), options.adapter_out);
   if (options.out.empty()) return;
-  if (adaptation) adaptation->mergeInto(tuned, observer);
-  onnx::switchToInference(tuned);
-  onnx::writeModel(tuned, options.out);
+  onnx::Model merged = tuned;
+  if (adaptation) adaptation->mergeInto(merged, observer);
+  onnx::switchToInference(merged);
+  onnx::writeModel(merged, options.out);
 }
 
 Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoints) {
@@ -129,7 +131,7 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
       collectWeights(session, tuned);
       if (communicator.rank() == rank()) result = std::move(own);
     });
-    if (rank() == 0) writeOutputs(setup, std::move(tuned), observer);
+    if (rank() == 0) writeOutputs(setup, tuned, observer);
   });
   return result;
 }

@@ -19,7 +19,7 @@ bool isOneOf(const NodeRecord& node, std::initializer_list<std::string_view> typ
 }
 
 bool isProduct(const NodeRecord& node) {
-  return isOneOf(node, {"MatMul", "Gemm", "Einsum", "FusedMatMul"}) && node.inputs.size() >= 2;
+  return isOneOf(node, {"MatMul", "Gemm", "Einsum", "FusedMatMul", "MatMulNBits"}) && node.inputs.size() >= 2;
 }
 
 /// ONNX Runtime's fusions of a residual sum and a norm take the branch's bias as an input of their own.

@@ -132,7 +132,7 @@ Tensor mergedWeight(const GraphRecord& graph, const LoraTarget& target, double s
                       : plusProduct<float>(weight, left, right, scale, DType::F32).converted(weight.dtype());
   if (!merged.allFinite()) {
     reject(
-        "with LoRA merged, \"{}\" is infinite or NaN as {}, so nothing was written. Try a lower --lr or --lora-alpha.",
+        "with LoRA merged, \"{}\" is infinite or NaN as {}, so no model was written. Try a lower --lr or --lora-alpha.",
         target.layers[0].weight, nameOf(weight.dtype()));
   }
   return merged;

@@ -1,21 +1,13 @@
 #include "train/padding_rows.h"
 
-#include <charconv>
-
 #include "base/error.h"
+#include "train/glob_setting.h"
 
 namespace onnxfit {
 namespace {
 
-std::pair<std::string, int64_t> parseRequest(const std::string& request) {
-  // The last colon, because names such as "onnx::Gather_5" have their own.
-  const size_t colon = request.rfind(':');
-  const char* end = request.data() + request.size();
-  int64_t index = 0;
-  if (colon != std::string::npos) {
-    const auto [stop, error] = std::from_chars(request.data() + colon + 1, end, index);
-    if (error == std::errc() && stop == end) return {request.substr(0, colon), index};
-  }
+GlobSetting<int64_t> parseRequest(const std::string& request) {
+  if (const auto setting = GlobSetting<int64_t>::parse(request)) return *setting;
   reject("--padding-row must be GLOB:INDEX, such as '*word_embeddings*:0', not \"{}\"", request);
 }
 
@@ -35,12 +27,12 @@ int64_t rowOf(const StoredTensor& table, int64_t index) {
 std::map<std::string, Ints> findPaddingRows(const StoredTensors& tensors, const std::vector<std::string>& requests) {
   std::map<std::string, Ints> rows;
   for (const std::string& request : requests) {
-    const std::pair<std::string, int64_t> parsed = parseRequest(request);
-    requireMatch(tensors, "--padding-row", parsed.first);
+    const GlobSetting<int64_t> parsed = parseRequest(request);
+    requireMatch(tensors, "--padding-row", parsed.glob);
     for (const StoredTensor& tensor : tensors) {
-      if (!tensor.isState() || !tensor.matches(parsed.first)) continue;
+      if (!tensor.isState() || !tensor.matches(parsed.glob)) continue;
       within(fmt::format("--padding-row \"{}\"", request),
-             [&] { rows[tensor.name].push_back(rowOf(tensor, parsed.second)); });
+             [&] { rows[tensor.name].push_back(rowOf(tensor, parsed.number)); });
     }
   }
   return rows;

@@ -1,10 +1,10 @@
 #include "train/schedule.h"
 
-#include <charconv>
 #include <cmath>
 #include <numbers>
 
 #include "base/error.h"
+#include "train/glob_setting.h"
 
 namespace onnxfit {
 namespace {
@@ -18,16 +18,9 @@ Curve curveNamed(const std::string& name) {
   reject("--schedule must be constant, linear or cosine, not \"{}\"", name);
 }
 
-std::pair<std::string, double> parseRate(const std::string& request) {
-  // The last colon, because names such as "onnx::MatMul_5" have their own.
-  const size_t colon = request.rfind(':');
-  const char* end = request.data() + request.size();
-  double rate = 0;
-  if (colon != std::string::npos) {
-    const auto [stop, error] = std::from_chars(request.data() + colon + 1, end, rate);
-    if (error == std::errc() && stop == end && rate >= 0 && std::isfinite(rate))
-      return {request.substr(0, colon), rate};
-  }
+GlobSetting<double> parseRate(const std::string& request) {
+  const auto setting = GlobSetting<double>::parse(request);
+  if (setting && setting->number >= 0 && std::isfinite(setting->number)) return *setting;
   reject("--lr-for must be GLOB:RATE with a rate of 0 or more, such as 'head.*:1e-3', not \"{}\"", request);
 }
 

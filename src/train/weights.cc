@@ -153,8 +153,8 @@ void selectWeights(StoredTensors& tensors, const WeightOptions& options, const o
     const bool findsWeights = std::ranges::any_of(
         tensors, [&](const StoredTensor& tensor) { return isWeight(tensor) && tensor.matches(glob); });
     for (StoredTensor& tensor : tensors) {
-      if (!tensor.matches(glob) || !isFloat(tensor.value.dtype())) continue;
-      if (isWeight(tensor) || (!findsWeights && !tensor.isQuantised) || tensor.name == glob) {
+      if (!isFloat(tensor.value.dtype())) continue;
+      if (tensor.matches(glob) && (isWeight(tensor) || !findsWeights || tensor.name == glob)) {
         setRole(tensor, Role::Trained, "matched by --train");
       }
     }

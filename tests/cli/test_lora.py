@@ -130,9 +130,11 @@ def test_an_adapter_brings_its_head_and_trains_further(onnxfit, rng, adapter, tm
     assert onnxfit.eval(model, data, loss="cross-entropy", adapter=adapter)["loss"] == pytest.approx(losses[2], 1e-5)
     assert onnxfit.train(model, data, **options, steps=3, adapter=adapter, adapter_out=tmp_path / "next") == unbroken
     assert_adapter_gives(onnxfit, model, tmp_path / "next", data, unbroken)
-    for extra, message in [({"head": "classifier:5"}, "its own head"), ({"adapter_out": adapter}, "adapter")]:
-        with pytest.raises(Refused, match=message):
-            onnxfit.train(model, data, adapter=adapter, **extra)
+    with pytest.raises(Refused, match="its own head"):
+        onnxfit.train(model, data, adapter=adapter, head="classifier:5")
+    for outputs in [{"adapter_out": adapter}, {"adapter_out": tmp_path / "new", "out": tmp_path / "new"}]:
+        with pytest.raises(Refused, match="would overwrite"):
+            onnxfit.train(model, data, adapter=adapter, **outputs)
 
 
 def test_an_adapter_brings_batch_norms_statistics(onnxfit, adapter):

@@ -40,6 +40,16 @@ def test_processes_give_the_bits_of_threads_and_only_rank_0_speaks(onnxfit):
     assert onnxfit.stderr.count("on 3 replicas") == onnxfit.stderr.count("Wrote") == 1
 
 
+def test_all_ranks_stop_early_together_on_contrastive_micro_batches(onnxfit):
+    model, data = convnet()
+    pairs = {"x": data["x"], "x_pair": np.roll(data["x"], 1, 0)}
+    options = TEN_STEPS | EXACT | {"loss": "contrastive", "batch_norm": "frozen", "lora": 2, "lr": 0.2}
+    options |= {"eval_data": onnxfit.data_file(pairs | {"x_pair": data["x"]}, "held.npz"), "eval_every": 1}
+    options |= {"early_stopping": 2, "keep_best": True}
+    assert_same_run(onnxfit, model, pairs, options, spreads([3], ["weights"], accumulate=2), launcher=mpirun)
+    assert len(onnxfit.log) < 10
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_saving_on_two_ranks_and_resuming(onnxfit, ranks):
     options = TEN_STEPS | {"shard": "gradients", "shard_min_elements": 0} | (EXACT if ranks != 2 else {})

@@ -142,6 +142,23 @@ def test_only_one_weight_at_a_time_is_expanded(onnxfit, rng, layer, bits, recomp
     assert memory["activations"] < 4 * 512 * 512 * 4
 
 
+def test_inspect_shows_them_as_frozen(onnxfit, rng):
+    tensors = onnxfit.inspect(stack(rng, int4, [37, 3]), train="*_w")["tensors"]
+    assert [(each["dtype"], each["shape"], each["trainable"]) for each in tensors] == [
+        ("int4", [37, 3], False),
+        ("float32", [3, 3], False),
+        ("int4", [3, 3], False),
+    ]
+
+
+@pytest.mark.parametrize(("name", "value"), [("bits", 3), ("N", 4), ("N", -1), ("K", 36), ("block_size", 0)])
+def test_attributes_that_do_not_fit_are_refused(onnxfit, rng, data, name, value):
+    model = stack(rng, n_bits, [37, 3])
+    next(each for each in model.graph.node[0].attribute if each.name == name).i = value
+    with pytest.raises(Refused, match='MatMulNBits "z1"'):
+        onnxfit.run(model, data)
+
+
 def test_rounded_activations_are_refused(onnxfit, rng, data):
     weights = {"w": floats(rng, 37, 8), "q": rng.integers(-9, 9, (8, 3), np.int8), "step": np.float32(0.1)}
     dynamic = [

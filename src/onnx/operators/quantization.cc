@@ -144,79 +144,56 @@ Value qLinearConv(const OnnxNode& node) {
   return requantize(node, sums, reshape(node.input(1), {}) * spread(node.input(4), sums, 1));
 }
 
-/// The weights of a MatMulNBits: for each of its columns, blocks of packed integers with a scale and a zero point each.
-class PackedWeights {
- public:
-  explicit PackedWeights(const OnnxNode& node)
-      : node_(node), bits_(node.integer("bits", 4)), columns_(node.integer("N")) {
-    const int64_t blockSize = node.integer("block_size");
-    if (bits_ != 2 && bits_ != 4 && bits_ != 8) reject("bits must be 2, 4 or 8, not {}", bits_);
-    if (blockSize < 8 || blockSize % 8 != 0 || blockSize > (1 << 24)) reject("block_size cannot be {}", blockSize);
-    if (node.hasInput(4)) reject("the input g_idx is not supported. Quantize the model without reordering.");
-    if (node.input(1).dtype() != DType::U8) reject("B must be uint8, but is {}", nameOf(node.input(1).dtype()));
-    blocks_ = ceilDiv(node.input(0).dim(-1), blockSize);
-    bytes_ = shaped(node.input(1), {columns_, 1, blocks_, blockSize / perByte()}, "B");
+/// MatMulNBits' operands may come flat or with an axis for the blocks.
+Value inputShaped(const OnnxNode& node, size_t position, const Shape& shape, std::string_view name) {
+  const Value x = node.input(position);
+  if (x.size() != elementCount(shape)) {
+    reject("{} must have {} elements, but has shape {}", name, elementCount(shape), toString(x.shape()));
   }
+  return reshape(x, shape);
+}
 
-  /// Interleaving the numbers of each byte would be slow. So a row has the first of every byte, then every second...
-  Value dequantized() const {
-    Ints masks;
-    std::vector<double> steps;
-    for (int64_t shift = 0; shift < 8; shift += bits_) {
-      masks.push_back(((1 << bits_) - 1) << shift);
-      steps.push_back(1.0 / (1 << shift));
-    }
-    const Value scales = shaped(node_.input(2), {columns_, 1, blocks_, 1}, "scales");
-    const Shape planes = {1, perByte(), 1, 1};
-    const Value masked = bytes_ & constant(node_.graph(), Tensor::ofInts({DType::U8, planes}, masks));
-    const Value levels =
-        cast(masked, scales.dtype()) * constant(node_.graph(), Tensor::ofReals({scales.dtype(), planes}, steps));
-    return flatten((levels - zeroPoints(scales)) * scales, 1);
-  }
+/// One for each of the `scales`, which are [N, blocks, 1]. They are packed like the weights, or floats.
+Operand blockZeroPoints(const OnnxNode& node, Value scales, int64_t bits) {
+  if (!node.hasInput(3)) return 1 << (bits - 1);
+  if (node.input(3).dtype() != DType::U8)
+    return cast(inputShaped(node, 3, scales.shape(), "zero_points"), scales.dtype());
+  const Value packed = inputShaped(node, 3, {scales.dim(0), ceilDiv(scales.dim(1) * bits, 8)}, "zero_points");
+  return cast(unsqueeze(sliceAxis(unpackRows(packed, bits), 1, 0, scales.dim(1)), 2), scales.dtype());
+}
 
-  /// ...and this puts the rows of the other operand in that order, filled up to whole blocks.
-  Value inSameOrder(Value rows) const {
-    const int64_t bytes = bytes_.dim(2) * bytes_.dim(3);
-    const Value padded = pad(rows, {0, 0}, {1, 1}, {rows.dim(0), bytes * perByte()});
-    return flatten(transposeMatrix(reshape(padded, {rows.dim(0), bytes, perByte()})), 1);
-  }
-
- private:
-  int64_t perByte() const { return 8 / bits_; }
-
-  static Value shaped(Value x, const Shape& shape, std::string_view name) {
-    if (x.size() != elementCount(shape)) {
-      reject("{} must have {} elements, but has shape {}", name, elementCount(shape), toString(x.shape()));
-    }
-    return reshape(x, shape);
-  }
-
-  Operand zeroPoints(Value scales) const {
-    if (!node_.hasInput(3)) return 1 << (bits_ - 1);
-    Value points = node_.input(3);
-    if (points.dtype() == DType::U8) {
-      const Value packed = shaped(points, {columns_, ceilDiv(blocks_, perByte())}, "zero_points");
-      points = sliceAxis(unpackRows(packed, bits_), 1, 0, blocks_);
-    }
-    return cast(shaped(points, scales.shape(), "zero_points"), scales.dtype());
-  }
-
-  const OnnxNode& node_;
-  int64_t bits_;
-  int64_t columns_;
-  int64_t blocks_ = 0;
-  Value bytes_;
-};
-
+// Interleaving the numbers of each byte would be slow. So each position in a byte makes a matrix of its own, which
+// meets every second or fourth column of A.
 Value matMulNBits(const OnnxNode& node) {
   const Value x = node.input(0);
+  const int64_t bits = node.integer("bits", 4);
+  const int64_t blockSize = node.integer("block_size");
+  if (bits != 2 && bits != 4 && bits != 8) reject("bits must be 2, 4 or 8, not {}", bits);
+  if (blockSize < 8 || blockSize % 8 != 0 || blockSize > (1 << 24)) reject("block_size cannot be {}", blockSize);
+  if (node.hasInput(4)) reject("the input g_idx is not supported. Quantize the model without reordering.");
+  if (node.input(1).dtype() != DType::U8) reject("B must be uint8, but is {}", nameOf(node.input(1).dtype()));
   if (x.rank() == 0 || x.dim(-1) != node.integer("K")) {
     reject("A has shape {}, which does not end in K = {}", toString(x.shape()), node.integer("K"));
   }
-  const PackedWeights weights(node);
-  Value product = matmul(weights.inSameOrder(flatten(x, x.rank() - 1)), transposeMatrix(weights.dequantized()));
-  if (node.hasInput(5)) product = product + withShape(node.input(5), {product.dim(1)}, "bias");
-  return reshape(product, replaced(x.shape(), x.rank() - 1, product.dim(1)));
+  const int64_t perByte = 8 / bits;
+  const int64_t blocks = ceilDiv(x.dim(-1), blockSize);
+  const Value bytes = inputShaped(node, 1, {node.integer("N"), blocks, blockSize / perByte}, "B");
+  const Value scales = inputShaped(node, 2, {bytes.dim(0), blocks, 1}, "scales");
+  const Operand zeroPoints = blockZeroPoints(node, scales, bits);
+
+  const Value rows = flatten(x, x.rank() - 1);
+  const Value padded = pad(rows, {0, 0}, {1, 1}, {rows.dim(0), blocks * blockSize});
+  const int64_t width = padded.dim(1) / perByte;
+  const Value byPosition = flatten(transposeMatrix(reshape(padded, {rows.dim(0), width, perByte})), 1);
+  Value sum;
+  for (int64_t position = 0; position < perByte; ++position) {
+    const Value weights = (cast(bitField(bytes, bits, position), scales.dtype()) - zeroPoints) * scales;
+    const Value product =
+        matmul(sliceAxis(byPosition, 1, position * width, width), transposeMatrix(flatten(weights, 1)));
+    sum = sum ? sum + product : product;
+  }
+  if (node.hasInput(5)) sum = sum + withShape(node.input(5), {sum.dim(1)}, "bias");
+  return reshape(sum, replaced(x.shape(), x.rank() - 1, sum.dim(1)));
 }
 
 }  // namespace
