@@ -56,10 +56,10 @@ def embed(encoder: Encoder, texts: Batch) -> torch.Tensor:
     return functional.normalize((encoder(texts) * mask).sum(1) / mask.sum(1))
 
 
-@torch.no_grad()
 def neighbour_accuracy(encoder: Encoder, texts: Batch) -> float:
     labels = texts["labels"]
-    vectors = torch.cat([embed(encoder, take(texts, rows)) for rows in torch.arange(len(labels)).split(64)])
+    with torch.no_grad():
+        vectors = torch.cat([embed(encoder, take(texts, rows)) for rows in torch.arange(len(labels)).split(64)])
     nearest = (vectors @ vectors.T).fill_diagonal_(-1).argmax(1)
     return float((labels[nearest] == labels).float().mean())
 
