@@ -58,7 +58,7 @@ std::vector<NodeRecord> withBranch(NodeRecord base, const LoraTarget& target, co
   base.outputs = {renamed(layer).output};
   std::vector<NodeRecord> nodes = {base};
   const auto add = [&](std::string_view step, const char* type, onnx::Names inputs) {
-    const std::string name = branchName(layer, step);
+    std::string name = branchName(layer, step);
     nodes.push_back({.name = name, .type = type, .inputs = std::move(inputs), .outputs = {name}});
     return name;
   };
