@@ -8,6 +8,7 @@
 #include "base/resident.h"
 #include "comm/launch.h"
 #include "session/job.h"
+#include "session/standings.h"
 
 namespace onnxfit {
 namespace {
@@ -74,7 +75,7 @@ int64_t measureNeed(const TrainingSetup& setup) {
   int64_t process = 0;
   for (int64_t stage : launch ? Ints{mesh.positionOf(launch->rank).stage} : range(0, mesh.stages)) {
     const Compiler compiler = compilerOfStage(setup, stage);
-    const Plan::Memory memory = measureMemory(compileStep(setup, compiler), compiler);
+    const Plan::Memory memory = measureMemory(setup, compileStep(setup, compiler), compiler);
     training += copies * (memory.total() - memory.process);
     writing += copies * memory.weights;
     process = memory.process;
@@ -121,8 +122,8 @@ StepPrograms compileStep(const TrainingSetup& setup, const Compiler& compiler) {
   return programs;
 }
 
-Plan::Memory measureMemory(const StepPrograms& programs, const Compiler& compiler) {
-  Plan::Memory memory;
+Plan::Memory measureMemory(const TrainingSetup& setup, const StepPrograms& programs, const Compiler& compiler) {
+  Plan::Memory memory{.optimizer = bestWeightBytes(setup, compiler)};
   std::map<std::string, int64_t> states;
   for (const auto& [program, runs] : programs) {
     for (const auto& [name, value] : program.graph().updates) states[name] = value.type().bytes();

@@ -10,7 +10,7 @@ namespace onnxfit {
 using StepPrograms = std::vector<std::pair<Program, int64_t>>;
 
 StepPrograms compileStep(const TrainingSetup& setup, const Compiler& compiler);
-Plan::Memory measureMemory(const StepPrograms& programs, const Compiler& compiler);
+Plan::Memory measureMemory(const TrainingSetup& setup, const StepPrograms& programs, const Compiler& compiler);
 
 /// The first rank of a stage needs the most, since the larger parts come first.
 Compiler compilerOfStage(const TrainingSetup& setup, int64_t stage);

@@ -72,7 +72,7 @@ Plan describePlan(const TrainingSetup& setup) {
   for (int64_t stage = 0; stage < mesh.stages; ++stage) {
     const Compiler compiler = compilerOfStage(setup, stage);
     const StepPrograms programs = compileStep(setup, compiler);
-    plan.stages.push_back(measureMemory(programs, compiler));
+    plan.stages.push_back(measureMemory(setup, programs, compiler));
     describeSteps(programs, compiler.distribution(), plan);
   }
   plan.memory = std::ranges::max(plan.stages, {}, &Plan::Memory::total);

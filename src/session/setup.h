@@ -3,6 +3,7 @@
 #include <array>
 
 #include "onnx/metadata.h"
+#include "session/adaptation.h"
 #include "session/task.h"
 #include "train/step.h"
 
@@ -35,7 +36,8 @@ class TrainingSetup {
   const Optimizer& optimizer() const { return optimizer_; }
   const onnx::ImportSettings& importSettings() const { return settings_; }
   const Task& task() const { return *task_; }
-  /// As it will be written.
+  const std::optional<Adaptation>& adaptation() const { return adaptation_; }
+  /// As it will be written, once any LoRA is merged.
   const onnx::Model& model() const { return model_; }
   /// What changes in its metadata.
   const onnx::Metadata& metadata() const { return metadata_; }
@@ -57,7 +59,10 @@ class TrainingSetup {
   int64_t fullBatchSize() const { return std::min(options_.batch_size, data_->size()); }
 
  private:
+  /// Adds the head, dropout and LoRA, and makes the task. Returns the tensors that train whatever the globs say.
+  onnx::Names prepareModel(const ArrayFile& file, const Observer& observer);
   bool couplesExamples() const;
+  bool overlapsMicroBatches() const;
   void choosePipelineDepth(const Observer& observer);
   void divide(const Batch& sample);
   void planRowLists();
@@ -70,6 +75,7 @@ class TrainingSetup {
   onnx::Model trainingModel_;
   onnx::Metadata metadata_;
   std::optional<Task> task_;
+  std::optional<Adaptation> adaptation_;
   StoredTensors tensors_;
   std::vector<TrainedWeight> weights_;
   std::optional<Dataset> data_;

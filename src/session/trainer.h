@@ -1,8 +1,7 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
 #include "data/order.h"
-#include "session/setup.h"
+#include "session/standings.h"
 #include "session/trace.h"
 #include "train/schedule.h"
 
@@ -13,6 +12,7 @@ struct RunState {
   RunPosition position;
   uint64_t seed;
   bool shuffles;
+  Standings standings;
 };
 
 /// The padding that a run may cut off its batches.
@@ -31,9 +31,9 @@ class Trainer {
 
   const RunState& state() const { return state_; }
   int64_t totalSteps() const { return totalSteps_; }
-  bool isDone() const { return state_.position.step >= totalSteps_; }
+  bool isDone() const { return state_.position.step >= totalSteps_ || state_.standings.callsForStop(setup_.options()); }
 
-  /// Evaluates after each epoch and at the end, if there is data for that. Rejects a loss that is not finite.
+  /// Evaluates when that is due and at the end, if there is data for that. Rejects a loss that is not finite.
   StepReport step();
   /// The steps that were timed for a profile.
   int64_t timedSteps() const { return timedSteps_; }
@@ -41,6 +41,7 @@ class Trainer {
  private:
   std::span<const int64_t> takeExamples();
   void prefetch(std::span<const int64_t> examples) const;
+  std::optional<Evaluation> evaluateIfDue();
   void traceStep(Trace::Clock::time_point start);
 
   Session& session_;

@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "onnx/expect.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
+#include "onnx/packed.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -142,6 +144,58 @@ Value qLinearConv(const OnnxNode& node) {
   return requantize(node, sums, reshape(node.input(1), {}) * spread(node.input(4), sums, 1));
 }
 
+/// MatMulNBits' operands may come flat or with an axis for the blocks.
+Value inputShaped(const OnnxNode& node, size_t position, const Shape& shape, std::string_view name) {
+  const Value x = node.input(position);
+  if (x.size() != elementCount(shape)) {
+    reject("{} must have {} elements, but has shape {}", name, elementCount(shape), toString(x.shape()));
+  }
+  return reshape(x, shape);
+}
+
+/// One for each of the `scales`, which are [N, blocks, 1]. They are packed like the weights, or floats.
+Operand blockZeroPoints(const OnnxNode& node, Value scales, int64_t bits) {
+  if (!node.hasInput(3)) return 1 << (bits - 1);
+  if (node.input(3).dtype() != DType::U8)
+    return cast(inputShaped(node, 3, scales.shape(), "zero_points"), scales.dtype());
+  const Value packed = inputShaped(node, 3, {scales.dim(0), ceilDiv(scales.dim(1) * bits, 8)}, "zero_points");
+  return cast(unsqueeze(sliceAxis(unpackRows(packed, bits), 1, 0, scales.dim(1)), 2), scales.dtype());
+}
+
+// Interleaving the numbers of each byte would be slow. So each position in a byte makes a matrix of its own, which
+// meets every second or fourth column of A.
+Value matMulNBits(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t bits = node.integer("bits", 4);
+  const int64_t blockSize = node.integer("block_size");
+  if (bits != 2 && bits != 4 && bits != 8) reject("bits must be 2, 4 or 8, not {}", bits);
+  if (blockSize < 8 || blockSize % 8 != 0 || blockSize > (1 << 24)) reject("block_size cannot be {}", blockSize);
+  if (node.hasInput(4)) reject("the input g_idx is not supported. Quantize the model without reordering.");
+  if (node.input(1).dtype() != DType::U8) reject("B must be uint8, but is {}", nameOf(node.input(1).dtype()));
+  if (x.rank() == 0 || x.dim(-1) != node.integer("K")) {
+    reject("A has shape {}, which does not end in K = {}", toString(x.shape()), node.integer("K"));
+  }
+  const int64_t perByte = 8 / bits;
+  const int64_t blocks = ceilDiv(x.dim(-1), blockSize);
+  const Value bytes = inputShaped(node, 1, {node.integer("N"), blocks, blockSize / perByte}, "B");
+  const Value scales = inputShaped(node, 2, {bytes.dim(0), blocks, 1}, "scales");
+  const Operand zeroPoints = blockZeroPoints(node, scales, bits);
+
+  const Value rows = flatten(x, x.rank() - 1);
+  const Value padded = pad(rows, {0, 0}, {1, 1}, {rows.dim(0), blocks * blockSize});
+  const int64_t width = padded.dim(1) / perByte;
+  const Value byPosition = flatten(transposeMatrix(reshape(padded, {rows.dim(0), width, perByte})), 1);
+  Value sum;
+  for (int64_t position = 0; position < perByte; ++position) {
+    const Value weights = (cast(bitField(bytes, bits, position), scales.dtype()) - zeroPoints) * scales;
+    const Value product =
+        matmul(sliceAxis(byPosition, 1, position * width, width), transposeMatrix(flatten(weights, 1)));
+    sum = sum ? sum + product : product;
+  }
+  if (node.hasInput(5)) sum = sum + withShape(node.input(5), {sum.dim(1)}, "bias");
+  return reshape(sum, replaced(x.shape(), x.rank() - 1, sum.dim(1)));
+}
+
 }  // namespace
 
 Operators quantizationOperators() {
@@ -153,6 +207,7 @@ Operators quantizationOperators() {
       {"QLinearConv", qLinearConv, "-"},
       {"QLinearMatMul", qLinearMatMul, "-"},
       {"QuantizeLinear", quantizeLinear, "-"},
+      {"com.microsoft.MatMulNBits", matMulNBits, "d----w"},
   };
 }
 
