@@ -1,4 +1,4 @@
-foreach(program fma_peak matmul)
+foreach(program fma_peak matmul model_step)
   add_executable(bench_${program} EXCLUDE_FROM_ALL ${program}.cc)
   target_include_directories(bench_${program} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(bench_${program} PRIVATE onnxfit::onnxfit fmt::fmt)

@@ -1,7 +1,16 @@
-add_executable(onnxfit_cli arguments.cc main.cc progress.cc reports.cc)
-set_target_properties(onnxfit_cli PROPERTIES OUTPUT_NAME onnxfit)
-target_link_libraries(onnxfit_cli PRIVATE onnxfit::onnxfit CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+# The Python package shares the table of options, the progress bar and the reports.
+add_library(onnxfit_frontend STATIC arguments.cc progress.cc reports.cc)
+target_include_directories(onnxfit_frontend INTERFACE .)
+target_link_libraries(onnxfit_frontend
+  PUBLIC onnxfit::onnxfit PRIVATE CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+set_target_properties(onnxfit_frontend PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 # Nothing here is hot, and the header-only libraries take minutes to optimise.
+target_compile_options(onnxfit_frontend PRIVATE -O0)
+
+add_executable(onnxfit_cli main.cc)
+set_target_properties(onnxfit_cli PROPERTIES OUTPUT_NAME onnxfit)
+target_link_libraries(onnxfit_cli PRIVATE onnxfit_frontend)
 target_compile_options(onnxfit_cli PRIVATE -O0)
 
-install(TARGETS onnxfit_cli)
+install(TARGETS onnxfit_cli COMPONENT runtime)

@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <array>
 
 #include "onnxfit/onnxfit.h"
 
@@ -153,10 +154,10 @@ std::string asLines(const std::vector<std::string>& items) {
   return text;
 }
 
-}  // namespace
-
-Command parseArguments(int argc, const char* const* argv) {
-  CLI::App app("Trains ONNX models: an .onnx file and data go in, and a tuned .onnx file comes out.", "onnxfit");
+/// Declares the commands in `app`, which can only be looked at afterwards, and reads the command line.
+Command parseWith(CLI::App& app, int argc, const char* const* argv) {
+  app.name("onnxfit")->description(
+      "Trains ONNX models: an .onnx file and data go in, and a tuned .onnx file comes out.");
   app.footer("`onnxfit COMMAND --help` lists a command's options. Defaults are in parentheses.");
   app.set_version_flag("--version", "onnxfit " + version());
   app.get_formatter()->column_width(28);
@@ -203,6 +204,11 @@ Command parseArguments(int argc, const char* const* argv) {
 
   const Declarations operators(app, "operators", "List the supported ONNX operators", "| grep Conv");
 
+  app.add_subcommand("prepare", "Turn tables, text or images into a data file (comes with the Python package)");
+  if (argc > 1 && std::string_view(argv[1]) == "prepare") {
+    throw UserError("`prepare` comes with onnxfit's Python package. Install that with pip, and use its `onnxfit`.");
+  }
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForVersion& request) {
@@ -220,6 +226,27 @@ Command parseArguments(int argc, const char* const* argv) {
   if (inspect.wasGiven()) return {inspectOptions, json};
   if (operators.wasGiven()) return {TextRequest{asLines(supportedOperators())}};
   throw UserError("a command is missing: train, plan, eval, run, inspect or operators. See `onnxfit --help`.");
+}
+
+}  // namespace
+
+Command parseArguments(int argc, const char* const* argv) {
+  CLI::App app;
+  return parseWith(app, argc, argv);
+}
+
+std::vector<OptionDescription> optionsOf(const std::string& command) {
+  CLI::App app;
+  const std::array argv = {"onnxfit", "--version"};
+  parseWith(app, argv.size(), argv.data());
+  std::vector<OptionDescription> options;
+  for (const CLI::Option* option : app.get_subcommand(command)->get_options()) {
+    if (option->get_positional() || option->get_name() == "--help") continue;
+    const std::string type = option->get_type_name();
+    options.push_back({option->get_name(), option->get_expected_min() == 0 ? "" : type.substr(0, type.find(':')),
+                       option->get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll});
+  }
+  return options;
 }
 
 }  // namespace onnxfit::cli

@@ -53,23 +53,24 @@ void Progress::step(const StepReport& report) {
   const auto blend = [](double& average, double value, int64_t count) {
     average += (value - average) / static_cast<double>(std::clamp<int64_t>(count, 1, 20));
   };
-  blend(loss_, report.loss, report.step);
+  blend(loss_, report.loss, ++reports_);
   // The first step includes compiling, so the second starts these afresh.
-  blend(seconds_, report.seconds, report.step - 1);
-  blend(examples_, static_cast<double>(report.examples), report.step - 1);
+  blend(seconds_, report.seconds, reports_ - 1);
+  blend(examples_, static_cast<double>(report.examples), reports_ - 1);
 
   const bool isDue = Clock::now() - lastShown_ >= (isTerminal_ ? 100ms : 10s);
   if (report.evaluation)
     notice(fmt::format("epoch {}, step {}: held-out {}", report.epoch, report.step, summary(*report.evaluation)));
-  if (!isDue && report.step != 1 && report.step != report.total_steps) return;
+  if (!isDue && reports_ != 1 && report.step != report.total_steps) return;
   lastShown_ = Clock::now();
 
-  std::string line =
-      fmt::format("step {}/{}  loss {:.4f}  {:.1f} examples/s  {} left", report.step, report.total_steps, loss_,
-                  examples_ / seconds_, clockTime(seconds_ * static_cast<double>(report.total_steps - report.step)));
+  const bool hasEnd = report.total_steps > 0;
+  std::string line = fmt::format("step {}{}  loss {:.4f}  {:.1f} examples/s", report.step,
+                                 hasEnd ? fmt::format("/{}", report.total_steps) : "", loss_, examples_ / seconds_);
+  if (hasEnd) line += "  " + clockTime(seconds_ * static_cast<double>(report.total_steps - report.step)) + " left";
   if (!isTerminal_) return notice(line);
   const int64_t width = std::min<int64_t>(terminalWidth() - std::ssize(line) - 4, 30);
-  if (width >= 10) {
+  if (hasEnd && width >= 10) {
     const int64_t done = width * report.step / report.total_steps;
     line = fmt::format("[{}{}] {}", std::string(done, '#'), std::string(width - done, '-'), line);
   }

@@ -1,16 +1,23 @@
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(OpenMP REQUIRED)
-find_package(PkgConfig REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
 
-# Debian's CMake packages for these ask for tools and libraries that we do not use, so they are found by other means.
-pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
-pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
+# These are only needed to build onnxfit itself.
+find_package(nlohmann_json QUIET)
+onnxfit_need(nlohmann_json_FOUND nlohmann-json3-dev)
+find_package(CLI11 QUIET)
+onnxfit_need(CLI11_FOUND libcli11-dev)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp)
+onnxfit_need(PROTOZERO_INCLUDE_DIR libprotozero-dev)
+find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp)
+onnxfit_need(DNNL_INCLUDE_DIR libdnnl-dev)
+if(ONNXFIT_PYTHON)
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+  onnxfit_need(Python_FOUND python3-dev)
+endif()
+
+if(onnxfit_missing)
+  onnxfit_describe_missing(complaint)
+  message(FATAL_ERROR "${complaint}")
+endif()
 
 # Without MPI, replicas can only be threads of one process.
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -3,13 +3,13 @@ list(FILTER sources EXCLUDE REGEX "/src/comm/mpi/")
 add_library(onnxfit STATIC ${sources})
 add_library(onnxfit::onnxfit ALIAS onnxfit)
 
-target_include_directories(onnxfit PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_include_directories(onnxfit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 target_include_directories(onnxfit SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
 target_compile_features(onnxfit PUBLIC cxx_std_20)
 target_compile_definitions(onnxfit PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onnxfit PRIVATE
-  fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip PkgConfig::xxhash
-  ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
+  fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip
+  PkgConfig::xxhash ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
 
 # It also goes into a Python module, where it must not meet other libraries' symbols.
 set_target_properties(onnxfit PROPERTIES

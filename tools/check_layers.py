@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     *("base", "ir", "reference", "onnx", "autodiff", "train", "passes"),
-    *("layout", "parallel", "plan", "comm", "runtime", "backends", "data", "checkpoint", "session"),
+    *("layout", "parallel", "plan", "comm", "runtime", "backends", "data", "checkpoint", "session", "api"),
 ]
 
 

@@ -47,7 +47,7 @@ def passes(entry: dict[str, str]) -> bool:
 def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((ROOT / "build/compile_commands.json").read_text())
-    entries = [entry for entry in entries if "cmake_pch" not in entry["file"]]
+    entries = [entry for entry in entries if "cmake_pch" not in entry["file"] and "/nanobind/" not in entry["file"]]
     if chosen := {str(Path(name).resolve()) for name in sys.argv[1:]}:
         entries = [entry for entry in entries if entry["file"] in chosen]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

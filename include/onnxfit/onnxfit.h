@@ -17,9 +17,9 @@ struct Evaluation {
 };
 
 struct StepReport {
-  int64_t step = 0;  ///< From 1.
-  int64_t total_steps = 0;
-  int64_t epoch = 0;  ///< From 1.
+  int64_t step = 0;         ///< From 1.
+  int64_t total_steps = 0;  ///< 0 while that is not known.
+  int64_t epoch = 0;        ///< From 1.
   int64_t examples = 0;
   double loss = 0;  ///< Before this step's update.
   double lr = 0;
@@ -28,10 +28,11 @@ struct StepReport {
   std::optional<Evaluation> evaluation;
 };
 
-/// Either callback may be empty. An exception from one ends the command without writing its output.
+/// Any callback may be empty. An exception from one ends the command without writing its output.
 struct Observer {
   std::function<void(const std::string&)> notice;
   std::function<void(const StepReport&)> step;
+  std::function<void()> batch;  ///< Before each batch that is evaluated or run: a chance to cancel.
 };
 
 struct TrainResult {

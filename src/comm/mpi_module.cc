@@ -13,9 +13,15 @@ namespace {
 /// The build folder is laid out like an installation, so one relative path serves both.
 std::filesystem::path modulePath() {
   if (const char* chosen = std::getenv("ONNXFIT_MPI_MODULE"); chosen != nullptr && *chosen != 0) return chosen;
+  constexpr const char* kModule = "lib/onnxfit/libonnxfit_mpi.so";
   std::error_code ignored;
+  // The Python package has it beside the extension, which this code is then part of.
+  if (Dl_info self{}; dladdr(reinterpret_cast<void*>(&modulePath), &self) != 0 && self.dli_fname[0] == '/') {
+    std::filesystem::path beside = std::filesystem::path(self.dli_fname).parent_path() / kModule;
+    if (std::filesystem::exists(beside, ignored)) return beside;
+  }
   const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", ignored);
-  return program.parent_path().parent_path() / "lib/onnxfit/libonnxfit_mpi.so";
+  return program.parent_path().parent_path() / kModule;
 }
 
 }  // namespace

@@ -11,6 +11,10 @@ class RunCheckpoints {
   RunCheckpoints(const TrainingSetup& setup, const Observer& observer);
 
   const RunState& start() const { return start_; }
+  /// Unless it is resumed, the run follows others that have come this far, and counts its own steps from there.
+  void continueAfter(const RunPosition& earlier) {
+    if (!resumed_) start_.position = start_.origin = earlier;
+  }
   /// Checks that all replicas see one folder, and gives this one its share of what was saved, if anything.
   void restore(Session& session) const;
   /// Saves if `--checkpoint-every` or the run's end calls for it. Every replica must call this after every step.

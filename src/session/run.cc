@@ -6,6 +6,7 @@
 #include "data/npz.h"
 #include "onnx/collectives.h"
 #include "onnx/reader.h"
+#include "session/commands.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "session/job.h"
@@ -40,13 +41,20 @@ ArrayFile entriesOf(ArrayFile file, const Inputs& inputs, int64_t replica, int64
   return file;
 }
 
+class UnjoinableOutput : public UserError {
+ public:
+  using UserError::UserError;
+};
+
 class Runner {
  public:
-  Runner(Session& session, std::string path, NamedTensors arrays)
+  Runner(Session& session, const onnx::Names& tensors, onnx::Mode mode, std::string path, NamedTensors arrays,
+         const Observer& observer)
       : session_(session),
-        recipe_{.name = "run",
-                .settings = {.replicas = session.communicator().size()},
-                .tensors = session.compiler().model().graph.outputNames()},
+        observer_(observer),
+        recipe_{.name = recipeName("run", tensors),
+                .settings = {.mode = mode, .replicas = session.communicator().size()},
+                .tensors = tensors},
         path_(std::move(path)),
         arrays_(std::move(arrays)),
         ragged_(raggedInputs(session.compiler().model(), recipe_.tensors)) {
@@ -68,8 +76,9 @@ class Runner {
           results[name] = Tensor({part.dtype(), replaced(part.shape(), 0, data.size())});
         Tensor& result = results[name];
         if (part.shape() != replaced(result.shape(), 0, batch.examples)) {
-          reject("output \"{}\" has shape {} for {} examples, so its batches cannot be joined. Leave out --batch-size.",
-                 name, toString(part.shape()), batch.examples);
+          throw UnjoinableOutput(fmt::format(
+              "output \"{}\" has shape {} for {} examples, so its batches cannot be joined. Leave out --batch-size.",
+              name, toString(part.shape()), batch.examples));
         }
         const int64_t rowBytes = part.type().bytes() / batch.examples;
         std::copy_n(part.data(), real * rowBytes, result.data() + first * rowBytes);
@@ -80,12 +89,14 @@ class Runner {
 
  private:
   NamedTensors runOn(const Batch& batch, int64_t first) {
+    if (observer_.batch) observer_.batch();
     Executable& executable = session_.executable(recipe_, batch);
     if (first == 0) checkIndicesAhead(executable.graph(), path_, arrays_, std::identity());
     return within(path_, [&] { return executable(batch.inputs(RandomStream(0), first)); });
   }
 
   Session& session_;
+  const Observer& observer_;
   Recipe recipe_;
   std::string path_;
   NamedTensors arrays_;
@@ -104,7 +115,8 @@ NamedTensors runReplica(Session& session, const RunOptions& options, const Input
   Batcher batcher{communicator.rank(), replicas, fixedBatchSize(inputs)};
   if (options.per_replica) batcher = {.fixedSize = batcher.fixedSize};
   const std::optional<int64_t> size = batcher.fixedSize ? batcher.fixedSize : options.batch_size;
-  Runner runner(session, options.data, arrays);
+  const onnx::Names names = session.compiler().model().graph.outputNames();
+  Runner runner(session, names, onnx::Mode::AsExported, options.data, arrays, observer);
   const bool isBatched = size && (options.batch_size || needsBatches(inputs, arrays));
   NamedTensors outputs = isBatched ? runner.inBatches(batcher, *size) : runner.whole();
   if (!options.per_replica) return outputs;
@@ -130,6 +142,31 @@ void writeOutputs(const onnx::Model& model, NamedTensors outputs, const std::str
 }
 
 }  // namespace
+
+std::string recipeName(std::string kind, const onnx::Names& tensors) {
+  for (const std::string& name : tensors) kind += '\0' + name;
+  return kind;
+}
+
+NamedTensors computeTensors(Session& session, const ArrayFile& file, const onnx::Names& tensors, int64_t batchSize,
+                            const Observer& observer) {
+  if (batchSize < 1) reject("--batch-size must be at least 1");
+  const onnx::Model& model = session.compiler().model();
+  requireSupported(model, tensors);
+  const Inputs inputs = neededInputs(model, tensors);
+  const NamedTensors arrays = arraysFor(inputs, file);
+  Runner runner(session, tensors, onnx::Mode::Inference, file.path, arrays, observer);
+  const Batcher batcher{.fixedSize = fixedBatchSize(inputs)};
+  if (batcher.fixedSize) {
+    return needsBatches(inputs, arrays) ? runner.inBatches(batcher, *batcher.fixedSize) : runner.whole();
+  }
+  if (countExamples(arrays, raggedInputs(model, tensors)) <= batchSize) return runner.whole();
+  try {
+    return runner.inBatches(batcher, batchSize);
+  } catch (const UnjoinableOutput&) {
+    return runner.whole();
+  }
+}
 
 void run(const RunOptions& options, const Observer& observer) {
   together([&] {

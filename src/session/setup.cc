@@ -15,9 +15,7 @@
 #include "train/separate.h"
 
 namespace onnxfit {
-namespace {
 
-/// Adds the head, and points the loss at it. Returns the names of its weights.
 onnx::Names attachHead(onnx::Model& model, TrainOptions& options, const ArrayFile& file, int64_t replicas,
                        const Observer& observer) {
   const HeadSpec spec = HeadSpec::parse(options.head, options.pool);
@@ -43,6 +41,8 @@ onnx::Names attachHead(onnx::Model& model, TrainOptions& options, const ArrayFil
   options.model_output.clear();
   return addHead(model, spec, source, /*replaceLastLayer=*/isOutput, context);
 }
+
+namespace {
 
 onnx::BatchNormMode batchNormMode(const std::string& name) {
   if (name == "exported") return onnx::BatchNormMode::AsExported;
@@ -77,13 +77,14 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
 
 }  // namespace
 
-TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer)
+TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer, const RunSources* sources)
     : options_(options), distribution_(options, options), optimizer_(options) {
   if (options.head.empty() && options.pool != TrainOptions().pool) reject("--pool must be used with --head");
   const int64_t replicas = distribution_.replicas();
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
-  model_ = onnx::readModel(options.model);
-  ArrayFile file = ArrayFile::read(options.data);
+  model_ = sources != nullptr ? sources->model : onnx::readModel(options.model);
+  ArrayFile file = sources != nullptr ? sources->data : ArrayFile::read(options.data);
+  shapesVary_ = sources != nullptr && sources->shapesVary;
 
   separateMergedParameters(model_);
   const onnx::Names head =
@@ -96,7 +97,8 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   selectWeights(tensors_, options, head);
   weights_ = trainedWeights(tensors_, options, distribution_);
   data_ = task.load(std::exchange(file, {}), tensors_);
-  if (!options.eval_data.empty()) heldOut_ = task.load(ArrayFile::read(options.eval_data), tensors_);
+  if (sources != nullptr && sources->heldOut) heldOut_ = task.load(*sources->heldOut, tensors_);
+  if (!heldOut_ && !options.eval_data.empty()) heldOut_ = task.load(ArrayFile::read(options.eval_data), tensors_);
   trainingModel_ = withDropout(model_, task.lossTensor(), options.dropout, std::bind_front(notify, observer));
 
   const bool isCoupled = (options.accumulate > 1 || task.fixedBatch()) && couplesExamples();
@@ -135,7 +137,7 @@ void TrainingSetup::apply(const MemoryChoice& choice) {
   options_.recompute = choice.recompute;
   for (Recipe& recipe : recipes_) recipe.recomputation = recomputation(choice.recompute);
   for (TrainedWeight& weight : weights_) weight.accumulatedRows = 0;
-  if (!batcher_.isPerReplica) planRowLists();
+  if (!batcher_.isPerReplica && !shapesVary_) planRowLists();
 }
 
 void TrainingSetup::chooseLayouts() {

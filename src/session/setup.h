@@ -13,11 +13,23 @@ struct MemoryChoice {
   std::string recompute;
 };
 
+/// What a run takes from memory instead of from the files that its options name.
+struct RunSources {
+  onnx::Model model;
+  ArrayFile data;
+  std::optional<ArrayFile> heldOut;
+  bool shapesVary = false;  ///< `data` is only the first batch.
+};
+
+/// Adds the head, and points the loss at it. Returns the names of its weights.
+onnx::Names attachHead(onnx::Model& model, TrainOptions& options, const ArrayFile& file, int64_t replicas,
+                       const Observer& observer);
+
 /// All that `train` and `plan` work out once in a process, before there are replicas. It checks the options, the model
 /// and the data. The replicas only read it.
 class TrainingSetup {
  public:
-  TrainingSetup(const TrainOptions& options, const Observer& observer);
+  TrainingSetup(const TrainOptions& options, const Observer& observer, const RunSources* sources = nullptr);
   TrainingSetup(const TrainingSetup&) = delete;
   TrainingSetup& operator=(const TrainingSetup&) = delete;
 
@@ -69,6 +81,7 @@ class TrainingSetup {
   std::optional<Dataset> heldOut_;
   Batcher batcher_;
   LayoutChoice layouts_;
+  bool shapesVary_ = false;
   std::array<Recipe, 3> recipes_;  // By StepPhase.
 };
 

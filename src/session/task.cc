@@ -44,7 +44,25 @@ void checkTargets(const LossSpec& loss, const Tensor& labels) {
   }
 }
 
+std::shared_ptr<const Graph> importProbe(const onnx::Model& model, const StoredTensors& tensors, const Recipe& recipe,
+                                         const Batch& batch, ProbeCache* cache) {
+  constexpr size_t kMostProbes = 64;
+  std::string key = recipe.addOutputs ? "loss" : "model";
+  for (const auto& [name, array] : batch.arrays) key += '\0' + name + toString(array.type());
+  if (cache != nullptr && cache->contains(key)) return cache->at(key);
+  NamedTensors shapesFrom;
+  auto graph = std::make_shared<const Graph>(importGraph(model, tensors, recipe, batch, &shapesFrom));
+  if (cache == nullptr || !shapesFrom.empty()) return graph;
+  if (cache->size() >= kMostProbes) cache->clear();
+  return (*cache)[key] = graph;
+}
+
 }  // namespace
+
+Evaluation Totals::evaluation(const std::string& path, int64_t examples) const {
+  if (count == 0) reject("{}: every label is {}, so there is nothing to evaluate", path, kIgnoredLabel);
+  return {.loss = loss(), .accuracy = correct ? std::optional(*correct / count) : std::nullopt, .examples = examples};
+}
 
 void Totals::add(const NamedTensors& outputs) {
   if (outputs.empty()) return;
@@ -118,7 +136,7 @@ void Task::findLogits() {
   }
 }
 
-Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
+Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors, ProbeCache* cache) const {
   NamedTensors arrays = arraysFor(inputs_, file);
   if (const std::string notice = describeDecoderInputs(inputs_, arrays); !notice.empty()) {
     notify(observer_, fmt::format("{}: {}", file.path, notice));
@@ -132,9 +150,9 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
     Dataset inputs(file.path, arrays, ragged_);
     if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, labelsName));
     const Recipe plain{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas_}, .tensors = {tensor_}};
-    const Graph graph = importGraph(model_, tensors, plain, probeBatch(inputs, fixedBatch_));
+    const auto graph = importProbe(model_, tensors, plain, probeBatch(inputs, fixedBatch_), cache);
     const DType dtype =
-        loss_.labelDType(graph.outputs[0].value.type(), probeBatch(all, fixedBatch_).typeOf(labelsName));
+        loss_.labelDType(graph->outputs[0].value.type(), probeBatch(all, fixedBatch_).typeOf(labelsName));
     within(describeArray(file.path, labelsName), [&] {
       arrays[kLabelsInput] = convertLosslessly(labels, dtype);
       checkTargets(loss_, arrays[kLabelsInput]);
@@ -152,7 +170,7 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
   full.addOutputs = [&, addLoss = full.addOutputs](Graph& graph, const Values& values, const Batch& batch) {
     within(file.path, [&] { addLoss(graph, values, batch); });
   };
-  checkIndicesAhead(importGraph(model_, tensors, full, probeBatch(data, fixedBatch_)), file.path, data.arrays(),
+  checkIndicesAhead(*importProbe(model_, tensors, full, probeBatch(data, fixedBatch_), cache), file.path, data.arrays(),
                     [&](const std::string& input) { return input == kLabelsInput ? labelsName : input; });
   return data;
 }
@@ -204,12 +222,18 @@ Padding Task::confirmPadding(Session& session, Padding padding, const Dataset& d
 
 Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
                           int64_t parts) const {
+  return addUp(session, batcher, examples, padding, parts).evaluation(examples.path(), examples.size());
+}
+
+Totals Task::addUp(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
+                   int64_t parts) const {
   Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
   if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
   Dataset data = examples.share();
   const int64_t size = batcher.capacity().value_or(std::min(ceilDiv(batchSize_, parts), data.size()));
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
+    if (observer_.batch && session.communicator().rank() == 0) observer_.batch();
     const int64_t end = std::min(first + size, data.size());
     const Ints chosen = range(first, end);
     const Batch batch = padding.cut(batcher.batch(data, chosen), padding.lengthFor(chosen));
@@ -220,10 +244,7 @@ Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Datase
              data.path(), totals.lossSum, first, end - 1);
     }
   }
-  if (totals.count == 0) reject("{}: every label is {}, so there is nothing to evaluate", data.path(), kIgnoredLabel);
-  Evaluation result{.loss = totals.loss(), .examples = data.size()};
-  if (totals.correct) result.accuracy = *totals.correct / totals.count;
-  return result;
+  return totals;
 }
 
 }  // namespace onnxfit

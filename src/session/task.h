@@ -21,7 +21,12 @@ struct Totals {
   /// A run that only accumulates has no outputs.
   void add(const NamedTensors& outputs);
   double loss() const { return count > 0 ? lossSum / count : 0; }
+  /// Rejects data in which no label counts.
+  Evaluation evaluation(const std::string& path, int64_t examples) const;
 };
+
+/// The graphs with which `Task::load` checks data, by their inputs' types. They spare a stream of batches the imports.
+using ProbeCache = std::map<std::string, std::shared_ptr<const Graph>>;
 
 /// A model with a loss on one of its tensors, and the way that data reaches both.
 class Task {
@@ -35,7 +40,7 @@ class Task {
   std::optional<int64_t> fixedBatch() const { return fixedBatch_; }
 
   /// The inputs and labels from a file, checked in full against the model.
-  Dataset load(const ArrayFile& file, const StoredTensors& tensors) const;
+  Dataset load(const ArrayFile& file, const StoredTensors& tensors, ProbeCache* cache = nullptr) const;
 
   /// A recipe for the loss's outputs. Accuracy is left out in training mode.
   Recipe recipe(std::string name, onnx::ImportSettings settings) const;
@@ -51,6 +56,8 @@ class Task {
   /// Each batch is taken in `parts`, as in training, so as to need no more memory.
   Evaluation evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
                       int64_t parts = 1) const;
+  Totals addUp(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
+               int64_t parts) const;
 
  private:
   /// Makes the loss read what goes into a final Softmax or Sigmoid.

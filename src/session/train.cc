@@ -5,10 +5,9 @@
 #include "comm/launch.h"
 #include "onnx/editor.h"
 #include "onnx/writer.h"
-#include "session/checkpoints.h"
+#include "session/commands.h"
 #include "session/footprint.h"
 #include "session/job.h"
-#include "session/profile.h"
 #include "session/step_log.h"
 
 namespace onnxfit {
@@ -20,11 +19,7 @@ void checkOutputs(const onnx::Model& model, const TrainOptions& options) {
   if (options.out.empty()) reject("--out is missing: give the path of the tuned model");
   onnx::checkOutputPath(model, options.out);
   refuseOverwrite(options.out, {options.data, options.eval_data});
-  refuseOverwrite(options.log, {options.data, options.eval_data, options.out});
-  refuseOverwrite(options.log, model.paths());
-  refuseOverwrite(options.trace, {options.data, options.eval_data, options.out, options.log});
-  refuseOverwrite(options.trace, model.paths());
-  if (!options.trace.empty()) checkWritable(options.trace);
+  checkReportFiles(model, options);
 }
 
 Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoints) {
@@ -40,20 +35,30 @@ std::string announce(const TrainingSetup& setup, const Trainer& trainer) {
   }
   int64_t parameters = 0;
   for (const TrainedWeight& weight : setup.weights()) parameters += weight.type.size();
+  if (trainer.isFed()) return fmt::format("Training {} parameters in {} tensors.", parameters, setup.weights().size());
   const int64_t replicas = setup.distribution().replicas();
   return fmt::format("Training {} parameters in {} tensors on {} examples for {} steps{}.", parameters,
-                     setup.weights().size(), setup.data().size(), trainer.totalSteps(),
+                     setup.weights().size(), setup.data().size(), trainer.totalSteps() - trainer.state().origin.step,
                      replicas > 1 ? fmt::format(", on {} replicas", replicas) : "");
 }
 
-/// Copies the trained weights and statistics into rank 0's `model`, in the file's own dtypes.
-void collectWeights(Session& session, onnx::Model& model) {
-  session.keepOnlyWeights();
+}  // namespace
+
+void checkReportFiles(const onnx::Model& model, const TrainOptions& options) {
+  refuseOverwrite(options.log, {options.data, options.eval_data, options.out});
+  refuseOverwrite(options.log, model.paths());
+  refuseOverwrite(options.trace, {options.data, options.eval_data, options.out, options.log});
+  refuseOverwrite(options.trace, model.paths());
+  if (!options.trace.empty()) checkWritable(options.trace);
+}
+
+void collectWeights(Session& session, onnx::Model& model, const std::set<std::string>& alsoChanged) {
   const StoredTensors& tensors = session.compiler().tensors();
   const bool isRankZero = session.communicator().rank() == 0;
   for (const StoredTensor& tensor : tensors) {
-    if (tensor.role != Role::Trained && tensor.role != Role::Statistic) continue;
     const StoredTensor& original = originalOf(tensor, tensors);
+    if (tensor.role != Role::Trained && tensor.role != Role::Statistic && !alsoChanged.contains(original.name))
+      continue;
     Tensor value = session.read(original.name, stateType(original));
     if (!isRankZero) continue;
     value = value.converted(tensor.value.dtype());
@@ -67,9 +72,8 @@ void collectWeights(Session& session, onnx::Model& model) {
   }
 }
 
-TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
-                      const RunPadding& padding, const cpu::Limits& limits, const Observer& observer) {
-  Trainer trainer(session, setup, checkpoints.start(), padding);
+TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
+                      const cpu::Limits& limits, const Observer& observer) {
   const bool isRankZero = session.communicator().rank() == 0;
   StepLog log(isRankZero ? setup.options().log : "", checkpoints.start().position.step);
   notify(observer, announce(setup, trainer));
@@ -86,7 +90,10 @@ TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunChe
   return result;
 }
 
-}  // namespace
+void writeTuned(onnx::Model tuned, const std::string& path) {
+  onnx::switchToInference(tuned);
+  onnx::writeModel(tuned, path);
+}
 
 TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
   const Observer observer = onRankZero(givenObserver);
@@ -105,14 +112,14 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
       const RunPadding padding = RunPadding::find(setup, communicator, threads);
       Session session(setup.compiler(communicator.rank(), threads), communicator);
       checkpoints.restore(session);
+      Trainer trainer(session, setup, checkpoints.start(), padding);
       TrainResult own =
-          takeSteps(session, setup, checkpoints, padding, limits, onRankZero(observer, communicator.rank()));
+          takeSteps(trainer, session, setup, checkpoints, limits, onRankZero(observer, communicator.rank()));
+      session.keepOnlyWeights();
       collectWeights(session, tuned);
       if (communicator.rank() == rank()) result = std::move(own);
     });
-    if (rank() != 0) return;
-    onnx::switchToInference(tuned);
-    onnx::writeModel(tuned, options.out);
+    if (rank() == 0) writeTuned(std::move(tuned), options.out);
   });
   return result;
 }

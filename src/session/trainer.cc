@@ -50,8 +50,9 @@ Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& s
       padding_(std::move(padding)),
       state_(start),
       firstStep_(start.position.step + 1),
-      totalSteps_(countSteps(setup, start.position)),
-      schedule_(setup.options(), totalSteps_) {
+      totalSteps_(start.origin.step +
+                  std::min(countSteps(setup, start.sinceOrigin()), kUnknownSteps - start.origin.step)),
+      schedule_(setup.options(), totalSteps_ - start.origin.step) {
   if (!setup.options().trace.empty() && session.communicator().rank() == 0) trace_.emplace();
 }
 
@@ -67,6 +68,23 @@ std::span<const int64_t> Trainer::takeExamples() {
   return examples;
 }
 
+void Trainer::takeBatchesFrom(Feed feed) {
+  nextBatch_ = std::move(feed.next);
+  totalSteps_ = feed.totalSteps;
+}
+
+std::span<const int64_t> Trainer::takeExamples(FedBatch batch, StepReport& report) {
+  data_ = std::move(batch.data);
+  order_ = range(0, data_.size());
+  totalSteps_ = batch.totalSteps;
+  RunPosition& position = state_.position;
+  position.example = batch.endsEpoch ? 0 : position.example + data_.size();
+  if (batch.endsEpoch) ++position.epoch;
+  report.total_steps = totalSteps_ == kUnknownSteps ? 0 : totalSteps_;
+  report.lr = batch.rate;
+  return order_;
+}
+
 void Trainer::traceStep(Trace::Clock::time_point start) {
   // Later steps would look the same, and make the file too large to open.
   constexpr int64_t kMostSteps = 10;
@@ -77,11 +95,14 @@ void Trainer::traceStep(Trace::Clock::time_point start) {
 }
 
 StepReport Trainer::step() {
+  std::optional<FedBatch> fed = isFed() ? std::optional(nextBatch_(state_.position)) : std::nullopt;
   const auto start = std::chrono::steady_clock::now();
   const int64_t step = ++state_.position.step;
-  StepReport report{
-      .step = step, .total_steps = totalSteps_, .epoch = state_.position.epoch + 1, .lr = schedule_.rate(step)};
-  const std::span<const int64_t> examples = takeExamples();
+  StepReport report{.step = step,
+                    .total_steps = totalSteps_,
+                    .epoch = state_.position.epoch + 1,
+                    .lr = schedule_.rate(step - state_.origin.step)};
+  const std::span<const int64_t> examples = fed ? takeExamples(std::move(*fed), report) : takeExamples();
   const RandomStream random = RandomStream(state_.seed).fork(kRandomSteps).fork(step);
   // The first step also pays for touching all its memory, which would blur a profile.
   const bool isTimed = (setup_.options().profile || trace_) && (step > firstStep_ || isDone());
@@ -110,8 +131,9 @@ StepReport Trainer::step() {
   report.gradient_norm = totals.gradientNorm;
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (setup_.heldOut() && (state_.position.example == 0 || isDone())) {
-    report.evaluation =
-        setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut, setup_.options().accumulate);
+    report.evaluation = evaluate_ ? evaluate_()
+                                  : setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut,
+                                                           setup_.options().accumulate);
   }
   return report;
 }

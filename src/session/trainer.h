@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "checkpoint/checkpoint.h"
 #include "session/setup.h"
 #include "session/trace.h"
@@ -12,6 +14,26 @@ struct RunState {
   RunPosition position;
   uint64_t seed;
   bool shuffles;
+  RunPosition origin;  ///< Where `--steps`, `--epochs` and the schedule count from.
+
+  RunPosition sinceOrigin() const {
+    return {position.step - origin.step, position.epoch - origin.epoch, position.example};
+  }
+};
+
+inline constexpr int64_t kUnknownSteps = std::numeric_limits<int64_t>::max();
+
+/// The examples of one step, if they do not come from the run's own data.
+struct FedBatch {
+  Dataset data;
+  double rate;
+  bool endsEpoch = false;
+  int64_t totalSteps = kUnknownSteps;  ///< As far as is known by now.
+};
+
+struct Feed {
+  std::function<FedBatch(const RunPosition&)> next;
+  int64_t totalSteps = kUnknownSteps;
 };
 
 /// The padding that a run may cut off its batches.
@@ -28,6 +50,11 @@ class Trainer {
  public:
   Trainer(Session& session, const TrainingSetup& setup, const RunState& start, RunPadding padding);
 
+  /// These take the place of the setup's data, whose padding must then be empty, and of its held-out data.
+  void takeBatchesFrom(Feed feed);
+  void evaluateWith(std::function<Evaluation()> evaluate) { evaluate_ = std::move(evaluate); }
+  bool isFed() const { return nextBatch_ != nullptr; }
+
   const RunState& state() const { return state_; }
   int64_t totalSteps() const { return totalSteps_; }
   bool isDone() const { return state_.position.step >= totalSteps_; }
@@ -39,6 +66,7 @@ class Trainer {
 
  private:
   std::span<const int64_t> takeExamples();
+  std::span<const int64_t> takeExamples(FedBatch batch, StepReport& report);
   void traceStep(Trace::Clock::time_point start);
 
   Session& session_;
@@ -51,6 +79,8 @@ class Trainer {
   int64_t totalSteps_;
   int64_t timedSteps_ = 0;
   RateSchedule schedule_;
+  decltype(Feed::next) nextBatch_;
+  std::function<Evaluation()> evaluate_;
   Ints order_;                  // Of the current epoch.
   std::optional<Trace> trace_;  // Until it is written.
 };

@@ -1,0 +1,29 @@
+"""Trains ONNX models: `Model` on arrays in memory, and a function for each command on files."""
+
+from onnxfit import _native
+from onnxfit._commands import evaluate, inspect, operators, plan, rank, run, train
+from onnxfit._data import Batch, Data
+from onnxfit._keywords import TrainOptions
+from onnxfit._messages import Error, UserError
+from onnxfit._model import Model
+from onnxfit._results import Evaluation, StepReport, TrainResult
+
+__version__: str = _native.version()
+__all__ = [
+    "Batch",
+    "Data",
+    "Error",
+    "Evaluation",
+    "Model",
+    "StepReport",
+    "TrainOptions",
+    "TrainResult",
+    "UserError",
+    "evaluate",
+    "inspect",
+    "operators",
+    "plan",
+    "rank",
+    "run",
+    "train",
+]

@@ -1,0 +1,81 @@
+"""The commands as functions, from files to files. Unlike a `Model`, they also run on replicas and under mpirun."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from onnxfit import _native
+from onnxfit._keywords import EvalOptions, RunOptions, TrainOptions, WeightOptions
+from onnxfit._options import StrPath, command_line
+from onnxfit._results import Evaluation, StepReport, TrainResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def words(command: str, model: StrPath, options: Mapping[str, object], **paths: StrPath | None) -> list[bytes]:
+    for name, path in paths.items():
+        if not isinstance(path, str | os.PathLike | None):
+            raise TypeError(f"`{name}` must be a path, not {type(path).__name__}. For data in memory, use a Model.")
+    return command_line(command, model, {**options, **paths})
+
+
+def train(
+    model: StrPath,
+    data: StrPath,
+    out: StrPath,
+    *,
+    eval_data: StrPath | None = None,
+    on_step: Callable[[StepReport], object] | None = None,
+    progress: bool = False,
+    **options: Unpack[TrainOptions],
+) -> TrainResult:
+    """Fine-tunes a model and writes it to `out`. `on_step` and `progress` are as for `Model.fit`."""
+    line = words("train", model, options, data=data, out=out, eval_data=eval_data)
+    result: TrainResult = _native.execute(line, on_step, bool(progress))
+    return result
+
+
+def evaluate(model: StrPath, data: StrPath, **options: Unpack[EvalOptions]) -> Evaluation:
+    """Measures a model's loss and accuracy."""
+    result: Evaluation = _native.execute(words("eval", model, options, data=data), None, False)
+    return result
+
+
+def run(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[RunOptions]) -> None:
+    """Writes a model's outputs to `out`, an .npz file."""
+    _native.execute(words("run", model, options, data=data, out=out), None, False)
+
+
+def plan(
+    model: StrPath,
+    data: StrPath,
+    out: StrPath | None = None,
+    *,
+    eval_data: StrPath | None = None,
+    **options: Unpack[TrainOptions],
+) -> dict[str, Any]:
+    """The memory, collectives and layouts of `train` with the same options, as `onnxfit plan --json` gives them."""
+    return report(words("plan", model, options, data=data, out=out, eval_data=eval_data))
+
+
+def inspect(model: StrPath, **options: Unpack[WeightOptions]) -> dict[str, Any]:
+    """The inputs, the outputs, and what would train and why, as `onnxfit inspect --json` gives them."""
+    return report(words("inspect", model, options))
+
+
+def report(line: list[bytes]) -> dict[str, Any]:
+    return dict(json.loads(_native.execute(line, None, False)))
+
+
+def operators() -> list[str]:
+    """The supported ONNX operators."""
+    return _native.operators()
+
+
+def rank() -> int:
+    """This process's rank under mpirun or srun, and otherwise 0."""
+    return _native.rank()

@@ -1,0 +1,45 @@
+#include "api/conversion.h"
+
+#include "base/error.h"
+
+namespace onnxfit {
+namespace {
+
+DType dtypeNamed(const std::string& name) {
+  for (int code = 0; code <= static_cast<int>(DType::F64); ++code) {
+    if (nameOf(static_cast<DType>(code)) == name) return static_cast<DType>(code);
+  }
+  reject("its dtype is {}, but it must hold bools, integers or floats", name);
+}
+
+Tensor asTensor(const Array& array) {
+  const TensorType type{dtypeNamed(array.dtype), array.shape};
+  if (type.size() == 0) return Tensor(type);
+  if (array.data == nullptr) reject("its data is a null pointer");
+  return {type, static_cast<const std::byte*>(array.data.get()), array.data};
+}
+
+}  // namespace
+
+ArrayFile asArrayFile(std::string name, const Arrays& arrays) {
+  ArrayFile file{.path = std::move(name)};
+  for (const auto& [key, array] : arrays) {
+    try {
+      file.arrays.emplace(key, asTensor(array));
+    } catch (const UserError& error) {
+      file.unreadable[key] = error.what();
+    }
+  }
+  return file;
+}
+
+Arrays asArrays(const NamedTensors& tensors) {
+  Arrays arrays;
+  for (const auto& [name, tensor] : tensors) {
+    const auto owner = std::make_shared<const Tensor>(tensor);
+    arrays[name] = {std::string(nameOf(tensor.dtype())), tensor.shape(), {owner, owner->data()}};
+  }
+  return arrays;
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,28 @@
+// The parts of `train` and `run` that a Model in memory shares with them.
+#pragma once
+
+#include "session/checkpoints.h"
+#include "session/profile.h"
+
+namespace onnxfit {
+
+/// Rejects a log or a trace that cannot be written, or would overwrite another of the run's files.
+void checkReportFiles(const onnx::Model& model, const TrainOptions& options);
+
+/// Takes all of a run's steps, with their log, checkpoints and reports.
+TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
+                      const cpu::Limits& limits, const Observer& observer);
+
+/// Copies the trained weights, the statistics and the weights `alsoChanged` into rank 0's `model`, in the file's own
+/// dtypes.
+void collectWeights(Session& session, onnx::Model& model, const std::set<std::string>& alsoChanged = {});
+void writeTuned(onnx::Model tuned, const std::string& path);
+
+/// Distinct tensors of the model, in inference mode. If they have a row for each example, they are computed in batches.
+NamedTensors computeTensors(Session& session, const ArrayFile& file, const onnx::Names& tensors, int64_t batchSize,
+                            const Observer& observer);
+
+/// A recipe's name that differs for each list of tensors.
+std::string recipeName(std::string kind, const onnx::Names& tensors);
+
+}  // namespace onnxfit

@@ -1,0 +1,143 @@
+"""The package among threads, signals, launchers and other libraries, and its command."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from harness import Refused, mpirun, run_onnxruntime
+from models import classified
+from numpy.testing import assert_allclose, assert_equal
+from replica_models import assert_same_weights
+
+import onnxfit
+
+FOR_EVER = 1 << 60
+
+
+def test_the_functions_are_the_commands(command, path, tmp_path, rng):
+    data, options = command.data_file(classified(rng)), {"loss": "cross-entropy", "replicas": 2}
+    expected = command.train(path, data, steps=3, **options)
+    result = onnxfit.train(path, data, tmp_path / "own.onnx", steps=3, **options)
+    assert [report.loss for report in result.steps] == command.losses
+    assert onnx.load(tmp_path / "own.onnx") == expected
+    assert onnxfit.evaluate(path, data, **options).loss == command.eval(path, data, **options)["loss"]
+    assert onnxfit.plan(path, data, **options)["collectives"] == command.plan(path, data, **options)["collectives"]
+    assert onnxfit.inspect(path, freeze="w") == command.inspect(path, freeze="w")
+    assert onnxfit.operators() == command("operators").split()
+    onnxfit.run(path, data, tmp_path / "own.npz")
+    assert_allclose(np.load(tmp_path / "own.npz")["y"], run_onnxruntime(onnx.load(path), np.load(data))["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("call", ["fit", "train", "evaluate"])
+def test_another_thread_runs_and_can_interrupt(command, path, tmp_path, rng, call):
+    model = onnxfit.Model(path, loss="cross-entropy", batch_size=1, threads=1, device="reference")
+    # These take long, and call no Python. A call that got to the last example would raise another error.
+    many = np.zeros((1 << 20, 4), np.float32), np.zeros(1 << 20, np.int64)
+    many[0][-1] = np.nan
+    data = command.data_file(classified(rng))
+    calls = {
+        "fit": lambda: model.fit(data, steps=FOR_EVER),
+        "train": lambda: onnxfit.train(path, data, tmp_path / "x", loss="cross-entropy", steps=FOR_EVER, replicas=2),
+        "evaluate": lambda: model.evaluate(many),
+    }
+    # A shell starts a background job with this signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        calls[call]()
+    signal.signal(signal.SIGINT, handler)
+    assert np.isfinite(model.step(classified(rng)).loss)
+    assert not (tmp_path / "x").exists()
+
+
+def test_an_exception_of_the_callers_keeps_the_steps_so_far(command, path, rng):
+    arrays = classified(rng)
+    command.train(path, arrays, loss="cross-entropy", steps=4, no_shuffle=True)
+    model = onnxfit.Model(path, loss="cross-entropy", no_shuffle=True, steps=9)
+
+    def look_and_stop(report):
+        assert model.evaluate(arrays).loss == pytest.approx(command.losses[report.step])
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        model.fit(arrays, on_step=look_and_stop)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(arrays for count in (2, 1, 0) if 1 / count)
+    report = model.step(arrays)
+    assert (report.step, report.loss) == (3, command.losses[2])
+
+
+def test_threads_take_turns(path, rng):
+    arrays = classified(rng)
+    shared, alone = (onnxfit.Model(path, loss="cross-entropy", lr=0.01, threads=1) for _ in range(2))
+    with ThreadPoolExecutor(4) as pool:
+        reports = list(pool.map(lambda _: (shared.predict(arrays), shared.step(arrays))[1], range(200)))
+    assert sorted(report.step for report in reports) == [alone.step(arrays).step for _ in range(200)]
+    assert_equal(shared.weights(), alone.weights())
+
+
+def test_daemon_threads_may_be_training_at_exit(command, path, python, rng):
+    command.data_file(classified(rng))
+    script = f"""
+import threading, numpy, onnxfit
+batch = dict(numpy.load("data.npz"))
+def start(work):
+    started = threading.Event()
+    model = onnxfit.Model("model.onnx", loss="cross-entropy", steps={FOR_EVER}, threads=1)
+    threading.Thread(target=work, args=(model, started.set), daemon=True).start()
+    started.wait()
+start(lambda model, signal: model.fit(batch, on_step=lambda report: signal()))
+start(lambda model, signal: model.fit(signal() or batch for _ in iter(int, 1)))
+start(lambda model, signal: all(signal() or model.step(batch) for _ in iter(int, 1)))
+"""
+    assert python("-c", script).stderr == ""
+
+
+@pytest.mark.parametrize("imports", ["onnxfit, onnx, onnxruntime", "onnxruntime, onnx, onnxfit"])
+def test_other_libraries_in_either_order(path, python, imports):
+    script = f"""
+import {imports}
+import numpy as np
+x = np.ones((2, 4), np.float32)
+model = onnxfit.Model("model.onnx", loss="cross-entropy", threads=2)
+model.step((x, [0, 1]))
+model.save("tuned.onnx")
+onnx.checker.check_model("tuned.onnx")
+assert np.allclose(onnxruntime.InferenceSession("tuned.onnx").run(None, dict(x=x))[0], model.predict(x)["y"], atol=1e-6)
+assert (np.float32(1e-37) / np.float32(100)).view(np.int32) != 0, "denormals are flushed"
+"""
+    python("-c", script)
+
+
+def test_mpi_from_the_package(command, path, python, tmp_path, rng):
+    expected = command.train(path, classified(rng), loss="cross-entropy", steps=3, lr=0.1)
+    script = """
+import onnxfit
+onnxfit.train("model.onnx", "data.npz", "own.onnx", loss="cross-entropy", steps=3, lr=0.1, threads=1)
+try:
+    onnxfit.Model("model.onnx")
+except onnxfit.UserError:
+    print(onnxfit.rank())
+"""
+    assert sorted(python("-c", script, launcher=mpirun(2)).stdout.replace("\n", "")) == ["0", "1"]
+    assert_same_weights(onnx.load(tmp_path / "own.onnx"), expected, 1e-5)
+
+
+def test_the_command(command, python):
+    assert python("-m", "onnxfit", "--version").stdout == f"onnxfit {onnxfit.__version__}\n"
+    assert "missing.onnx" in python("-m", "onnxfit", "inspect", "missing.onnx", status=2).stderr
+    with pytest.raises(Refused, match="Python package"):
+        command("prepare", "model.onnx", "--help")
+
+
+def test_prepare_goes_to_its_subpackage_and_is_not_imported_before(python):
+    script = """
+import sys, types, onnxfit.__main__
+assert "onnxfit.prepare" not in sys.modules
+sys.modules["onnxfit.prepare"] = types.SimpleNamespace(main=lambda argv: print(argv) or 7)
+sys.exit(onnxfit.__main__.main())
+"""
+    assert python("-c", script, "prepare", "a.csv", status=7).stdout == "['a.csv']\n"
