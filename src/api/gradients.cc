@@ -33,8 +33,9 @@ Variable findVariable(const std::string& name, const StoredTensors& tensors, con
   return {name, false, Tensor(stateType(*tensor))};
 }
 
-/// Adds the gradient of the loss's sum for each variable to the outputs.
-void addSlopes(Graph& graph, const std::vector<Variable>& variables, const Compiler& compiler, const Batch& batch) {
+/// Adds each variable's gradient to the outputs: that of the mean loss, or else of its sum.
+void addSlopes(Graph& graph, bool ofMean, const std::vector<Variable>& variables, const Compiler& compiler,
+               const Batch& batch) {
   const auto layoutOf = [&](const Variable& weight) { return compiler.layoutOf(weight.name, weight.sum.shape()); };
   Values leaves;
   for (const Variable& variable : variables) {
@@ -42,7 +43,9 @@ void addSlopes(Graph& graph, const std::vector<Variable>& variables, const Compi
                          ? input(graph, variable.name, batch.typeOf(variable.name))
                          : state(graph, variable.name, {variable.sum.dtype(), layoutOf(variable).storedShape()}));
   }
-  const Values slopes = gradients(graph.outputs.at(0).value, leaves);
+  const Value sum = graph.outputs.at(0).value;
+  const Value count = std::ranges::find(graph.outputs, kCountOutput, &NamedValue::name)->value;
+  const Values slopes = gradients(ofMean ? sum / maximum(count, 1.0) : sum, leaves);
   for (size_t i = 0; i < slopes.size(); ++i) {
     if (slopes[i]) graph.outputs.push_back({kSlopePrefix + variables[i].name, slopes[i]});
   }
@@ -64,26 +67,29 @@ NamedTensors measureGradients(Session& session, const TrainingSetup& setup, Data
   Recipe recipe = setup.task().recipe(recipeName("gradients", names), setup.importSettings());
   const Batcher batcher = setup.batcher(0);
   const int64_t size = batcher.capacity().value_or(data.size());
+  // Only a model with a fixed batch size needs its parts added up here, which is slow.
+  const bool isWhole = !batcher.capacity();
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
     const Batch batch = batcher.batch(data, range(first, std::min(first + size, data.size())));
-    recipe.complete = [&](Graph& graph) { addSlopes(graph, variables, session.compiler(), batch); };
+    recipe.complete = [&](Graph& graph) { addSlopes(graph, isWhole, variables, session.compiler(), batch); };
     Executable& executable = session.executable(recipe, batch);
     const NamedTensors outputs = within(data.path(), [&] { return executable(batch.inputs(random, first)); });
     totals.add(outputs);
     for (auto& [name, isInput, sum] : variables) {
       if (!outputs.contains(kSlopePrefix + name)) continue;
-      const Tensor& slope = outputs.at(kSlopePrefix + name);
-      if (isInput) {
-        addAt(sum, sum.rank() > 0 ? first * (sum.size() / data.size()) : 0, slope);
+      Tensor slope = outputs.at(kSlopePrefix + name);
+      if (!isInput) slope = session.compiler().layoutOf(name, sum.shape()).unpack(slope);
+      if (isWhole) {
+        sum = slope.reshaped(sum.shape());
       } else {
-        addAt(sum, 0, session.compiler().layoutOf(name, sum.shape()).unpack(slope));
+        addAt(sum, isInput && sum.rank() > 0 ? first * (sum.size() / data.size()) : 0, slope);
       }
     }
   }
   NamedTensors means;
   for (auto& [name, isInput, sum] : variables) {
-    for (int64_t i = 0; i < sum.size(); ++i) sum.setReal(i, sum.real(i) / std::max(totals.count, 1.0));
+    for (int64_t i = 0; i < sum.size() && !isWhole; ++i) sum.setReal(i, sum.real(i) / std::max(totals.count, 1.0));
     means[name] = sum;
   }
   return means;

@@ -98,10 +98,7 @@ Evaluation LoadedModel::evaluate(DataStream& data) {
   data.forEach([&](const ArrayFile& file) {
     const Dataset part = load(file);
     const Padding padding = data.hasBatches() ? Padding() : task.findPadding(part);
-    const Totals own = addUp(part, task.confirmPadding(*session_, padding, part, {onnx::Mode::Inference}));
-    totals.lossSum += own.lossSum;
-    totals.count += own.count;
-    if (own.correct) totals.correct = totals.correct.value_or(0) + *own.correct;
+    totals.add(addUp(part, task.confirmPadding(*session_, padding, part, {onnx::Mode::Inference})));
     examples += part.size();
   });
   return totals.evaluation(name, examples);

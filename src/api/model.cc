@@ -30,6 +30,13 @@ TrainOptions checked(const TrainOptions& options) {
   return options;
 }
 
+/// Without the options that only a whole run can honour.
+TrainOptions outsideFit(TrainOptions options) {
+  options.eval_data = options.trace = "";
+  options.profile = false;
+  return options;
+}
+
 onnx::Names withoutRepeats(const onnx::Names& names) {
   const std::set<std::string> distinct(names.begin(), names.end());
   return {distinct.begin(), distinct.end()};
@@ -235,10 +242,7 @@ class Model::Impl {
       state_.loadForPredicting(options_, sample);
       readiness_ = options_.head.empty() ? Readiness::ToPredict : wanted;
     } else {
-      TrainOptions options = options_;
-      options.eval_data = options.trace = "";
-      options.profile = false;
-      state_.loadForTraining(options, {.data = *sample, .shapesVary = true});
+      state_.loadForTraining(outsideFit(options_), {.data = *sample, .shapesVary = true});
       readiness_ = Readiness::ToStep;
     }
     return *state_.loaded();

@@ -59,6 +59,12 @@ std::shared_ptr<const Graph> importProbe(const onnx::Model& model, const StoredT
 
 }  // namespace
 
+void Totals::add(const Totals& other) {
+  lossSum += other.lossSum;
+  count += other.count;
+  if (other.correct) correct = correct.value_or(0) + *other.correct;
+}
+
 Evaluation Totals::evaluation(const std::string& path, int64_t examples) const {
   if (count == 0) reject("{}: every label is {}, so there is nothing to evaluate", path, kIgnoredLabel);
   return {.loss = loss(), .accuracy = correct ? std::optional(*correct / count) : std::nullopt, .examples = examples};

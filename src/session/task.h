@@ -20,6 +20,7 @@ struct Totals {
 
   /// A run that only accumulates has no outputs.
   void add(const NamedTensors& outputs);
+  void add(const Totals& other);
   double loss() const { return count > 0 ? lossSum / count : 0; }
   /// Rejects data in which no label counts.
   Evaluation evaluation(const std::string& path, int64_t examples) const;

@@ -47,8 +47,9 @@ def assert_trains(onnxfit, rng, folder):
 def test_pip_install_from_git(onnxfit, rng, tmp_path):
     """This installs the last commit."""
     run(tmp_path, sys.executable, "-m", "venv", "env")
-    # With the release preset's relative paths, ccache has most of it.
+    # With the release preset's relative paths and compiler name, ccache has most of it.
     cached = {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path), "SKBUILD_BUILD_DIR": "build"}
+    cached["CXX"] = os.environ.get("CXX", "c++")
     run(tmp_path, "env/bin/pip", "install", f"git+{ROOT.as_uri()}", **cached)
     assert_trains(onnxfit, rng, tmp_path)
 

@@ -175,6 +175,21 @@ def test_gradients_of_weights_and_inputs(command, rng, batch):
         model.gradients(arrays, "product")
 
 
+def test_tied_weights_have_one_value_and_one_gradient(command, tmp_path, rng):
+    table = floats(rng, 6, 4)
+    nodes = [node("Gather", ["table", "ids"], ["rows"]), node("MatMul", ["rows", "onnx::MatMul_7"], ["y"])]
+    stored = {"table": table, "onnx::MatMul_7": table.T.copy()}
+    source = make_model(nodes, [declare("ids", ["n"], np.int64)], [declare("y", ["n", 6])], stored)
+    arrays = {"ids": np.arange(5), "labels": np.arange(1, 6)}
+    expected = command.gradients(source, arrays, loss="cross-entropy")["table"]
+    model = onnxfit.Model(tmp_path / "model.onnx", loss="cross-entropy")
+    assert list(model.weights()) == list(model.gradients(arrays)) == ["table"]
+    assert_allclose(model.gradients(arrays)["table"], expected, atol=1e-5)
+    model.set_weights({"table": 2 * table})
+    model.fit(arrays, steps=0)
+    assert_array_equal(weights_of(saved(model, tmp_path))["onnx::MatMul_7"], 2 * table.T)
+
+
 @pytest.mark.parametrize("build", [convnet, tagger])
 def test_gradients_are_those_of_the_next_step_in_any_layout(command, tmp_path, build):
     source, arrays = build(np.float32)
