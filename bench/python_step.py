@@ -20,7 +20,7 @@ sys.path.insert(0, str(BUILD / "python"))
 
 import onnxfit  # noqa: E402
 
-STEPS, ROUNDS = 5000, 7
+STEPS, ROUNDS = 1000, 30
 
 
 def write_model(path: Path) -> None:

@@ -37,9 +37,18 @@ std::shared_ptr<Object> shared(Object object) {
   return {new Object(std::move(object)), [](Object* dropped) { withGil([&] { delete dropped; }); }};
 }
 
+/// PyTorch's `numpy` shares a tensor's memory too, in a fraction of the time that its DLPack takes.
+nb::object quickestView(nb::handle value) {
+  if (PyObject_CheckBuffer(value.ptr()) != 0) return nb::borrow(value);
+  if (PyObject* view = PyObject_CallMethod(value.ptr(), "numpy", nullptr)) return nb::steal(view);
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return nb::borrow(value);
+}
+
 Array toArray(nb::handle name, nb::handle value) {
   const auto array = shared(Contiguous());
-  if (!nb::try_cast(value, *array, /*convert=*/false)) {
+  if (!nb::try_cast(quickestView(value), *array, /*convert=*/false)) {
     const nb::object plain = nb::module_::import_("onnxfit._data").attr("as_contiguous")(name, value);
     // One that is not numeric is a fault only if the model asks for it.
     if (!nb::try_cast(plain, *array, /*convert=*/false)) return {.dtype = nb::str("{0.dtype}").format(plain).c_str()};
