@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     *("base", "ir", "reference", "onnx", "autodiff", "train", "passes"),
     *("layout", "parallel", "plan", "comm", "runtime", "backends", "data", "checkpoint"),
-    *("report", "session"),
+    *("report", "session", "api"),
 ]
 
 

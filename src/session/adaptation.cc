@@ -53,17 +53,6 @@ std::string findMisfit(const Adapter& adapter, const onnx::Model& model, const L
   reject("{} is not an adapter of {}: {}. Give the model that it was trained on.", path, model.path, reason);
 }
 
-/// Returns what it has applied.
-Adaptation applyAdapter(onnx::Model& model, const std::string& path) {
-  separateMergedParameters(model);
-  const Adapter adapter = readAdapterFor(model, path);
-  if (adapter.head) addSavedHead(model, *adapter.head, /*seed=*/0, Observer());
-  Adaptation adaptation(model, adapter, path);
-  adaptation.applyTo(model);
-  onnx::switchToInference(model);
-  return adaptation;
-}
-
 }  // namespace
 
 void Adaptation::checkOptions(const TrainOptions& options) {
@@ -145,6 +134,16 @@ onnx::Names addSavedHead(onnx::Model& model, const SavedHead& head, uint64_t see
                             std::bind_front(notify, observer), head.labelShape, seed};
   const bool isOutput = std::ranges::count(model.graph.outputNames(), head.source) > 0;
   return addHead(model, HeadSpec::parse(head.head, head.pool), head.source, /*replaceLastLayer=*/isOutput, context);
+}
+
+Adaptation applyAdapter(onnx::Model& model, const std::string& path) {
+  separateMergedParameters(model);
+  const Adapter adapter = readAdapterFor(model, path);
+  if (adapter.head) addSavedHead(model, *adapter.head, /*seed=*/0, Observer());
+  Adaptation adaptation(model, adapter, path);
+  adaptation.applyTo(model);
+  onnx::switchToInference(model);
+  return adaptation;
 }
 
 onnx::Model readAdaptedModel(const CommonOptions& options) {

@@ -39,6 +39,9 @@ Adapter readAdapterFor(onnx::Model& model, const std::string& path);
 /// Adds a head as it was added before. Returns the names of its weights.
 onnx::Names addSavedHead(onnx::Model& model, const SavedHead& head, uint64_t seed, const Observer& observer);
 
+/// Makes the model what training left it as, and returns what it has applied.
+Adaptation applyAdapter(onnx::Model& model, const std::string& path);
+
 /// `--adapter`'s model, as training left it, or else the model as it is.
 onnx::Model readAdaptedModel(const CommonOptions& options);
 

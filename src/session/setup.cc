@@ -34,7 +34,8 @@ void pointLossAt(const HeadSpec& spec, TrainOptions& options) {
   options.model_output.clear();
 }
 
-/// Adds the head that the options ask for. Returns how, and the names of its weights.
+}  // namespace
+
 std::pair<SavedHead, onnx::Names> attachHead(onnx::Model& model, TrainOptions& options, const ArrayFile& file,
                                              int64_t replicas, const Observer& observer) {
   const HeadSpec spec = HeadSpec::parse(options.head, options.pool);
@@ -61,6 +62,8 @@ std::pair<SavedHead, onnx::Names> attachHead(onnx::Model& model, TrainOptions& o
   onnx::Names names = addHead(model, spec, source, /*replaceLastLayer=*/isOutput, context);
   return {std::move(saved), std::move(names)};
 }
+
+namespace {
 
 onnx::BatchNormMode batchNormMode(const std::string& name) {
   if (name == "exported") return onnx::BatchNormMode::AsExported;
@@ -97,7 +100,7 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
 
 }  // namespace
 
-TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer)
+TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observer, const RunSources* sources)
     : options_(options), distribution_(options, options), optimizer_(options) {
   if (options.head.empty() && options.loss != "contrastive" && options.pool != TrainOptions().pool) {
     reject("--pool must be used with --head or --loss contrastive");
@@ -105,9 +108,10 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   options_.precision = withUsablePrecision(options, observer).precision;
   const int64_t replicas = distribution_.replicas();
   settings_ = {.mode = onnx::Mode::Training, .batchNorm = batchNormMode(options.batch_norm)};
-  model_ = onnx::readModel(options.model);
+  model_ = sources != nullptr ? sources->model : onnx::readModel(options.model);
   followAnnotations(model_, distribution_);
-  ArrayFile file = ArrayFile::read(options.data);
+  ArrayFile file = sources != nullptr ? sources->data : ArrayFile::read(options.data);
+  shapesVary_ = sources != nullptr && sources->shapesVary;
   const Provenance provenance = Provenance::of(file, options);
   metadata_ = tunedMetadata(model_, provenance, /*hasNewHead=*/!options.head.empty());
 
@@ -123,7 +127,7 @@ TrainingSetup::TrainingSetup(const TrainOptions& options, const Observer& observ
   weights_ = trainedWeights(tensors_, options, distribution_);
   data_ = task.load(std::exchange(file, {}), tensors_);
   if (!options.eval_data.empty()) {
-    const ArrayFile heldOut = ArrayFile::read(options.eval_data);
+    const ArrayFile heldOut = sources && sources->heldOut ? *sources->heldOut : ArrayFile::read(options.eval_data);
     provenance.requireSameMeaning(Provenance::of(heldOut, options));
     heldOut_ = task.load(heldOut, tensors_);
   }
@@ -215,7 +219,7 @@ void TrainingSetup::apply(const MemoryChoice& choice) {
   if (overlapsMicroBatches()) batcher_.pipelined = choice.accumulate;
   for (Recipe& recipe : recipes_) recipe.recomputation = recomputation(choice.recompute);
   for (TrainedWeight& weight : weights_) weight.accumulatedRows = 0;
-  if (!batcher_.isPerReplica) planRowLists();
+  if (!batcher_.isPerReplica && !shapesVary_) planRowLists();
 }
 
 void TrainingSetup::divide(const Batch& sample) {

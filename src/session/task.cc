@@ -51,7 +51,34 @@ bool hasZero(const Tensor& array) {
   return findPosition(array, [&](int64_t i) { return array.integer(i) == 0; }).has_value();
 }
 
+std::shared_ptr<const Graph> importProbe(const onnx::Model& model, const StoredTensors& tensors, const Recipe& recipe,
+                                         const Batch& batch, ProbeCache* cache) {
+  constexpr size_t kMostProbes = 64;
+  std::string key = recipe.addOutputs ? "loss" : "model";
+  for (const auto& [name, array] : batch.arrays) key += '\0' + name + toString(array.type());
+  if (cache != nullptr && cache->contains(key)) return cache->at(key);
+  NamedTensors shapesFrom;
+  auto graph = std::make_shared<const Graph>(importGraph(model, tensors, recipe, batch, &shapesFrom));
+  if (cache == nullptr || !shapesFrom.empty()) return graph;
+  if (cache->size() >= kMostProbes) cache->clear();
+  return (*cache)[key] = graph;
+}
+
 }  // namespace
+
+void Totals::add(const Totals& other) {
+  lossSum += other.lossSum;
+  count += other.count;
+  predictions += other.predictions;
+  if (other.correct) correct = correct.value_or(0) + *other.correct;
+}
+
+Evaluation Totals::evaluation(const std::string& path, int64_t examples) const {
+  if (count == 0)
+    reject("{}: every label is {}, or of a class without weight, so there is nothing to evaluate", path, kIgnoredLabel);
+  return {
+      .loss = loss(), .accuracy = correct ? std::optional(*correct / predictions) : std::nullopt, .examples = examples};
+}
 
 void Totals::add(const NamedTensors& outputs) {
   if (outputs.empty()) return;
@@ -142,20 +169,22 @@ void Task::findLogits() {
   }
 }
 
-Graph Task::probeGraph(const std::string& path, const NamedTensors& inputs, const StoredTensors& tensors) const {
+std::shared_ptr<const Graph> Task::probeGraph(const std::string& path, const NamedTensors& inputs,
+                                              const StoredTensors& tensors, ProbeCache* cache) const {
   Dataset data(path, inputs, ragged_);
   const Recipe plain{.settings = {.mode = onnx::Mode::Inference, .replicas = replicas_}, .tensors = {tensor_}};
-  return importGraph(model_, tensors, plain, probeBatch(data, fixedBatch_));
+  return importProbe(model_, tensors, plain, probeBatch(data, fixedBatch_), cache);
 }
 
-void Task::addLabels(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors) const {
+void Task::addLabels(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors,
+                     ProbeCache* cache) const {
   const std::string labelsName = chooseLabels(loss_, labels_, file);
   const Tensor& labels = file.get(labelsName, "the loss (--labels names another)");
   NamedTensors withLabels = arrays;
   withLabels[labelsName] = labels;
   Dataset all(file.path, withLabels, ragged_);
   if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, labelsName));
-  const TensorType output = probeGraph(file.path, arrays, tensors).outputs[0].value.type();
+  const TensorType output = probeGraph(file.path, arrays, tensors, cache)->outputs[0].value.type();
   const DType dtype = loss_.labelDType(output, probeBatch(all, fixedBatch_).typeOf(labelsName));
   within(describeArray(file.path, labelsName), [&] {
     arrays[kLabelsInput] = convertLosslessly(labels, dtype);
@@ -169,7 +198,8 @@ void Task::addLabels(NamedTensors& arrays, const ArrayFile& file, const StoredTe
   }
 }
 
-void Task::addSecondMembers(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors) const {
+void Task::addSecondMembers(NamedTensors& arrays, const ArrayFile& file, const StoredTensors& tensors,
+                            ProbeCache* cache) const {
   std::vector<onnx::ValueRecord> inputs = inputs_;
   // Pooling needs the mask even if the model does not.
   if (!arrays.contains(kMaskInput) && file.contains(kMaskInput)) {
@@ -177,22 +207,22 @@ void Task::addSecondMembers(NamedTensors& arrays, const ArrayFile& file, const S
     arrays.merge(arraysFor({inputs.back()}, file));
   }
   const NamedTensors seconds = secondMembers(arrays, inputs, file);
-  const Graph graph = probeGraph(file.path, arrays, tensors);
-  checkIndicesAhead(graph, file.path, arrays, std::identity());
-  checkIndicesAhead(graph, file.path, seconds, pairedName);
+  const auto graph = probeGraph(file.path, arrays, tensors, cache);
+  checkIndicesAhead(*graph, file.path, arrays, std::identity());
+  checkIndicesAhead(*graph, file.path, seconds, pairedName);
   for (const auto& [name, array] : seconds) {
     if (array.rank() > 0) arrays[pairedName(name)] = array;
   }
 }
 
-Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
+Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors, ProbeCache* cache) const {
   if (!file.advice.empty()) notify(observer_, file.advice);
   NamedTensors arrays = arraysFor(inputs_, file);
   if (const std::string notice = describeDecoderInputs(inputs_, arrays); !notice.empty()) {
     notify(observer_, fmt::format("{}: {}", file.path, notice));
   }
-  if (loss_.takesLabels()) addLabels(arrays, file, tensors);
-  if (loss_.kind == LossSpec::Kind::Contrastive) addSecondMembers(arrays, file, tensors);
+  if (loss_.takesLabels()) addLabels(arrays, file, tensors, cache);
+  if (loss_.kind == LossSpec::Kind::Contrastive) addSecondMembers(arrays, file, tensors, cache);
   if (lossGraph_) arrays.merge(lossGraph_->arraysFrom(file));
   Dataset data(file.path, std::move(arrays), ragged_);
   Recipe full = recipe("", {.mode = onnx::Mode::Inference});
@@ -203,7 +233,7 @@ Dataset Task::load(const ArrayFile& file, const StoredTensors& tensors) const {
     if (lossGraph_) return lossGraph_->nameInFile(input);
     return input == kLabelsInput ? chooseLabels(loss_, labels_, file) : input;
   };
-  checkIndicesAhead(importGraph(model_, tensors, full, probeBatch(data, fixedBatch_)), file.path, data.arrays(),
+  checkIndicesAhead(*importProbe(model_, tensors, full, probeBatch(data, fixedBatch_), cache), file.path, data.arrays(),
                     nameInFile);
   return data;
 }
@@ -281,10 +311,16 @@ Padding Task::confirmPadding(Session& session, Padding padding, const Dataset& d
 
 Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
                           int64_t parts) const {
+  return addUp(session, batcher, examples, padding, parts).evaluation(examples.path(), examples.size());
+}
+
+Totals Task::addUp(Session& session, const Batcher& batcher, const Dataset& examples, const Padding& padding,
+                   int64_t parts) const {
   Recipe evaluation = recipe("evaluate", {.mode = onnx::Mode::Inference});
   if (batcher.isPerReplica) evaluation.complete = sumOutputsOverReplicas;
   Dataset data = examples.share();
-  const int64_t partSize = batcher.capacity().value_or(std::min(ceilDiv(batchSize_, batcher.pipelined ? 1 : parts), data.size()));
+  const int64_t partSize =
+      batcher.capacity().value_or(std::min(ceilDiv(batchSize_, batcher.pipelined ? 1 : parts), data.size()));
   const auto batchOf = [&](int64_t first, int64_t end) {
     const Ints chosen = range(first, end);
     return padding.cut(batcher.batch(data, chosen), padding.lengthFor(chosen));
@@ -306,6 +342,7 @@ Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Datase
   const int64_t size = loss_.kind == LossSpec::Kind::Contrastive ? std::min(batchSize_, data.size()) : partSize;
   Totals totals;
   for (int64_t first = 0; first < data.size(); first += size) {
+    if (observer_.batch && session.communicator().rank() == 0) observer_.batch();
     const int64_t end = std::min(first + size, data.size());
     totals.add(outputsOf(first, end));
     if (!std::isfinite(totals.lossSum)) {
@@ -313,13 +350,7 @@ Evaluation Task::evaluate(Session& session, const Batcher& batcher, const Datase
              data.path(), totals.lossSum, first, end - 1);
     }
   }
-  if (totals.count == 0) {
-    reject("{}: every label is {}{}, so there is nothing to evaluate", data.path(), kIgnoredLabel,
-           loss_.classWeights.empty() ? "" : " or has a class weight of 0");
-  }
-  Evaluation result{.loss = totals.loss(), .examples = data.size()};
-  if (totals.correct) result.accuracy = *totals.correct / totals.predictions;
-  return result;
+  return totals;
 }
 
 }  // namespace onnxfit

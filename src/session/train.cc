@@ -5,10 +5,9 @@
 #include "comm/launch.h"
 #include "onnx/editor.h"
 #include "onnx/writer.h"
-#include "session/checkpoints.h"
+#include "session/commands.h"
 #include "session/footprint.h"
 #include "session/job.h"
-#include "session/profile.h"
 #include "session/run_reports.h"
 #include "session/step_log.h"
 
@@ -21,28 +20,7 @@ void checkOutputs(const TrainingSetup& setup) {
   const TrainOptions& options = setup.options();
   if (options.out.empty() && options.adapter_out.empty()) reject("--out is missing: give the path of the tuned model");
   if (!options.out.empty()) onnx::checkOutputPath(setup.model(), options.out);
-  onnx::Names taken = setup.model().paths();
-  taken.insert(taken.end(), {options.data, options.eval_data, setup.task().loss().file});
-  for (const std::string& path : {options.out, options.adapter_out, options.log, options.trace}) {
-    refuseOverwrite(path, taken);
-    taken.push_back(path);
-  }
-  for (const std::string& path : {options.adapter_out, options.trace}) {
-    if (!path.empty()) checkWritable(path);
-  }
-  RunReports::checkPaths(options, taken);
-}
-
-void writeOutputs(const TrainingSetup& setup, const onnx::Model& tuned, const Observer& observer) {
-  const TrainOptions& options = setup.options();
-  const std::optional<Adaptation>& adaptation = setup.adaptation();
-  // The adapter goes first, so that a failure to merge does not lose the run.
-  if (adaptation && !options.adapter_out.empty()) adaptation->writeAdapter(tuned, setup.tensors(), options.adapter_out);
-  if (options.out.empty()) return;
-  onnx::Model merged = tuned;
-  if (adaptation) adaptation->mergeInto(merged, observer);
-  onnx::switchToInference(merged);
-  onnx::writeModel(merged, options.out, setup.metadata());
+  checkRunFiles(setup);
 }
 
 Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoints) {
@@ -61,24 +39,43 @@ std::string announce(const TrainingSetup& setup, const Trainer& trainer) {
   }
   int64_t parameters = 0;
   for (const TrainedWeight& weight : setup.weights()) parameters += weight.type.size();
+  if (trainer.isFed()) return fmt::format("Training {} parameters in {} tensors.", parameters, setup.weights().size());
   const Mesh& mesh = setup.distribution().mesh;
   std::string spread = mesh.replicas > 1 ? fmt::format(", on {} replicas", mesh.replicas) : "";
-  if (mesh.stages > 1)
+  if (mesh.stages > 1) {
     spread += fmt::format(", in {} stages with --accumulate {}", mesh.stages, setup.options().accumulate);
+  }
   if (mesh.devices > 1) spread += fmt::format(", each layer on {} devices", mesh.devices);
   return fmt::format("Training {} parameters in {} tensors on {} examples for {} steps{}.", parameters,
-                     setup.weights().size(), setup.data().size(), trainer.totalSteps(), spread);
+                     setup.weights().size(), setup.data().size(), trainer.totalSteps() - trainer.state().origin.step,
+                     spread);
 }
 
-/// Copies the trained weights and statistics into rank 0's `model`, in the file's own dtypes. Those of a split model
-/// may not fit its memory, so they wait on the disk beside `out`.
-void collectWeights(Session& session, onnx::Model& model, const std::string& out) {
-  session.keepOnlyWeights();
+}  // namespace
+
+void checkRunFiles(const TrainingSetup& setup) {
+  const TrainOptions& options = setup.options();
+  onnx::Names taken = setup.model().paths();
+  taken.insert(taken.end(), {options.data, options.eval_data, setup.task().loss().file});
+  for (const std::string& path : {options.out, options.adapter_out, options.log, options.trace}) {
+    refuseOverwrite(path, taken);
+    taken.push_back(path);
+  }
+  for (const std::string& path : {options.adapter_out, options.trace}) {
+    if (!path.empty()) checkWritable(path);
+  }
+  RunReports::checkPaths(options, taken);
+}
+
+void collectWeights(Session& session, onnx::Model& model, const std::set<std::string>& alsoChanged,
+                    const std::string& spillBeside) {
   const StoredTensors& tensors = session.compiler().tensors();
   const bool isRankZero = session.communicator().rank() == 0;
   for (const StoredTensor& tensor : tensors) {
-    if (tensor.role != Role::Trained && tensor.role != Role::Statistic) continue;
     const StoredTensor& original = originalOf(tensor, tensors);
+    if (tensor.role != Role::Trained && tensor.role != Role::Statistic && !alsoChanged.contains(original.name)) {
+      continue;
+    }
     Tensor value = session.read(original.name, stateType(original), /*receiver=*/0);
     if (!isRankZero) continue;
     value = value.converted(tensor.value.dtype());
@@ -89,13 +86,12 @@ void collectWeights(Session& session, onnx::Model& model, const std::string& out
     onnx::TensorRecord& record = *model.graph.storedTensor(tensor.name);
     record.value = tensor.isTransposedCopy ? value.transposed({1, 0}) : value;
     record.edited = true;
-    if (session.compiler().distribution().mesh.splitsModel()) onnx::moveToDisk(model, record, out);
+    if (!spillBeside.empty()) onnx::moveToDisk(model, record, spillBeside);
   }
 }
 
-TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
-                      const RunPadding& padding, const cpu::Limits& limits, const Observer& observer) {
-  Trainer trainer(session, setup, checkpoints.start(), padding);
+TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
+                      const cpu::Limits& limits, const Observer& observer) {
   const bool isRankZero = session.communicator().rank() == 0;
   StepLog log(isRankZero ? setup.options().log : "", checkpoints.start().position.step);
   std::optional<RunReports> reports;
@@ -118,7 +114,15 @@ TrainResult takeSteps(Session& session, const TrainingSetup& setup, const RunChe
   return result;
 }
 
-}  // namespace
+void writeTuned(onnx::Model tuned, const Tuning& tuning, const TrainOptions& options, const Observer& observer) {
+  const auto& [tensors, adaptation, metadata] = tuning;
+  // The adapter goes first, so that a failure to merge does not lose the run.
+  if (adaptation && !options.adapter_out.empty()) adaptation->writeAdapter(tuned, tensors, options.adapter_out);
+  if (options.out.empty()) return;
+  if (adaptation) adaptation->mergeInto(tuned, observer);
+  onnx::switchToInference(tuned);
+  onnx::writeModel(tuned, options.out, metadata);
+}
 
 TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
   const Observer observer = onRankZero(givenObserver);
@@ -137,12 +141,17 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
       const RunPadding padding = RunPadding::find(setup, communicator, threads);
       Session session(setup.compiler(communicator.rank(), threads), communicator);
       checkpoints.restore(session);
+      Trainer trainer(session, setup, checkpoints.start(), padding);
       TrainResult own =
-          takeSteps(session, setup, checkpoints, padding, limits, onRankZero(observer, communicator.rank()));
-      collectWeights(session, tuned, options.out.empty() ? options.adapter_out : options.out);
+          takeSteps(trainer, session, setup, checkpoints, limits, onRankZero(observer, communicator.rank()));
+      session.keepOnlyWeights();
+      // A split model may not fit rank 0's memory.
+      const std::string& out = options.out.empty() ? options.adapter_out : options.out;
+      collectWeights(session, tuned, {}, setup.distribution().mesh.splitsModel() ? out : "");
       if (communicator.rank() == rank()) result = std::move(own);
     });
-    if (rank() == 0) writeOutputs(setup, tuned, observer);
+    if (rank() == 0)
+      writeTuned(std::move(tuned), {setup.tensors(), setup.adaptation(), setup.metadata()}, options, observer);
   });
   return result;
 }

@@ -50,8 +50,9 @@ Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& s
       padding_(std::move(padding)),
       state_(start),
       firstStep_(start.position.step + 1),
-      totalSteps_(countSteps(setup, start.position)),
-      schedule_(setup.options(), totalSteps_) {
+      totalSteps_(start.origin.step +
+                  std::min(countSteps(setup, start.sinceOrigin()), kUnknownSteps - start.origin.step)),
+      schedule_(setup.options(), totalSteps_ - start.origin.step) {
   if (!setup.options().trace.empty() && session.communicator().rank() == 0) trace_.emplace();
 }
 
@@ -75,6 +76,23 @@ void Trainer::prefetch(std::span<const int64_t> examples) const {
   }
 }
 
+void Trainer::takeBatchesFrom(Feed feed) {
+  nextBatch_ = std::move(feed.next);
+  totalSteps_ = feed.totalSteps;
+}
+
+std::span<const int64_t> Trainer::takeExamples(FedBatch batch, StepReport& report) {
+  data_ = std::move(batch.data);
+  examples_ = range(0, data_.size());
+  totalSteps_ = batch.totalSteps;
+  RunPosition& position = state_.position;
+  position.example = batch.endsEpoch ? 0 : position.example + data_.size();
+  if (batch.endsEpoch) ++position.epoch;
+  report.total_steps = totalSteps_ == kUnknownSteps ? 0 : totalSteps_;
+  report.lr = batch.rate;
+  return examples_;
+}
+
 void Trainer::traceStep(Trace::Clock::time_point start) {
   // Later steps would look the same, and make the file too large to open.
   constexpr int64_t kMostSteps = 10;
@@ -90,17 +108,21 @@ std::optional<Evaluation> Trainer::evaluateIfDue() {
   const bool isScheduled = options.eval_every ? position.step % *options.eval_every == 0 : position.example == 0;
   if (!setup_.heldOut() || !(isScheduled || isDone())) return std::nullopt;
   const Evaluation evaluation =
-      setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut, options.accumulate);
+      evaluate_ ? evaluate_()
+                : setup_.task().evaluate(session_, batcher_, *setup_.heldOut(), padding_.ofHeldOut, options.accumulate);
   recordEvaluation(session_, setup_, state_.standings, {position.step, evaluation}, isScheduled);
   return evaluation;
 }
 
 StepReport Trainer::step() {
+  std::optional<FedBatch> fed = isFed() ? std::optional(nextBatch_(state_.position)) : std::nullopt;
   const auto start = std::chrono::steady_clock::now();
   const int64_t step = ++state_.position.step;
-  StepReport report{
-      .step = step, .total_steps = totalSteps_, .epoch = state_.position.epoch + 1, .lr = schedule_.rate(step)};
-  const std::span<const int64_t> examples = takeExamples();
+  StepReport report{.step = step,
+                    .total_steps = totalSteps_,
+                    .epoch = state_.position.epoch + 1,
+                    .lr = schedule_.rate(step - state_.origin.step)};
+  const std::span<const int64_t> examples = fed ? takeExamples(std::move(*fed), report) : takeExamples();
   const RandomStream random = RandomStream(state_.seed).fork(kRandomSteps).fork(step);
   // The first step also pays for touching all its memory, which would blur a profile.
   const bool isTimed = (setup_.options().profile || trace_) && (step > firstStep_ || isDone());

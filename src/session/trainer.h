@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "data/order.h"
 #include "session/standings.h"
 #include "session/trace.h"
@@ -13,6 +15,26 @@ struct RunState {
   uint64_t seed;
   bool shuffles;
   Standings standings;
+  RunPosition origin;  ///< Where `--steps`, `--epochs` and the schedule count from.
+
+  RunPosition sinceOrigin() const {
+    return {position.step - origin.step, position.epoch - origin.epoch, position.example};
+  }
+};
+
+inline constexpr int64_t kUnknownSteps = std::numeric_limits<int64_t>::max();
+
+/// The examples of one step, if they do not come from the run's own data.
+struct FedBatch {
+  Dataset data;
+  double rate;
+  bool endsEpoch = false;
+  int64_t totalSteps = kUnknownSteps;  ///< As far as is known by now.
+};
+
+struct Feed {
+  std::function<FedBatch(const RunPosition&)> next;
+  int64_t totalSteps = kUnknownSteps;
 };
 
 /// The padding that a run may cut off its batches.
@@ -29,6 +51,11 @@ class Trainer {
  public:
   Trainer(Session& session, const TrainingSetup& setup, const RunState& start, RunPadding padding);
 
+  /// These take the place of the setup's data, whose padding must then be empty, and of its held-out data.
+  void takeBatchesFrom(Feed feed);
+  void evaluateWith(std::function<Evaluation()> evaluate) { evaluate_ = std::move(evaluate); }
+  bool isFed() const { return nextBatch_ != nullptr; }
+
   const RunState& state() const { return state_; }
   int64_t totalSteps() const { return totalSteps_; }
   bool isDone() const { return state_.position.step >= totalSteps_ || state_.standings.callsForStop(setup_.options()); }
@@ -40,6 +67,7 @@ class Trainer {
 
  private:
   std::span<const int64_t> takeExamples();
+  std::span<const int64_t> takeExamples(FedBatch batch, StepReport& report);
   void prefetch(std::span<const int64_t> examples) const;
   std::optional<Evaluation> evaluateIfDue();
   void traceStep(Trace::Clock::time_point start);
@@ -54,6 +82,8 @@ class Trainer {
   int64_t totalSteps_;
   int64_t timedSteps_ = 0;
   RateSchedule schedule_;
+  decltype(Feed::next) nextBatch_;
+  std::function<Evaluation()> evaluate_;
   std::optional<ExampleOrder> order_;  // Of the current epoch.
   Ints examples_;                      // Of the current step.
   std::optional<Trace> trace_;         // Until it is written.

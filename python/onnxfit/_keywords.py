@@ -1,0 +1,99 @@
+"""The options' types, for editors and type checkers. A test keeps them equal to the commands' own table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from onnxfit._options import StrPath
+
+
+class CommonOptions(TypedDict, total=False):
+    adapter: StrPath | None
+    threads: int | None
+    device: str | None
+    precision: str | None
+    replicas: int | None
+    bucket_mb: float | None
+
+
+class RunOptions(CommonOptions, total=False):
+    batch_size: int | None
+    per_replica: bool | None
+
+
+class EvalOptions(CommonOptions, total=False):
+    loss: str | None
+    labels: str | None
+    model_output: str | None
+    class_axis: int | None
+    label_smoothing: float | None
+    class_weights: Sequence[float] | None
+    pool: str | None
+    temperature: float | None
+    batch_size: int | None
+    keep_padding: bool | None
+
+
+class WeightOptions(TypedDict, total=False):
+    train: Sequence[str] | None
+    freeze: Sequence[str] | None
+
+
+class TrainOptions(EvalOptions, WeightOptions, total=False):
+    """Each is the flag of the same name in `onnxfit train --help`. None stands for its default."""
+
+    head: str | None
+    lora: int | None
+    lora_alpha: float | None
+    lora_target: Sequence[str] | None
+    adapter_out: StrPath | None
+    batch_norm: str | None
+    padding_row: Sequence[str] | None
+    dropout: float | None
+
+    optimizer: str | None
+    lr: float | None
+    lr_for: Sequence[str] | None
+    schedule: str | None
+    warmup: int | None
+    weight_decay: float | None
+    no_decay: Sequence[str] | None
+    clip_norm: float | None
+    sparse_updates: bool | None
+    momentum: float | None
+    nesterov: bool | None
+    beta1: float | None
+    beta2: float | None
+    rho: float | None
+    eps: float | None
+    no_bias_correction: bool | None
+    max_weight_norm: float | None
+
+    accumulate: int | None
+    epochs: int | None
+    steps: int | None
+    seed: int | None
+    no_shuffle: bool | None
+    eval_every: int | None
+    early_stopping: int | None
+    keep_best: bool | None
+    monitor: str | None
+
+    recompute: str | None
+    memory_limit: str | None
+    layouts: str | None
+    shard: str | None
+    shard_min_elements: int | None
+    shard_group: int | None
+    tensor_parallel: int | None
+    pipeline: int | None
+
+    checkpoint: StrPath | None
+    checkpoint_every: int | None
+    resume: bool | None
+    log: StrPath | None
+    tensorboard: StrPath | None
+    report: StrPath | None
+    profile: bool | None
+    trace: StrPath | None
