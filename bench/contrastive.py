@@ -17,27 +17,29 @@ import numpy as np
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 from torch.nn import functional
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "build/python"))
 
+from onnxfit.prepare import prepare
 from step import BINARIES
-from text_classifier import encode, read_table, typical_length
 from workloads import Batch, model_inputs, pretrained_minilm
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 BATCH_SIZE, RATE, TEMPERATURE = 32, 1e-4, 0.05
+ARRAYS = ["input_ids", "attention_mask", "token_type_ids", "labels"]
 
 Encoder = Callable[[Batch], torch.Tensor]
 
 
 def load(folder: Path) -> list[Batch]:
-    tables = [read_table(folder / name, "text", None) for name in ("train.csv", "test.csv")]
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    classes, length = sorted(set(tables[0].labels)), typical_length(tokenizer, tables[0].texts)
-    arrays = [encode(tokenizer, table, classes, length) for table in tables]
-    return [{name: torch.from_numpy(array) for name, array in split.items()} for split in arrays]
+    model = hf_hub_download(MODEL, "onnx/model.onnx")
+    hf_hub_download(MODEL, "tokenizer.json")
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [Path(scratch) / name for name in ("train.npz", "train.eval.npz")]
+        prepare(model, data=folder / "train.csv", eval_data=folder / "test.csv", out=files[0], max_length=32)
+        splits = [np.load(file) for file in files]
+        return [{name: torch.from_numpy(split[name]) for name in ARRAYS} for split in splits]
 
 
 def take(texts: Batch, rows: torch.Tensor) -> Batch:

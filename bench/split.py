@@ -6,14 +6,13 @@ The sides take turns, a few steps each. A ratio is the median over the rounds.
 from __future__ import annotations
 
 import argparse
-import json
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
 
 from replicas import TWO_RANKS
-from step import BINARIES, Onnxfit, prepare, ratio_to
+from results import ratio_to
+from step import Onnxfit, plan, prepare
 
 # A workload, the flags of both sides, and the flag that splits it.
 CASES = {
@@ -24,7 +23,7 @@ CASES = {
 
 def state_bytes(arguments: list[str]) -> int:
     """The weights and the optimizer's state of the fullest rank."""
-    stages = json.loads(subprocess.check_output([BINARIES / "onnxfit", "plan", "--json", *arguments]))["stages"]
+    stages = plan(*arguments)["stages"]
     return int(max(stage["weights"] + stage["optimizer"] for stage in stages))
 
 

@@ -150,7 +150,9 @@ def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> Resul
     ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}", precision], folder)
     modes = ["eager"] if options.no_compile else ["eager", "compile"]
     peers = {
-        f"PyTorch {mode}": Peer([*peer_command(mode, workload, folder, options.threads), precision], folder / f"{mode}.log")
+        f"PyTorch {mode}": Peer(
+            [*peer_command(mode, workload, folder, options.threads), precision], folder / f"{mode}.log"
+        )
         for mode in modes
     }
     if not options.only_pytorch and options.precision == "fp32":

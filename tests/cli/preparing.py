@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import BINARY, Refused, declare, flags, make_model, node
+from harness import Refused, declare, flags, make_model, node
 from models import floats
-from onnxfit.prepare import main
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from onnxfit.prepare import main
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "</s>", "red", "green", "blue", "café", ",", '"', ";"]
 UNK, CLS, SEP, PAD, END, RED, GREEN, BLUE, CAFE, COMMA, QUOTE, SEMICOLON = range(len(WORDS))
@@ -38,7 +39,6 @@ class Prepare:
     model = Path("hub/onnx/model.onnx")
 
     def __init__(self, folder, monkeypatch, capsys):
-        monkeypatch.setenv("ONNXFIT", BINARY)
         monkeypatch.chdir(folder)
         self.model.parent.mkdir(parents=True)
         self.capsys = capsys

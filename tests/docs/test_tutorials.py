@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxfit.prepare
 import pytest
 from harness import BINARY
 from PIL import Image
+
+import onnxfit.prepare
 
 TUTORIALS = Path(__file__).parents[2] / "docs/tutorials"
 WORDS = ["card", "payment", "late", "lost", "fee", "refund", "cash", "limit", "transfer"]

@@ -7,11 +7,12 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxfit.prepare as prepare_package
 import pytest
 import safetensors.numpy
-from harness import BINARY, declare, make_model, measured, node, resident_bytes
+from harness import declare, make_model, measured, node, resident_bytes
 from PIL import Image
+
+import onnxfit.prepare as prepare_package
 
 ALLOWANCE = 12e6
 OPTIONS = {"loss": "cross-entropy", "threads": 1, "batch_size": 256}
@@ -91,7 +92,7 @@ def test_a_compressed_file_says_how_to_stream(onnxfit, tmp_path):
 
 def test_prepare_holds_few_images_at_a_time(onnxfit, tmp_path):
     model, peaks = onnxfit.model_file(classifier(3, 224, 224)), []
-    environment = os.environ | {"ONNXFIT": BINARY, "PYTHONPATH": os.path.join(prepare_package.__path__[0], "../..")}
+    environment = os.environ | {"PYTHONPATH": os.path.join(prepare_package.__path__[0], "../..")}
     program = "import sys, onnxfit.prepare; sys.exit(onnxfit.prepare.main(sys.argv[1:]))"
     for count in (60, 600):
         for i in range(count):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import PrepareError
+from .errors import UserError
 
 VERSION = 1
 PART_BYTES = 8 << 20
@@ -48,7 +48,7 @@ def partial_file(path: Path) -> Iterator[Path]:
     try:
         partial.touch()
     except OSError as error:
-        raise PrepareError(
+        raise UserError(
             f"cannot write {path}: {error.strerror}. Choose a folder that exists and that you may write to."
         ) from error
     try:
@@ -84,9 +84,9 @@ def read_notes(path: Path) -> tuple[list[str], dict[str, Any]]:
             names = archive["label_names"].tolist() if "label_names" in archive else []
             version = preparation.pop("version")
     except OSError as error:
-        raise PrepareError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
+        raise UserError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
     except (ValueError, LookupError, EOFError, AttributeError, TypeError, zipfile.BadZipFile) as error:
-        raise PrepareError(f"{path}: --like needs an .npz file that `onnxfit prepare` wrote") from error
+        raise UserError(f"{path}: --like needs an .npz file that `onnxfit prepare` wrote") from error
     if version != VERSION:
-        raise PrepareError(f"{path}: it has format {version}, and this onnxfit reads {VERSION}. Upgrade onnxfit.")
+        raise UserError(f"{path}: it has format {version}, and this onnxfit reads {VERSION}. Upgrade onnxfit.")
     return names, preparation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .errors import PrepareError, quoted
+from .errors import UserError, quoted
 from .numerals import is_number
 from .options import Options
 from .table import Table, is_blank, plain
@@ -70,7 +70,7 @@ class ColumnChooser:
 
     def only(self, candidates: list[str], what: str, flag: str) -> list[str]:
         if len(candidates) != 1:
-            raise PrepareError(
+            raise UserError(
                 f"{self.table.path}: it is not clear which column has {what}. "
                 f"The columns are {quoted(self.table.names)}. Name it with {flag}."
             )
@@ -79,7 +79,7 @@ class ColumnChooser:
     def finish(self, inputs: list[str], fallback: list[str]) -> Columns:
         labels = self.labels or self.only(self.usual(LABEL_NAMES) or fallback, "the labels", "--labels")
         if both := set(inputs) & set(labels):
-            raise PrepareError(f"{self.table.path}: the column {quoted(both)} cannot be both an input and the label")
+            raise UserError(f"{self.table.path}: the column {quoted(both)} cannot be both an input and the label")
         return Columns(inputs, labels)
 
     def for_text(self, loss: str | None) -> Columns:

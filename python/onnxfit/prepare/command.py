@@ -6,7 +6,7 @@ import argparse
 import sys
 from typing import NoReturn
 
-from .errors import PrepareError
+from .errors import UserError
 from .files import prepare
 from .options import LOSSES
 
@@ -15,7 +15,7 @@ SUCCESS, FAILURE, USER_FAULT = 0, 1, 2
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise PrepareError(f"{message}. See `onnxfit prepare --help`.")
+        raise UserError(f"{message}. See `onnxfit prepare --help`.")
 
 
 def numbers(text: str) -> list[float]:
@@ -78,9 +78,9 @@ def main(argv: list[str]) -> int:
         prepared = prepare(**vars(make_parser().parse_args(argv)), notice=tell)
     except SystemExit:  # After --help.
         return SUCCESS
-    except (PrepareError, OSError, RuntimeError, MemoryError) as error:
+    except (UserError, OSError, RuntimeError, MemoryError) as error:
         tell(f"error: {str(error) or 'out of memory'}")
-        return USER_FAULT if isinstance(error, PrepareError) else FAILURE
+        return USER_FAULT if isinstance(error, UserError) else FAILURE
     tell("Next, run:")
     print(prepared.command)
     return SUCCESS

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from .columns import USUAL_NAMES
-from .errors import PrepareError, quoted
+from .errors import UserError, quoted
 from .numerals import is_number
 from .options import Options
 from .table import Table, plain
@@ -87,7 +87,7 @@ def check_header(path: Path, header: Row, body: list[Row]) -> None:
         for _, cells in body[:SAMPLED_ROWS]
     )
     if recurs or (any(map(is_number, names)) and not is_count and 2 * sum(map(is_number, names)) >= filled(names)):
-        raise PrepareError(
+        raise UserError(
             f"{path}, line {line}: this looks like an example, not like the names of columns: {quoted(names)}. "
             "Add a header, or give --no-header and name the columns 1, 2, 3 and so on."
         )
@@ -100,7 +100,7 @@ def read_rows(path: Path, text: str, delimiter: str) -> list[Row]:
         # Many TSV files have no quoting, so that a quote is a character like any other.
         if delimiter == "\t":
             return list(split_rows(text, delimiter, has_quotes=False))
-        raise PrepareError(
+        raise UserError(
             f"{path}, line {error.args[0]}: a quote that opens a cell does not close it. "
             'Write a quote inside a cell as "", or check whether the file was cut short.'
         ) from error
@@ -125,7 +125,7 @@ def read_delimited(path: Path, text: str, options: Options) -> Table:
         names = names[:-1]
     for line, cells in rows:
         if any(cells[len(names) :]):
-            raise PrepareError(
+            raise UserError(
                 f"{path}, line {line}: it has {len(cells)} cells, but there are {len(names)} columns, {quoted(names)}. "
                 f"Put quotes around a cell that contains {delimiter!r}."
             )

@@ -6,9 +6,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-
-class PrepareError(ValueError):
-    """A fault in the options, the model or the data. Its text names the place and the cure."""
+from onnxfit._messages import UserError as UserError
 
 
 def quoted(names: Iterable[object], most: int = 8) -> str:
@@ -23,4 +21,4 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:  # noqa: ANN401
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise PrepareError(f"{purpose} needs a package that is missing. Run: pip install 'onnxfit[{extra}]'") from error
+        raise UserError(f"{purpose} needs a package that is missing. Run: pip install 'onnxfit[{extra}]'") from error

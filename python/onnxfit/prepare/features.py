@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archive import Arrays, LazyArray
-from .errors import PrepareError, quoted
+from .errors import UserError, quoted
 from .model import Model, Port
 from .numerals import NumberReader
 from .options import Options
@@ -20,7 +20,7 @@ from .table import Table
 def row_shapes(model: Model, widths: list[int], columns: list[str]) -> list[tuple[int, ...]]:
     """The shape of an example in each input. One input takes all the columns, and several take one each."""
     if len(model.inputs) not in (1, len(columns)):
-        raise PrepareError(
+        raise UserError(
             f"{model.path} has {len(model.inputs)} inputs, so --features must name a column for each, in their order: "
             f"{quoted(port.name for port in model.inputs)}"
         )
@@ -30,7 +30,7 @@ def row_shapes(model: Model, widths: list[int], columns: list[str]) -> list[tupl
         fixed = math.prod(size or 1 for size in axes)
         shape = tuple(size or width // fixed for size in axes)
         if math.prod(shape) != width:
-            raise PrepareError(
+            raise UserError(
                 f"{model.path}: input {port} takes {fixed} numbers, but the columns have {width}: {quoted(columns)}. "
                 "Choose them with --features or --ignore."
             )
@@ -49,7 +49,7 @@ class NumberEncoder:
     @staticmethod
     def fit(table: Table, columns: list[str], model: Model, options: Options) -> NumberEncoder:
         if not columns:
-            raise PrepareError(f"{table.path}: no column is left as the model's input. Name some with --features.")
+            raise UserError(f"{table.path}: no column is left as the model's input. Name some with --features.")
         encoder = NumberEncoder(columns)
         if options.standardize:
             blocks = encoder.read(table, options)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .archive import Arrays, partial_file, write_archive
-from .errors import PrepareError
+from .errors import UserError
 from .model import Model
 from .options import AnyPath, Options
 from .recipe import Job, Recipe
@@ -33,12 +33,12 @@ def check_outputs(outputs: list[Path], inputs: list[AnyPath | None]) -> None:
     others = [Path(path) for path in inputs if path]
     for path in outputs:
         if path.exists() and not path.is_file():
-            raise PrepareError(f'cannot write "{path}": it is a folder or a device. Give the path of a file.')
+            raise UserError(f'cannot write "{path}": it is a folder or a device. Give the path of a file.')
         for other in others:
             if os.path.realpath(path) == os.path.realpath(other):
-                raise PrepareError(f"writing {path} would overwrite {other}. Choose another path.")
+                raise UserError(f"writing {path} would overwrite {other}. Choose another path.")
         if path.suffix != ".npz":
-            raise PrepareError(f"{path}: the result is an .npz file. Give a name that ends in .npz.")
+            raise UserError(f"{path}: the result is an .npz file. Give a name that ends in .npz.")
         others.append(path)
 
 
@@ -97,7 +97,7 @@ def prepare(
 ) -> Prepared:
     """Turns a table, plain text or a folder of images into the arrays that a model takes, and writes them to `out`.
 
-    Each keyword is the flag of the same name, and `notice` is told what was guessed and written. Raises PrepareError
+    Each keyword is the flag of the same name, and `notice` is told what was guessed and written. Raises UserError
     for a fault in the options, the model or the data, and then writes nothing.
     """
     options = Options(

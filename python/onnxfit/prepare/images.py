@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archive import Arrays, LazyArray
-from .errors import PrepareError, import_extra
+from .errors import UserError, import_extra
 from .model import Model, Port, read_json
 from .options import Options
 from .table import Table
@@ -71,7 +71,7 @@ def geometry(settings: dict[str, Any]) -> tuple[list[int] | None, float | None]:
 def per_channel(values: Any, channels: int, flag: str) -> list[float]:  # noqa: ANN401
     numbers = np.array(values, float).ravel().tolist()
     if len(numbers) not in (1, channels):
-        raise PrepareError(f"the model takes {channels} channels, but {flag} has {len(numbers)} values")
+        raise UserError(f"the model takes {channels} channels, but {flag} has {len(numbers)} values")
     return [float(number) for number in numbers] * (channels // len(numbers))
 
 
@@ -93,7 +93,7 @@ class ImageEncoder:
         port = model.inputs[0]
         if len(model.inputs) > 1 or len(port.shape) not in (0, 3, 4) or image_shape(port)[0] not in MODES:
             inputs = ", ".join(map(str, model.inputs))
-            raise PrepareError(f"{model.path}: images need a model with one input of pixels, but it takes {inputs}")
+            raise UserError(f"{model.path}: images need a model with one input of pixels, but it takes {inputs}")
         channels, height, width = image_shape(port)
         try:
             path, settings = read_settings(model, options)
@@ -101,16 +101,16 @@ class ImageEncoder:
             scale = float(settings.get("rescale_factor", 1 / 255)) if settings.get("do_rescale", True) else 1.0
             resample = range(6)[settings.get("resample", BILINEAR)]
         except (LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise PrepareError(f"{model.path}: its preprocessor's settings are not understood ({error!r})") from error
+            raise UserError(f"{model.path}: its preprocessor's settings are not understood ({error!r})") from error
         if not port.is_float or not settings.get("do_normalize", True):
             settings = settings | {"image_mean": 0, "image_std": 1}
         if options.image_size:
             size = [options.image_size] * 2
             if (height or size[0], width or size[1]) != tuple(size):
-                raise PrepareError(f"--image-size is {size[0]}, but {model.path} takes {port}")
+                raise UserError(f"--image-size is {size[0]}, but {model.path} takes {port}")
         size = [height, width] if height and width else size
         if size is None:
-            raise PrepareError(f"{model.path} takes images of any size. Choose one with --image-size.")
+            raise UserError(f"{model.path} takes images of any size. Choose one with --image-size.")
         if path:
             options.notice(f"Preprocessor: {path}")
         elif port.is_float and not options.image_mean and not options.image_std:
@@ -169,7 +169,7 @@ class ImageEncoder:
             except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
                 complaint = f"cannot read the image: {getattr(error, 'strerror', None) or error}. Replace or remove it."
                 if isinstance(source, Path):
-                    raise PrepareError(f"{source}: {complaint}") from error
+                    raise UserError(f"{source}: {complaint}") from error
                 raise table.fault(row, column, complaint) from error
             return pixels if has_channels_last(port) else pixels.transpose(2, 0, 1)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .archive import LazyArray
-from .errors import PrepareError, quoted
+from .errors import UserError, quoted
 from .model import Model
 from .numerals import NumberReader, is_number
 from .options import Options
@@ -97,7 +97,7 @@ class LabelEncoder:
         encoder = LabelEncoder(columns, options.loss or guess_loss(table, columns, model))
         is_single = len(columns) == 1 and not isinstance(table.rows[0][table.index(columns[0], "--labels")], list)
         if encoder.loss == "cross-entropy" and not is_single:
-            raise PrepareError("cross-entropy takes one class for each example. For several, use --loss bce.")
+            raise UserError("cross-entropy takes one class for each example. For several, use --loss bce.")
         if encoder.loss not in ("cross-entropy", "bce") or not is_single:
             return encoder
         names = set(class_names(table, columns[0]))
@@ -105,7 +105,7 @@ class LabelEncoder:
         if encoder.loss == "bce" and (len(names) != 2 or has_fractions):
             return encoder
         if len(names) < 2:
-            raise PrepareError(f"{table.path}: every label is {quoted(names)}. A classifier needs two classes or more.")
+            raise UserError(f"{table.path}: every label is {quoted(names)}. A classifier needs two classes or more.")
         if encoder.loss == "bce":
             encoder.names = sorted(names, key=lambda name: (int(name) if WHOLE_NUMBER.fullmatch(name) else 0, name))
         else:

@@ -4,36 +4,26 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .errors import PrepareError
+from onnxfit._commands import inspect
 
-
-def inspect_model(path: Path) -> dict[str, Any]:
-    """What `onnxfit inspect --json` prints."""
-    command = [os.environ["ONNXFIT"]] if "ONNXFIT" in os.environ else [sys.executable, "-m", "onnxfit"]
-    done = subprocess.run([*command, "inspect", "--json", "--", path], capture_output=True, check=False)
-    if done.returncode != 0:
-        complaint = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
-        raise PrepareError(complaint) if done.returncode == 2 else RuntimeError(f"cannot inspect {path}: {complaint}")
-    return dict(json.loads(done.stdout))
+from .errors import UserError
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise PrepareError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
+        raise UserError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise PrepareError(f"{path}: this is not valid JSON ({error}). Download it again.") from error
+        raise UserError(f"{path}: this is not valid JSON ({error}). Download it again.") from error
     if not isinstance(content, dict):
-        raise PrepareError(f"{path}: this is not a JSON object. Download it again.")
+        raise UserError(f"{path}: this is not a JSON object. Download it again.")
     return content
 
 
@@ -63,16 +53,16 @@ class Port:
 
 class Model:
     def __init__(self, path: Path) -> None:
-        inspection = inspect_model(path)
+        inspection = inspect(path)
         self.path = path
         self.inputs = [Port.parse(port) for port in inspection["inputs"]]
         self.output = Port.parse(inspection["outputs"][0])
         self.matrices = [tensor for tensor in inspection["tensors"] if len(tensor["shape"]) == 2]
         for port in self.inputs:
             if port.dtype == "unsupported":
-                raise PrepareError(f'{path}: input "{port.name}" is not a tensor of numbers, so it cannot be trained')
+                raise UserError(f'{path}: input "{port.name}" is not a tensor of numbers, so it cannot be trained')
         if not self.inputs:
-            raise PrepareError(f"{path}: the model has no inputs, so there is nothing to prepare")
+            raise UserError(f"{path}: the model has no inputs, so there is nothing to prepare")
 
     def companion(self, name: str) -> Path | None:
         """A file beside the model, or one folder up as on the Hugging Face hub, whose links must not be followed."""

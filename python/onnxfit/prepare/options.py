@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 
-from .errors import PrepareError
+from .errors import UserError
 
 AnyPath = str | PathLike[str]
 
@@ -58,7 +58,7 @@ class Options:
             )
         for complaint, holds in rules.items():
             if not holds:
-                raise PrepareError(complaint)
+                raise UserError(complaint)
 
     @property
     def holds_out(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .archive import Arrays, LazyArray, read_notes
 from .columns import ColumnChooser, Columns
-from .errors import PrepareError
+from .errors import UserError
 from .features import NumberEncoder
 from .images import ImageEncoder
 from .labels import LabelEncoder
@@ -58,7 +58,7 @@ class Job:
         """The kind of the inputs, and their columns."""
         chooser = ColumnChooser(table, self.options)
         if table.path.is_dir() and len(table.names) == 1:
-            raise PrepareError(f"{table.path}: the images have no labels. Put each class's in a folder of its name.")
+            raise UserError(f"{table.path}: the images have no labels. Put each class's in a folder of its name.")
         if not table.path.is_dir() and self.takes_text():
             return TextEncoder.kind, chooser.for_text(self.options.loss)
         has_images = any(
@@ -81,7 +81,7 @@ class Job:
             return self.options.loss or "contrastive"
         if self.text_model.predicts_tokens:
             return "next-token"
-        raise PrepareError(f'{table.path}: there is no column of labels beside "{columns.inputs[0]}". Add one.')
+        raise UserError(f'{table.path}: there is no column of labels beside "{columns.inputs[0]}". Add one.')
 
 
 @dataclass
@@ -99,11 +99,11 @@ class Recipe:
             labels = LabelEncoder(**notes["labels"], loss=notes["loss"], names=names) if "labels" in notes else None
             recipe = Recipe(notes["loss"], kind(**notes[kind.kind]), labels)
         except (StopIteration, LookupError, TypeError) as error:
-            raise PrepareError(f"{path}: its record of how it was prepared is damaged. Prepare it again.") from error
+            raise UserError(f"{path}: its record of how it was prepared is damaged. Prepare it again.") from error
         own = recipe.inputs.columns
         given = [options.text, options.text_pair] if kind is TextEncoder else list(options.features or own)
         if (kind is not TextEncoder and len(given) != len(own)) or any(given[len(own) :]):
-            raise PrepareError(f"{path} was made from {len(own)} input columns, so --like needs as many")
+            raise UserError(f"{path} was made from {len(own)} input columns, so --like needs as many")
         recipe.inputs = replace(recipe.inputs, columns=[new or old for new, old in zip(given, own, strict=False)])
         if labels and options.labels:
             labels.columns = list(options.labels)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .delimited import read_delimited
-from .errors import PrepareError, import_extra, quoted
+from .errors import UserError, import_extra, quoted
 from .options import Options
 from .table import Table, is_blank
 
@@ -23,27 +23,27 @@ def read_start(path: Path, count: int = -1) -> bytes:
         with path.open("rb") as file:
             return file.read(count)
     except OSError as error:
-        raise PrepareError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
+        raise UserError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
 
 
 def read_text(path: Path, encoding: str | None) -> str:
     """With \\n for every kind of line break."""
     raw = read_start(path)
     if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise PrepareError(f"{path}: this is a workbook or an archive. Save it as CSV, or unpack it.")
+        raise UserError(f"{path}: this is a workbook or an archive. Save it as CSV, or unpack it.")
     try:
         text = io.TextIOWrapper(io.BytesIO(raw), encoding or json.detect_encoding(raw)).read()
     except LookupError as error:
-        raise PrepareError(f'--encoding: there is no encoding "{encoding}". Examples are cp1252 and utf-16.') from error
+        raise UserError(f'--encoding: there is no encoding "{encoding}". Examples are cp1252 and utf-16.') from error
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise PrepareError(
+        raise UserError(
             f"{path}, line {line}: this is not {error.encoding.upper()} text. Save the file as UTF-8, or name its "
             "encoding, as in --encoding cp1252."
         ) from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise PrepareError(
+        raise UserError(
             f"{path}, line {line}: it has a NUL character. Remove that, or give a CSV, TSV, JSON Lines, Parquet or "
             "text file."
         )
@@ -69,7 +69,7 @@ def read_json_records(path: Path, text: str) -> Table:
         try:
             record, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            raise PrepareError(f"{path}, line {places[-1]}: this is not valid JSON: {error}. Correct it.") from error
+            raise UserError(f"{path}, line {places[-1]}: this is not valid JSON: {error}. Correct it.") from error
         records.append(record)
         line += text.count("\n", start, at)
     unit = "line"
@@ -77,7 +77,7 @@ def read_json_records(path: Path, text: str) -> Table:
         records, places, unit = records[0], list(range(1, len(records[0]) + 1)), "record"
     for place, record in zip(places, records, strict=True):
         if not isinstance(record, dict):
-            raise PrepareError(f'{path}, {unit} {place}: this is not an object, such as {{"text": ..., "label": ...}}')
+            raise UserError(f'{path}, {unit} {place}: this is not an object, such as {{"text": ..., "label": ...}}')
     names = list(dict.fromkeys(name for record in records for name in record))
     return Table(path, names, [[tidy(record.get(name)) for name in names] for record in records], places, unit)
 
@@ -87,7 +87,7 @@ def read_parquet(path: Path) -> Table:
     try:
         table = parquet.ParquetFile(path).read()
     except (OSError, ValueError) as error:
-        raise PrepareError(f"{path}: the Parquet file is cut short or damaged ({error}). Save it again.") from error
+        raise UserError(f"{path}: the Parquet file is cut short or damaged ({error}). Save it again.") from error
     rows = zip(*(map(tidy, column.to_pylist()) for column in table.columns), strict=True)
     return Table(path, table.column_names, list(rows), list(range(1, table.num_rows + 1)), "row")
 
@@ -103,7 +103,7 @@ def read_table(path: Path, options: Options) -> Table:
         table = read_json_records(path, text) if is_json else read_delimited(path, text, options)
     table = table.take([i for i, row in enumerate(table.rows) if not all(map(is_blank, row))])
     if not table.rows:
-        raise PrepareError(f"{path}: there are no examples. A table needs the names of its columns, and then rows.")
+        raise UserError(f"{path}: there are no examples. A table needs the names of its columns, and then rows.")
     return table
 
 
@@ -114,7 +114,7 @@ def files_under(folder: Path, suffixes: Collection[str], options: Options) -> li
         return not name.startswith(".") and name.casefold() not in ("__macosx", "thumbs.db", "desktop.ini")
 
     def complain(error: OSError) -> None:
-        raise PrepareError(f"{error.filename}: cannot open it: {error.strerror}") from error
+        raise UserError(f"{error.filename}: cannot open it: {error.strerror}") from error
 
     files = []
     for parent, folders, names in os.walk(folder, onerror=complain, followlinks=True):
@@ -124,7 +124,7 @@ def files_under(folder: Path, suffixes: Collection[str], options: Options) -> li
         options.notice(f"{folder}: these files are of another kind, and are left out: {quoted(others)}.")
     files = sorted(file for file in files if file.suffix.lower() in suffixes)
     if not files:
-        raise PrepareError(f"{folder}: it has no files that end in {', '.join(suffixes)}")
+        raise UserError(f"{folder}: it has no files that end in {', '.join(suffixes)}")
     return files
 
 
@@ -136,9 +136,9 @@ def read_image_folder(folder: Path, options: Options) -> Table:
     if len(loose) == len(files):
         return Table(folder, ["image"], [[str(file)] for file in files], places, "image")
     if loose:
-        raise PrepareError(f"{folder}: these images are in no class's folder: {quoted(loose)}. Move them into one.")
+        raise UserError(f"{folder}: these images are in no class's folder: {quoted(loose)}. Move them into one.")
     if split := next((f.parts[0] for f in files if f.parts[0].casefold() == "train" and len(f.parts) > 2), None):
-        raise PrepareError(f"{folder}: its folders are splits, not classes. Give --data {folder / split}.")
+        raise UserError(f"{folder}: its folders are splits, not classes. Give --data {folder / split}.")
     return Table(folder, ["image", "label"], [[str(file), file.parts[0]] for file in files], places, "image")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .archive import Arrays
-from .errors import PrepareError
+from .errors import UserError
 from .labels import LabelEncoder
 from .options import Options
 from .recipe import Job, Recipe
@@ -20,7 +20,7 @@ from .text import TextEncoder
 def held_out_count(path: Path, examples: int, share: float) -> int:
     count = max(1, round(examples * share))
     if count >= examples:
-        raise PrepareError(f"{path}: --holdout {share} leaves none of its {examples} examples to train on")
+        raise UserError(f"{path}: --holdout {share} leaves none of its {examples} examples to train on")
     return count
 
 
@@ -76,7 +76,7 @@ def make_splits(path: Path, job: Job) -> tuple[Recipe, list[Arrays]]:
         return split_plain_text(path, job, TextEncoder.fit(None, [], job.text_model, job.options))
     if recipe and isinstance(recipe.inputs, TextEncoder):
         if recipe.inputs.vocabulary != job.text_model.fingerprint():
-            raise PrepareError(f"{like} was made with another tokenizer than {job.text_model.path}. Give --tokenizer.")
+            raise UserError(f"{like} was made with another tokenizer than {job.text_model.path}. Give --tokenizer.")
         if not recipe.inputs.columns:
             return split_plain_text(path, job, recipe.inputs)
     return split_table(path, job, recipe)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .errors import PrepareError, quoted
+from .errors import UserError, quoted
 
 
 def plain(name: str) -> str:
@@ -33,13 +33,13 @@ class Table:
         found = [i for i, other in enumerate(self.names) if other == name]
         found = found or [i for i, other in enumerate(self.names) if plain(other) == plain(name)]
         if len(found) > 1:
-            raise PrepareError(f'{self.path}: {len(found)} columns are called "{name}". Rename all but one.')
+            raise UserError(f'{self.path}: {len(found)} columns are called "{name}". Rename all but one.')
         return found[0] if found else None
 
     def index(self, name: str, flag: str) -> int:
         index = self.find(name)
         if index is None:
-            raise PrepareError(
+            raise UserError(
                 f'{self.path}: there is no column "{name}". The columns are {quoted(self.names)}. Name one with {flag}.'
             )
         return index
@@ -65,8 +65,8 @@ class Table:
                 raise self.fault(row, column, f"{quoted([cell])} is not a single value. Choose another column.")
         return [str(cell) for cell in cells]
 
-    def fault(self, row: int, column: int, complaint: str) -> PrepareError:
-        return PrepareError(f'{self.path}, {self.unit} {self.places[row]}, column "{self.names[column]}": {complaint}')
+    def fault(self, row: int, column: int, complaint: str) -> UserError:
+        return UserError(f'{self.path}, {self.unit} {self.places[row]}, column "{self.names[column]}": {complaint}')
 
     def take(self, rows: Sequence[int]) -> Table:
         return replace(self, rows=[self.rows[row] for row in rows], places=[self.places[row] for row in rows])

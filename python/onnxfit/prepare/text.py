@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .archive import Arrays
-from .errors import PrepareError, quoted
+from .errors import UserError, quoted
 from .options import Options
 from .table import Table
 from .tokens import Ids, TextModel
@@ -49,7 +49,7 @@ class TextEncoder:
         length = model.choose_length(options.max_length, DEFAULT_MAX_LENGTH if table else DEFAULT_WINDOW)
         encoder = TextEncoder(columns, length, model.fingerprint(), "mask" not in model.ports)
         if length <= model.tokenizer.num_special_tokens_to_add(len(columns) > 1):
-            raise PrepareError(f"--max-length {length} leaves no room beside the tokenizer's own marks. Raise it.")
+            raise UserError(f"--max-length {length} leaves no room beside the tokenizer's own marks. Raise it.")
         if table and encoder.is_padded_fully and not options.max_length and not model.fixed_length:
             ids = encoder.tokenize(list(zip(*encoder.read(table), strict=True)), model)[0]
             encoder.max_length = min(max(map(len, ids)) + 1, length)
@@ -97,7 +97,7 @@ class TextEncoder:
                 parts.append(np.array(model.tokenizer.encode(piece, add_special_tokens=number == 0).ids, np.int32))
         tokens = np.concatenate(parts) if parts else np.zeros(0, np.int32)
         if len(tokens) < 2:
-            raise PrepareError(f"{path}: there is no text to learn from")
+            raise UserError(f"{path}: there is no text to learn from")
         # A last window of one token would have nothing to predict.
         return [tokens[first : first + self.max_length] for first in range(0, len(tokens) - 1, self.max_length)]
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archive import Arrays, LazyArray
-from .errors import PrepareError, import_extra
+from .errors import UserError, import_extra
 from .model import Model, Port, read_json
 from .options import AnyPath
 
@@ -47,7 +47,7 @@ def padded(rows: Sequence[Ids], length: int, filler: int, dtype: np.dtype[Any]) 
 def find_tokenizer(model: Model, given: AnyPath | None) -> Path:
     path = Path(given) if given else model.companion("tokenizer.json")
     if path is None:
-        raise PrepareError(
+        raise UserError(
             f"{model.path}: there is no tokenizer.json beside the model or one folder up. Download it from where the "
             "model came from, or name it with --tokenizer."
         )
@@ -61,11 +61,9 @@ class TextModel:
         for port in model.inputs:
             role = role_of(port)
             if role == "unknown" or (role != "made" and self.ports.setdefault(role, port) is not port):
-                raise PrepareError(
-                    f"{model.path}: text does not fit the input {port}. Save the arrays with numpy.savez."
-                )
+                raise UserError(f"{model.path}: text does not fit the input {port}. Save the arrays with numpy.savez.")
         if "ids" not in self.ports:
-            raise PrepareError(f"{model.path}: the model has no input for tokens, so it cannot take text")
+            raise UserError(f"{model.path}: the model has no input for tokens, so it cannot take text")
         self.path = find_tokenizer(model, tokenizer)
         self.tokenizer = self.load_tokenizer()
         beside = self.path.with_name("tokenizer_config.json")
@@ -79,7 +77,7 @@ class TextModel:
         try:
             tokenizer = tokenizers.Tokenizer.from_str(content)
         except Exception as error:  # The library has no class of its own.
-            raise PrepareError(f"{self.path}: this is not a tokenizer ({error}). Download it again.") from error
+            raise UserError(f"{self.path}: this is not a tokenizer ({error}). Download it again.") from error
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
@@ -119,7 +117,7 @@ class TextModel:
     def choose_length(self, asked: int | None, default: int) -> int:
         limit = self.fixed_length or self.position_limit()
         if asked and limit and asked > limit:
-            raise PrepareError(f"--max-length is {asked}, but {self.model.path} takes at most {limit} tokens")
+            raise UserError(f"--max-length is {asked}, but {self.model.path} takes at most {limit} tokens")
         return asked or self.fixed_length or min(default, limit or default)
 
     def arrays(self, ids: Sequence[Ids], types: Sequence[Ids] | None, length: int, suffix: str = "") -> Arrays:
