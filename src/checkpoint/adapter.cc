@@ -15,6 +15,7 @@ namespace {
 
 constexpr const char* kFormat = "onnxfit-adapter";
 constexpr int64_t kVersion = 1;
+constexpr std::string_view kModelPrefix = "model.";
 
 using Metadata = std::map<std::string, std::string>;
 
@@ -83,6 +84,9 @@ Adapter Adapter::read(const std::string& path, const std::shared_ptr<const Mappe
                     textAt(metadata, "base_checksum")};
     if (adapter.rank < 1 || !std::isfinite(adapter.alpha)) rejectDamage("its rank or alpha is impossible");
     if (metadata.contains("head")) adapter.head = headIn(metadata);
+    for (const auto& [key, value] : metadata) {
+      if (key.starts_with(kModelPrefix)) adapter.modelMetadata[key.substr(kModelPrefix.size())] = unescaped(value);
+    }
     ArrayFile arrays;
     readSafetensors(file, arrays);
     for (const auto& [name, tensor] : arrays.arrays) adapter.tensors[unescaped(name)] = tensor;
@@ -106,6 +110,7 @@ void Adapter::write(const std::string& path) const {
                      {"head_features", fmt::format("{}", fmt::join(head->features.shape, ","))},
                      {"head_labels", fmt::format("{}", fmt::join(head->labelShape, ","))}});
   }
+  for (const auto& [key, value] : modelMetadata) metadata[std::string(kModelPrefix) + key] = percentEscaped(value);
   std::map<std::string, TensorType> types;
   for (const auto& [name, tensor] : tensors) types[percentEscaped(name)] = tensor.type();
   SafetensorsWriter writer(path, types, metadata);

@@ -25,7 +25,8 @@ struct Adapter {
   double alpha = 0;
   std::string baseChecksum;  ///< Of the weights that it changes.
   std::optional<SavedHead> head;
-  NamedTensors tensors;  ///< The factors, and any other tensors that were trained.
+  NamedTensors tensors;                              ///< The factors, and any other tensors that were trained.
+  std::map<std::string, std::string> modelMetadata;  ///< What the run changed of it, such as the labels' names.
 };
 
 }  // namespace onnxfit

@@ -150,7 +150,7 @@ std::string ReportPage::html() const {
                  : "";
   return fmt::format(
       R"({head}<title>{title}: training report</title>
-<header><h1>{title}</h1><p>{state} at step {step} of {total}</p></header>
+<header><h1>{title}</h1><p>{state} at step {step}{total}</p></header>
 <div class="figures">{figures}</div>
 {charts}<div class="cards"><section><h2>Run</h2>{facts}</section>
 <section><h2>Options</h2>{chosen}<details><summary>Left at their defaults</summary>{defaults}</details></section></div>
@@ -160,10 +160,10 @@ std::string ReportPage::html() const {
 )",
       fmt::arg("head", kHead), fmt::arg("title", escaped(title)), fmt::arg("state", escaped(state)),
       fmt::arg("step", shortNumber(static_cast<double>(step))),
-      fmt::arg("total", shortNumber(static_cast<double>(totalSteps))), fmt::arg("figures", headlineFigures(history)),
-      fmt::arg("charts", charts(*this)), fmt::arg("facts", table(facts)), fmt::arg("chosen", table(chosenOptions)),
-      fmt::arg("defaults", table(defaultOptions)), fmt::arg("footer", footer), fmt::arg("start", kHistoryStart),
-      fmt::arg("history", toJson(history)), fmt::arg("end", kHistoryEnd));
+      fmt::arg("total", totalSteps >= step ? " of " + shortNumber(static_cast<double>(totalSteps)) : ""),
+      fmt::arg("figures", headlineFigures(history)), fmt::arg("charts", charts(*this)), fmt::arg("facts", table(facts)),
+      fmt::arg("chosen", table(chosenOptions)), fmt::arg("defaults", table(defaultOptions)), fmt::arg("footer", footer),
+      fmt::arg("start", kHistoryStart), fmt::arg("history", toJson(history)), fmt::arg("end", kHistoryEnd));
 }
 
 History ReportPage::historyIn(std::string_view html, int64_t lastStep) {

@@ -106,13 +106,15 @@ std::string Adaptation::describe() const {
                      count == 1 ? "" : "s");
 }
 
-void Adaptation::writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const std::string& path) const {
+void Adaptation::writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const onnx::Metadata& metadata,
+                              const std::string& path) const {
   onnx::Names names = tensorNames();
   for (const StoredTensor& tensor : tensors) {
     const bool changes = tensor.role == StoredTensor::Role::Trained || tensor.role == StoredTensor::Role::Statistic;
     if (changes) names.push_back(tensor.name);
   }
   Adapter trained = adapter_;
+  trained.modelMetadata = metadata;
   for (const std::string& name : names) trained.tensors[name] = tuned.graph.storedTensor(name)->value;
   trained.write(path);
 }
@@ -160,7 +162,7 @@ void merge(const MergeOptions& options, const Observer& observer) {
     const Adaptation adaptation = applyAdapter(model, options.adapter);
     onnx::checkOutputPath(model, options.out);
     adaptation.mergeInto(model, observer);
-    onnx::writeModel(model, options.out);
+    onnx::writeModel(model, options.out, adaptation.metadata());
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/adapter.h"
+#include "onnx/metadata.h"
 #include "onnxfit/onnxfit.h"
 #include "train/lora.h"
 #include "train/weights.h"
@@ -22,10 +23,12 @@ class Adaptation {
   /// Adds the branches, and gives the adapter's other tensors their values.
   void applyTo(onnx::Model& model) const;
   onnx::Names tensorNames() const { return keysOf(adapter_.tensors); }
+  const onnx::Metadata& metadata() const { return adapter_.modelMetadata; }
   std::string describe() const;
 
   /// Both take the model that this was applied to, with the trained values in it.
-  void writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const std::string& path) const;
+  void writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const onnx::Metadata& metadata,
+                    const std::string& path) const;
   void mergeInto(onnx::Model& tuned, const Observer& observer) const;
 
  private:

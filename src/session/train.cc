@@ -95,7 +95,9 @@ TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& s
   const bool isRankZero = session.communicator().rank() == 0;
   StepLog log(isRankZero ? setup.options().log : "", checkpoints.start().position.step);
   std::optional<RunReports> reports;
-  if (isRankZero) reports.emplace(setup, checkpoints.start().position.step, trainer.totalSteps());
+  if (isRankZero)
+    reports.emplace(setup, checkpoints.start().position.step,
+                    trainer.totalSteps() == kUnknownSteps ? 0 : trainer.totalSteps());
   notify(observer, announce(setup, trainer));
   TrainResult result;
   while (!trainer.isDone()) {
@@ -115,9 +117,11 @@ TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& s
 }
 
 void writeTuned(onnx::Model tuned, const Tuning& tuning, const TrainOptions& options, const Observer& observer) {
-  const auto& [tensors, adaptation, metadata] = tuning;
+  auto [tensors, adaptation, metadata] = tuning;
+  if (adaptation) metadata.insert(adaptation->metadata().begin(), adaptation->metadata().end());
   // The adapter goes first, so that a failure to merge does not lose the run.
-  if (adaptation && !options.adapter_out.empty()) adaptation->writeAdapter(tuned, tensors, options.adapter_out);
+  if (adaptation && !options.adapter_out.empty())
+    adaptation->writeAdapter(tuned, tensors, metadata, options.adapter_out);
   if (options.out.empty()) return;
   if (adaptation) adaptation->mergeInto(tuned, observer);
   onnx::switchToInference(tuned);

@@ -37,6 +37,14 @@ def test_names_last_until_a_new_head(onnxfit, rng):
         onnxfit.train(tuned, others, loss="cross-entropy")
 
 
+def test_names_travel_in_an_adapter(onnxfit, rng, tmp_path):
+    adapter, merged = tmp_path / "adapter.safetensors", tmp_path / "merged.onnx"
+    data = classified(rng) | {"label_names": NAMES}
+    onnxfit.train(linear(rng), data, loss="cross-entropy", lora=1, lora_target="*", adapter_out=adapter)
+    onnxfit("merge", tmp_path / "model.onnx", adapter=adapter, out=merged)
+    assert json.loads(metadata(onnx.load(merged))["label_names"]) == NAMES
+
+
 def test_held_out_data_must_number_its_classes_alike(onnxfit, rng):
     data = classified(rng) | {"label_names": NAMES}
     shifted = onnxfit.data_file(classified(rng) | {"label_names": ["a", "🐈"]}, "test.npz")

@@ -73,7 +73,8 @@ def test_a_checkpoint_is_in_logical_order(onnxfit, subject):
         for path in sorted(folder.glob("*/*.safetensors")):
             contents = path.read_bytes()
             start = 8 + int.from_bytes(contents[:8], "little")
-            saved += contents[start:][slice(*json.loads(contents[8:start])[name]["data_offsets"])]
+            piece = json.loads(contents[8:start]).get(name, {"data_offsets": [0, 0]})
+            saved += contents[start:][slice(*piece["data_offsets"])]
         assert saved == value.tobytes()
     resumed = onnxfit.train(*subject, **RUN | {"steps": 6}, layouts="none", checkpoint=folder, resume=True)
     assert_same_weights(resumed, unbroken, 2e-5)

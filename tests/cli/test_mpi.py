@@ -47,7 +47,7 @@ def test_all_ranks_stop_early_together_on_contrastive_micro_batches(onnxfit):
     options = TEN_STEPS | EXACT | {"loss": "contrastive", "batch_norm": "frozen", "lora": 2, "lr": 0.2}
     options |= {"eval_data": onnxfit.data_file(pairs | {"x_pair": data["x"]}, "held.npz"), "eval_every": 1}
     options |= {"early_stopping": 2, "keep_best": True}
-    assert_same_run(onnxfit, model, pairs, options, spreads([3], ["weights"], accumulate=2), launcher=mpirun)
+    assert_same_run(onnxfit, model, pairs, options, spreads([3], ["weights"], accumulate=2), launcher=launch_for)
     assert len(onnxfit.log) < 10
 
 

@@ -57,6 +57,21 @@ def test_tables_and_frozen_layers(onnxfit, options):
     assert_same_run(onnxfit, *decoder(tied=False), common, [{"tensor_parallel": 2, "accumulate": 2}, EVERY_AXIS])
 
 
+def test_lora_a_smoothed_loss_and_the_best_weights(onnxfit):
+    model, arrays = decoder()
+    held_out = onnxfit.data_file(arrays | {"labels": np.roll(arrays["labels"], 1, 0)}, "held.npz")
+    common = STEPS | EXACT | {"steps": 5, "lr": 0.1, "lora": 2, "label_smoothing": 0.1, "optimizer": "adamax"}
+    common |= {"eval_data": held_out, "eval_every": 1, "keep_best": True}
+    assert_same_run(onnxfit, model, arrays, common, [EVERY_AXIS])
+
+
+def test_negatives_come_from_the_whole_batch(onnxfit):
+    model, arrays = decoder()
+    pairs = {"input_ids": arrays["input_ids"], "input_ids_pair": np.roll(arrays["input_ids"], 1, 0)}
+    common = STEPS | EXACT | {"steps": 3, "loss": "contrastive", "optimizer": "sgd"}
+    assert_same_run(onnxfit, model, pairs, common, [{"pipeline": 2}, EVERY_AXIS | {"accumulate": 2}])
+
+
 def test_a_fixed_batch_and_awkward_tensors(onnxfit):
     meshes = [{"pipeline": 2}, {"tensor_parallel": 2}, EVERY_AXIS]
     assert_same_run(onnxfit, *decoder(batch=2), STEPS | EXACT | OPTIMIZERS["adamw"] | {"steps": 3}, meshes)

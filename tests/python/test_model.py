@@ -41,6 +41,7 @@ CASES = {
     "a fixed batch size": (lambda rng: tagger(np.float32, batch=4), {"optimizer": "lamb", "clip_norm": 0.1}),
     "micro-batches": (lambda rng: tagger(np.float32), {"accumulate": 2, "freeze": ["up"], "weight_decay": 0.1}),
     "a head": (lambda rng: (encoder(rng), padded_texts(rng)), {"head": "classifier:3", "dropout": 0.2}),
+    "lora": (lambda rng: tagger(np.float32), {"lora": 2, "class_weights": "0.01,0.03", "optimizer": "rmsprop"}),
 }
 
 
@@ -252,3 +253,23 @@ def test_a_decoder_takes_only_its_tokens_and_says_so_once(command, rng, caplog):
     tokens = rng.integers(5, size=(3, 4))
     assert len(model.fit([(tokens, np.ones_like(tokens))] * 3).steps) == 3
     assert caplog.text.count("position_ids") == 1
+
+
+def test_an_adapter_from_a_model_predicts_and_merges_alike(command, tmp_path):
+    source, arrays = tagger(np.float32)
+    path, adapter = command.model_file(source), tmp_path / "adapter.safetensors"
+    model = onnxfit.Model(path, lora=2, adapter_out=adapter, **CROSS_ENTROPY)
+    model.fit(arrays, steps=3)
+    tuned = saved(model, tmp_path)
+    expected = run_onnxruntime(tuned, arrays)["y"]
+    assert not np.allclose(expected, run_onnxruntime(source, arrays)["y"], atol=1e-2)
+
+    adapted = onnxfit.Model(path, adapter=adapter)
+    assert_allclose(adapted.predict(arrays)["y"], expected, atol=1e-4)
+    onnxfit.merge(path, adapter, tmp_path / "merged.onnx")
+    assert onnx.load(tmp_path / "merged.onnx") == saved(adapted, tmp_path) == tuned
+
+
+def test_a_split_model_is_left_to_the_function(path):
+    with pytest.raises(onnxfit.UserError, match="use the function"):
+        onnxfit.Model(path, pipeline=2)

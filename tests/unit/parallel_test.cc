@@ -87,8 +87,8 @@ void expectReplicaMatches(const Graph& graph, const NamedTensors& leaves, const 
   NamedTensors inputs;
   for (const auto& [name, value] : leaves) inputs[name] = ownPart(Op::Input, name, value);
   for (const char* name : {"a", "b"}) workspace.write(name, ownPart(Op::State, name, leaves.at(name)));
-  Executable executable(optimiseStep(distribute(withoutDeadNodes(graph), spec, bucketBytes, *backend), *backend),
-                        workspace, &communicator);
+  Executable executable(optimiseStep(mergeCollectives(partition(graph, spec), bucketBytes), *backend), workspace,
+                        &communicator);
   NamedTensors actual = executable(inputs);
   for (const char* name : {"a", "b"}) {
     actual[name] = workspace.read(name);
@@ -144,7 +144,7 @@ std::string scheduleOfShardedStep() {
   graph.outputs = {{kLossSumOutput, total(x)}, {kCountOutput, full(graph, {DType::F32, {}}, 8)}};
   appendTrainingStep(graph, StepPhase::Whole, weights, Optimizer({.optimizer = "sgd"}), LossScope::AllReplicas);
   const std::unique_ptr<Backend> backend = makeCpuBackend(1);
-  const Program program(distribute(std::move(graph), specFor(0, 2), 4096, *backend), *backend);
+  const Program program(mergeCollectives(partition(graph, specFor(0, 2)), 4096), *backend);
   std::string letters;
   for (const auto& [kind, node, kernel] : program.steps) {
     if (node->op == Op::MatMul) letters += 'm';
