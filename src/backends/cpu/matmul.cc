@@ -4,6 +4,8 @@
 // cache, and multiplies strips of a with it. A finished strip goes through the epilogue while still in L1. All that
 // the next strip will touch is prefetched from inside the multiplication, so the epilogue's memory traffic, even a
 // whole optimizer update's, hides behind arithmetic.
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 
@@ -15,14 +17,19 @@
 namespace onnxfit::cpu {
 namespace {
 
-/// The packed part of b is about 600 KB at most, which leaves room in a 1 MB L2 cache for what streams through.
 constexpr int64_t kBlockDepth = 384;
-constexpr int64_t kBlockColumns = 384;
 /// Bounds the partial sums that a thread keeps between slices of the depth.
 constexpr int64_t kBlockRows = 2048;
 /// Rows of a transposed `a` that are packed together: whole cache lines, and whole strips.
 constexpr int64_t kGroupRows = 48;
 constexpr int64_t kFloatBytes = sizeof(float);
+
+/// The packed part of b takes 600 KB of a 1 MB L2 cache, or half that of a smaller one. The rest is for what streams
+/// through. Unlike the depth of a block, its width has no effect on rounding.
+int64_t widestBlock() {
+  static const int64_t kCacheBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return kCacheBytes > 0 && kCacheBytes < (1 << 20) ? 192 : 384;
+}
 
 /// The memory that one strip's multiplication prefetches.
 class PrefetchList {
@@ -122,7 +129,7 @@ class MatMulKernel final : public Kernel {
     blockDepth_ = roundUp(ceilDiv(depth_, ceilDiv(depth_, kBlockDepth)), 4);
     // Finds the grid whose busiest thread has the least to do. Each block pays for packing or streaming its operands.
     double best = 0;
-    const int64_t fewestAcross = ceilDiv(columns_, kBlockColumns);
+    const int64_t fewestAcross = ceilDiv(columns_, widestBlock());
     const int64_t fewestDown = ceilDiv(rows_, kBlockRows);
     const int64_t workers = isSmall_ ? 1 : threads_;
     for (int64_t across = fewestAcross; across < fewestAcross + workers; ++across) {

@@ -154,17 +154,25 @@ HWY_INLINE float* packedColumn(float* packed, int64_t depth, int64_t column) {
   return packed + column / kPanel * kPanel * depth + column % kPanel;
 }
 
+/// Panels and strips often lie a multiple of 4 KB apart, and so evict each other from L1. Packing this many steps of
+/// the depth at a time fills whole cache lines of one before it moves to the next.
+constexpr int64_t kPackedSteps = 4;
+
 void packContiguousRows(float* packed, Matrix b, int64_t depth, int64_t columns) {
   const int64_t whole = columns / kPanel * kPanel;
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* row = b.at(k, 0);
+  for (int64_t start = 0; start < depth; start += kPackedSteps) {
+    const int64_t stop = std::min(start + kPackedSteps, depth);
     for (int64_t first = 0; first < whole; first += kPanel) {
-      ONNXFIT_UNROLLED for (int64_t j = 0; j < kPanel; j += kLanes) {
-        hn::StoreU(hn::LoadU(kFloats, row + first + j), kFloats, packed + first * depth + k * kPanel + j);
+      for (int64_t k = start; k < stop; ++k) {
+        ONNXFIT_UNROLLED for (int64_t j = 0; j < kPanel; j += kLanes) {
+          hn::StoreU(hn::LoadU(kFloats, b.at(k, 0) + first + j), kFloats, packed + first * depth + k * kPanel + j);
+        }
       }
     }
+  }
+  for (int64_t k = 0; k < depth; ++k) {
     forEachVector(columns - whole, [&](auto part) HWY_ATTR {
-      hn::StoreU(part.load(row + whole), kFloats, packed + whole * depth + k * kPanel + part.at);
+      hn::StoreU(part.load(b.at(k, whole)), kFloats, packed + whole * depth + k * kPanel + part.at);
     });
   }
 }
@@ -187,13 +195,17 @@ void packPanels(float* packed, Matrix b, int64_t depth, int64_t columns) {
 
 void packStrips(float* packed, Matrix a, int64_t rows, int64_t depth) {
   const int64_t whole = a.rowStride == 1 ? rows / kRows * kRows : 0;
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* column = a.at(0, k);
+  for (int64_t start = 0; start < depth; start += kPackedSteps) {
+    const int64_t stop = std::min(start + kPackedSteps, depth);
     for (int64_t first = 0; first < whole; first += kRows) {
-      std::memcpy(packed + first * depth + k * kRows, column + first, kRows * sizeof(float));
+      for (int64_t k = start; k < stop; ++k) {
+        std::memcpy(packed + first * depth + k * kRows, a.at(0, k) + first, kRows * sizeof(float));
+      }
     }
+  }
+  for (int64_t k = 0; k < depth && whole < rows; ++k) {
     for (int64_t row = whole; row < rows; ++row) {
-      packed[row / kRows * kRows * depth + k * kRows + row % kRows] = column[row * a.rowStride];
+      packed[row / kRows * kRows * depth + k * kRows + row % kRows] = *a.at(row, k);
     }
   }
 }
