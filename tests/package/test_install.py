@@ -70,3 +70,5 @@ def test_the_wheel_carries_its_libraries(onnxfit, rng, tmp_path):
         for library in ("dnnl", "gomp", "hwy", "fmt", "zip", "xxhash"):
             paths = re.findall(rf"/\S*/lib{library}[-.]\S*", listing)
             assert paths and all("/onnxfit.libs/" in path for path in paths), library
+    licences = " ".join(path.name for path in tmp_path.glob("env/lib/*/site-packages/onnxfit-*/licenses/carried/*"))
+    assert all(name in licences for name in ("dnnl", "gomp", "hwy", "fmt", "zip", "xxhash", "protozero", "nanobind"))
