@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from harness import declare, make_model, mpirun, node, weights_of
 
 EXAMPLES = 23
@@ -96,3 +97,8 @@ def assert_same_run(onnxfit, model, arrays, common, spreads, tolerance=1e-9, lau
         except AssertionError as error:
             raise AssertionError(f"with {spread}") from error
     onnxfit.launcher = []
+
+
+def mostly_exhaustive(cases):
+    """Leaves every fifth case in the default tests."""
+    return [pytest.param(*case, marks=[pytest.mark.exhaustive] if i % 5 else []) for i, case in enumerate(cases)]

@@ -14,6 +14,7 @@ from replica_models import (
     assert_same_weights,
     convnet,
     launch_for,
+    mostly_exhaustive,
     spreads,
     tagger,
 )
@@ -21,7 +22,7 @@ from replica_models import (
 CASES = list(itertools.product(OPTIMIZERS, [[], 0.05], [1, 3]))
 
 
-@pytest.mark.parametrize(("optimizer", "clip_norm", "accumulate"), CASES, ids=str)
+@pytest.mark.parametrize(("optimizer", "clip_norm", "accumulate"), mostly_exhaustive(CASES), ids=str)
 def test_ten_steps_match_one_replica(onnxfit, optimizer, clip_norm, accumulate):
     # Starting a job is slow, so the cases share out the numbers of ranks. Each optimizer meets each at each level.
     counts = np.roll([2, 3, 4, 8], CASES.index((optimizer, clip_norm, accumulate)))

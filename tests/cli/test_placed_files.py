@@ -31,7 +31,7 @@ def three_devices(**attributes):
     return make_model(nodes, inputs, outputs, weights, domains=DOMAINS), arrays, np.stack(list(weights.values()))
 
 
-@pytest.mark.parametrize(("same_inputs", "same_gradients"), itertools.product([0, 1], repeat=2))
+@pytest.mark.parametrize(("same_inputs", "same_gradients"), list(itertools.product([0, 1], repeat=2)))
 def test_each_flag_skips_one_sum(onnxfit, same_inputs, same_gradients):
     model, arrays, w = three_devices(identicalInputs=same_inputs, identicalGradInputs=same_gradients)
     x, dy = arrays["x"] * w, arrays["c"].reshape(3, 4)

@@ -1,15 +1,28 @@
 """Replicas and shards give the result of one replica, which other tests compare with NumPy and PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 from harness import Refused, declare, make_model, node, run_onnxruntime
 from models import classified, linear
-from replica_models import EXACT, EXAMPLES, LEVELS, OPTIMIZERS, TEN_STEPS, assert_same_run, convnet, spreads, tagger
+from replica_models import (
+    EXACT,
+    EXAMPLES,
+    LEVELS,
+    OPTIMIZERS,
+    TEN_STEPS,
+    assert_same_run,
+    convnet,
+    mostly_exhaustive,
+    spreads,
+    tagger,
+)
+
+CASES = list(itertools.product(OPTIMIZERS, [{}, {"clip_norm": 0.05}], [1, 3]))
 
 
-@pytest.mark.parametrize("accumulate", [1, 3])
-@pytest.mark.parametrize("clipping", [{}, {"clip_norm": 0.05}], ids=["unclipped", "clipped"])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("optimizer", "clipping", "accumulate"), mostly_exhaustive(CASES), ids=str)
 def test_ten_steps_match_one_replica(onnxfit, optimizer, clipping, accumulate):
     common = TEN_STEPS | EXACT | OPTIMIZERS[optimizer] | clipping
     assert_same_run(onnxfit, *tagger(), common, spreads([1, 2, 3, 4, 8], accumulate=accumulate))

@@ -23,7 +23,7 @@ EVERY_AXIS = SHARDED | {"tensor_parallel": 2, "pipeline": 2, "shard": "weights"}
 MESHES = [{"tensor_parallel": 2}, {"tensor_parallel": 4}, {"pipeline": 2}, {"pipeline": 3}, EVERY_AXIS]
 
 
-@pytest.mark.parametrize(("form", "optimizer"), zip(FORMS, ["adamw", "lamb", "lamb", "adamw"], strict=True))
+@pytest.mark.parametrize(("form", "optimizer"), list(zip(FORMS, ["adamw", "lamb", "lamb", "adamw"], strict=True)))
 def test_ten_steps_match_one_device(onnxfit, form, optimizer):
     common = STEPS | EXACT | OPTIMIZERS[optimizer] | {"clip_norm": 0.05 if "grouped" in form else []}
     assert_same_run(onnxfit, *decoder(**FORMS[form]), common, MESHES)
