@@ -157,6 +157,24 @@ void selectLoop(void* result, const void* a, const void* b, const void* c, int64
   });
 }
 
+/// Every update goes through this, and the compiler widens the conditions slowly.
+void selectFloats(void* result, const void* a, const void* b, const void* c, int64_t count) {
+  constexpr hn::RebindToSigned<Floats> kWords;
+  const auto* conditions = static_cast<const uint8_t*>(a);
+  const auto* ifTrue = static_cast<const float*>(b);
+  const auto* ifFalse = static_cast<const float*>(c);
+  auto* chosen = static_cast<float*>(result);
+  int64_t at = 0;
+#pragma GCC unroll 4
+  for (; at + kLanes <= count; at += kLanes) {
+    const auto words = hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<uint8_t, Floats>(), conditions + at));
+    const auto isFalse = hn::RebindMask(kFloats, hn::Eq(words, hn::Zero(kWords)));
+    const Vector left = hn::LoadU(kFloats, ifTrue + at);
+    hn::StoreU(hn::IfThenElse(isFalse, hn::LoadU(kFloats, ifFalse + at), left), kFloats, chosen + at);
+  }
+  for (; at < count; ++at) chosen[at] = conditions[at] != 0 ? ifTrue[at] : ifFalse[at];
+}
+
 template <class From, class To>
 HWY_INLINE To convert(From value) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
@@ -264,7 +282,7 @@ Loop findLoopHere(const LoopKey& key) {
   const bool isCast = key.op == Op::Cast;
   const bool isSelect = key.op == Op::Select;
   switch (key.operand) {
-    case DType::F32: return isCast ? findCast<float>(key.result) : isSelect ? selectLoop<float> : findFloatLoop(key);
+    case DType::F32: return isCast ? findCast<float>(key.result) : isSelect ? selectFloats : findFloatLoop(key);
     case DType::I64:
       return isCast ? findCast<int64_t>(key.result) : isSelect ? selectLoop<int64_t> : findIntegerLoop<int64_t>(key.op);
     case DType::I32:
