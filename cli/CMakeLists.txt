@@ -8,7 +8,7 @@ set_target_properties(onnxfit_frontend PROPERTIES
 # Nothing here is hot, and the header-only libraries take minutes to optimise.
 target_compile_options(onnxfit_frontend PRIVATE -O0)
 
-add_executable(onnxfit_cli main.cc)
+add_executable(onnxfit_cli main.cc signals.cc)
 set_target_properties(onnxfit_cli PROPERTIES OUTPUT_NAME onnxfit)
 target_link_libraries(onnxfit_cli PRIVATE onnxfit_frontend)
 target_compile_options(onnxfit_cli PRIVATE -O0)

@@ -62,6 +62,8 @@ void declareMachine(Declarations& add, CommonOptions& options) {
   add.value("--precision", "NAME", options.precision, "fp32, or bf16 for large products and their activations (fp32)");
   add.value("--replicas", "N", options.replicas, "Data-parallel copies (1, or as many as mpirun or srun started)");
   add.value("--bucket-mb", "X", options.bucket_mb, "The size of a merged collective in MiB; 0 merges none (25)");
+  add.value("--timeout", "SECONDS", options.timeout,
+            "End the job once a rank has stalled this long; 0 never does (600)");
 }
 
 void declareLoss(Declarations& add, EvalOptions& options) {
@@ -102,6 +104,8 @@ void declareOptimizer(Declarations& add, OptimizerOptions& options) {
   add.value("--weight-decay", "X", options.weight_decay, "(0)");
   add.repeatable("--no-decay", "GLOB", options.no_decay, "Except these tensors from weight decay");
   add.value("--clip-norm", "X", options.clip_norm, "Limit the norm of all gradients together (off)");
+  add.flag("--skip-nonfinite", options.skip_nonfinite,
+           "Skip a step that meets an infinity or NaN, instead of stopping");
   add.flag("--sparse-updates", options.sparse_updates, "Update only the rows of a table that the batch looks up");
   add.value("--momentum", "X", options.momentum, "For sgd and rmsprop (0)");
   add.flag("--nesterov", options.nesterov, "For sgd: Nesterov's form of momentum");
@@ -159,6 +163,7 @@ void declareTrain(Declarations& add, TrainOptions& options) {
   add.heading("Checkpoints");
   add.value("--checkpoint", "DIR", options.checkpoint, "Save the run in this folder, at its end at least");
   add.value("--checkpoint-every", "STEPS", options.checkpoint_every, "Save this often too");
+  add.value("--keep", "N", options.keep, "Remove all but the newest N checkpoints; 0 keeps all (3)");
   add.flag("--resume", options.resume, "Continue from the folder's newest checkpoint, on any number of replicas");
   add.heading("Reports");
   add.value("--eval-data", "FILE", options.eval_data, "Held-out data, evaluated after each epoch and at the end");

@@ -4,6 +4,7 @@
 #include "arguments.h"
 #include "progress.h"
 #include "reports.h"
+#include "signals.h"
 
 namespace onnxfit::cli {
 namespace {
@@ -14,6 +15,7 @@ enum ExitStatus { kSuccess = 0, kFailure = 1, kUserFault = 2 };
 struct Dispatcher {
   bool json;
   Observer observer;
+  bool& wasInterrupted;
 
   std::string operator()(const TextRequest& request) const { return request.text; }
   std::string operator()(const EvalOptions& options) const { return report(evaluate(options, observer), json); }
@@ -34,6 +36,8 @@ struct Dispatcher {
 
   std::string operator()(const TrainOptions& options) const {
     const TrainResult result = train(options, observer);
+    wasInterrupted = result.interrupted;
+    if (wasInterrupted) return "";
     for (const std::string& path : {options.adapter_out, options.out}) {
       if (rank() == 0 && !path.empty()) observer.notice("Wrote " + path);
     }
@@ -41,14 +45,21 @@ struct Dispatcher {
   }
 };
 
-void execute(const Command& command) {
+/// Returns the exit status.
+int execute(const Command& command) {
   Progress progress;
-  const Observer observer{std::bind_front(&Progress::notice, &progress), std::bind_front(&Progress::step, &progress)};
-  const std::string output = std::visit(Dispatcher{command.json, observer}, command.options);
-  if (rank() != 0) return;
+  const Observer observer{.notice = std::bind_front(&Progress::notice, &progress),
+                          .step = std::bind_front(&Progress::step, &progress),
+                          .stop = isAskedToStop,
+                          .stall = exitAtOnce};
+  bool wasInterrupted = false;
+  const std::string output = std::visit(Dispatcher{command.json, observer, wasInterrupted}, command.options);
+  if (wasInterrupted) return statusAfterStopping();
+  if (rank() != 0) return kSuccess;
   if (std::fwrite(output.data(), 1, output.size(), stdout) != output.size() || std::fflush(stdout) != 0) {
     throw Error("cannot write to standard output");
   }
+  return kSuccess;
 }
 
 ExitStatus complain(const char* message, ExitStatus status) {
@@ -61,9 +72,11 @@ ExitStatus complain(const char* message, ExitStatus status) {
 
 int main(int argc, char** argv) {
   using namespace onnxfit::cli;
+  surviveFileSizeLimit();
   try {
-    onnxfit::together([&] { execute(parseArguments(argc, argv)); });
-    return kSuccess;
+    int status = kSuccess;
+    onnxfit::together([&] { status = execute(parseArguments(argc, argv)); });
+    return status;
   } catch (const onnxfit::UserError& error) {
     return complain(error.what(), kUserFault);
   } catch (const std::bad_alloc&) {

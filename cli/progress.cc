@@ -53,7 +53,8 @@ void Progress::step(const StepReport& report) {
   const auto blend = [](double& average, double value, int64_t count) {
     average += (value - average) / static_cast<double>(std::clamp<int64_t>(count, 1, 20));
   };
-  blend(loss_, report.loss, ++reports_);
+  ++reports_;
+  if (!report.skipped) blend(loss_, report.loss, ++losses_);
   // The first step includes compiling, so the second starts these afresh.
   blend(seconds_, report.seconds, reports_ - 1);
   blend(examples_, static_cast<double>(report.examples), reports_ - 1);

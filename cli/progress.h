@@ -27,6 +27,7 @@ class Progress {
   bool barIsShowing_ = false;
   Clock::time_point lastShown_;
   int64_t reports_ = 0;
+  int64_t losses_ = 0;
   // Running averages, in which recent steps count most.
   double loss_ = 0;
   double seconds_ = 0;

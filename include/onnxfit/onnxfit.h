@@ -26,6 +26,7 @@ struct StepReport {
   double seconds = 0;
   std::optional<double> gradient_norm;  ///< Before clipping, when that is on.
   std::optional<Evaluation> evaluation;
+  bool skipped = false;  ///< By `skip_nonfinite`. Only then can the loss or the norm be infinite or NaN.
 };
 
 /// Any callback may be empty. An exception from one ends the command without writing its output.
@@ -33,12 +34,17 @@ struct Observer {
   std::function<void(const std::string&)> notice;
   std::function<void(const StepReport&)> step;
   std::function<void()> batch;  ///< Before each batch that is evaluated or run: a chance to cancel.
+  /// Asked before the first step and after each. Once any process gets true, all save their training and return.
+  std::function<bool()> stop;
+  /// Told, on another thread, of a rank that has stalled for `timeout`. It may end the process, and must not throw.
+  std::function<void(const std::string&)> stall;
 };
 
 struct TrainResult {
   StepReport last_step;
   std::optional<Evaluation> evaluation;  ///< Of the weights that were written, which `keep_best` may take from earlier.
   std::string profile;                   ///< A table of time by kernel, if asked for.
+  bool interrupted = false;              ///< By the observer's `stop`. `out` and `adapter_out` were not written.
 };
 
 struct Inspection {

@@ -18,6 +18,7 @@ struct CommonOptions {
   std::string precision = "fp32";
   std::optional<int64_t> replicas;  ///< Absent: one, or as many as the ranks of mpirun or srun make up.
   double bucket_mb = 25;
+  double timeout = 600;  ///< In seconds. 0: none.
 };
 
 struct RunOptions : CommonOptions {
@@ -70,6 +71,7 @@ struct OptimizerOptions {
   bool no_bias_correction = false;
   std::optional<double> max_weight_norm;
   std::optional<double> clip_norm;
+  bool skip_nonfinite = false;
   bool sparse_updates = false;
   std::string schedule = "constant";
   int64_t warmup = 0;
@@ -113,6 +115,7 @@ struct TrainOptions : EvalOptions, WeightOptions, OptimizerOptions, ShardOptions
   std::string layouts = "all";
   std::string checkpoint;
   std::optional<int64_t> checkpoint_every;  ///< Absent: only at the end.
+  int64_t keep = 3;                         ///< 0: all checkpoints.
   bool resume = false;
 };
 

@@ -22,13 +22,14 @@ nb::object fromResult(const StepReport& report) {
   const auto total = report.total_steps > 0 ? std::optional(report.total_steps) : std::nullopt;
   return results().attr("StepReport")(report.step, total, report.epoch, report.examples, report.loss, report.lr,
                                       report.seconds, report.gradient_norm,
-                                      report.evaluation ? fromResult(*report.evaluation) : nb::none());
+                                      report.evaluation ? fromResult(*report.evaluation) : nb::none(), report.skipped);
 }
 
 Observer Listener::observer() {
   return {.notice = std::bind_front(&Listener::notice, this),
           .step = std::bind_front(&Listener::step, this),
-          .batch = std::bind_front(&Listener::checkSignals, this)};
+          .batch = std::bind_front(&Listener::checkSignals, this),
+          .stop = std::bind_front(&Listener::isInterrupted, this)};
 }
 
 nb::object Listener::follow(const std::function<TrainResult()>& train, nb::handle onStep, bool showsProgress) {
@@ -38,6 +39,11 @@ nb::object Listener::follow(const std::function<TrainResult()>& train, nb::handl
   const std::unique_ptr<Listener, decltype(restore)> scope(this, restore);
   training_ = &training;
   const TrainResult result = withoutGil(train);
+  if (training.interruption) std::rethrow_exception(training.interruption);
+  if (result.interrupted) {
+    PyErr_SetString(PyExc_KeyboardInterrupt, "another rank was interrupted");
+    throw nb::python_error();
+  }
   nb::list history;
   for (const StepReport& report : training.history) history.append(fromResult(report));
   const std::optional<Evaluation>& evaluation = result.evaluation;
@@ -54,8 +60,25 @@ void Listener::step(const StepReport& report) {
   ++stepsHeard_;
   training_->history.push_back(report);
   if (training_->progress) training_->progress->step(report);
-  if (!training_->onStep.is_none()) withGil([&] { training_->onStep(fromResult(report)); });
+  if (training_->onStep.is_none()) return;
+  withGil([&] {
+    try {
+      training_->onStep(fromResult(report));
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_KeyboardInterrupt) && !error.matches(PyExc_SystemExit)) throw;
+      postponeInterruption();
+    }
+  });
+}
+
+bool Listener::isInterrupted() {
   checkSignals();
+  return training_->interruption != nullptr;
+}
+
+void Listener::postponeInterruption() {
+  if (training_ == nullptr || training_->interruption) throw;
+  training_->interruption = std::current_exception();
 }
 
 void Listener::checkSignals() {
@@ -63,8 +86,12 @@ void Listener::checkSignals() {
   const auto now = std::chrono::steady_clock::now();
   if (now - lastCheck_ < 100ms) return;
   lastCheck_ = now;
-  withGil([] {
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  withGil([&] {
+    try {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    } catch (const nb::python_error&) {
+      postponeInterruption();
+    }
   });
 }
 

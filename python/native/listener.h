@@ -11,6 +11,7 @@ nanobind::object fromResult(const Evaluation& evaluation);
 nanobind::object fromResult(const StepReport& report);
 
 /// Hears the library while the GIL is released. It takes the GIL to call Python, and now and then to look for Ctrl-C.
+/// In training, the first Ctrl-C is raised only once the run has been saved.
 class Listener {
  public:
   /// The listener must outlive it.
@@ -25,11 +26,15 @@ class Listener {
     nanobind::handle onStep;
     std::optional<cli::Progress> progress;
     std::vector<StepReport> history;
+    std::exception_ptr interruption;
   };
 
   void notice(const std::string& message);
   void step(const StepReport& report);
+  bool isInterrupted();
   void checkSignals();
+  /// Keeps the exception that is being handled for later, or else throws it on.
+  void postponeInterruption();
 
   Training* training_ = nullptr;
   int64_t stepsHeard_ = 0;

@@ -15,6 +15,7 @@ class CommonOptions(TypedDict, total=False):
     precision: str | None
     replicas: int | None
     bucket_mb: float | None
+    timeout: float | None
 
 
 class RunOptions(CommonOptions, total=False):
@@ -60,6 +61,7 @@ class TrainOptions(EvalOptions, WeightOptions, total=False):
     weight_decay: float | None
     no_decay: Sequence[str] | None
     clip_norm: float | None
+    skip_nonfinite: bool | None
     sparse_updates: bool | None
     momentum: float | None
     nesterov: bool | None
@@ -91,6 +93,7 @@ class TrainOptions(EvalOptions, WeightOptions, total=False):
 
     checkpoint: StrPath | None
     checkpoint_every: int | None
+    keep: int | None
     resume: bool | None
     log: StrPath | None
     tensorboard: StrPath | None

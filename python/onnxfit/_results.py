@@ -29,6 +29,8 @@ class StepReport:
     """Before clipping, with `clip_norm`."""
     evaluation: Evaluation | None
     """On the held-out data, if that was evaluated after this step."""
+    skipped: bool
+    """By `skip_nonfinite`. Only then can the loss or the norm be infinite or NaN."""
 
 
 @dataclass(slots=True)

@@ -41,7 +41,7 @@ Feed feedOf(DataStream& batches, LoadedModel& model, const RunState& start) {
   const auto next = [=, &batches, &model, &options](const RunPosition& position) {
     const int64_t step = position.step + 1;
     // Only the next batch shows whether this one ends the epoch, and that may come in the same memory.
-    FedBatch batch{model.admit(inOwnMemory(batches.take())), schedule.rate(std::min(step, end) - origin.step)};
+    FedBatch batch{model.load(inOwnMemory(batches.take())), schedule.rate(std::min(step, end) - origin.step)};
     batch.endsEpoch = !(options.steps && step == end) && batches.hasEnded();
     // A count may be wrong, so it is the batches that end the last epoch.
     const bool isLast = batch.endsEpoch && position.epoch + 1 - origin.epoch >= options.epochs.value_or(1);

@@ -85,14 +85,6 @@ bool LoadedModel::continueOptimizer(LoadedModel& earlier) {
   return true;
 }
 
-Dataset LoadedModel::admit(const ArrayFile& batch) {
-  Dataset data = load(batch);
-  // A mask may hold infinities, so it is the loss that decides.
-  const auto isFinite = [](const auto& entry) { return entry.second.allFinite(); };
-  if (!std::ranges::all_of(data.arrays(), isFinite)) addUp(data, {});
-  return data;
-}
-
 Totals LoadedModel::addUp(const Dataset& data, const Padding& padding) {
   return setup_->task().addUp(*session_, setup_->batcher(0), data, padding, setup_->options().accumulate);
 }

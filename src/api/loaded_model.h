@@ -32,8 +32,7 @@ class LoadedModel {
   /// Takes over the optimizer's state if it is the same optimizer, of the same weights, and says whether it is.
   bool continueOptimizer(LoadedModel& earlier);
 
-  /// Checks a batch, so that a step cannot fail half-way or fill the weights with NaN.
-  Dataset admit(const ArrayFile& batch);
+  /// Checks the arrays, so that a step cannot fail half-way.
   Dataset load(const ArrayFile& file) { return setup_->task().load(file, tensors(), &probes_); }
   Evaluation evaluate(DataStream& data);
 

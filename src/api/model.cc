@@ -132,6 +132,8 @@ class Model::Impl {
       checkRunFiles(setup);
       checkpoints.emplace(setup, observer_);
       fitInMemory(setup, observer_);
+      // An earlier model's memory is about to come free, and there is no telling how much that is.
+      if (state_.loaded() == nullptr && !stream.hasBatches()) requireRoomForRun(setup, checkpoints->start());
       if (!stream.hasBatches()) padding = RunPadding::find(setup, state_.communicator(), threads);
     });
     readiness_ = Readiness::ToEvaluate;
@@ -153,7 +155,9 @@ class Model::Impl {
       if (observer_.step) observer_.step(report);
     };
     const cpu::Limits limits = options.profile ? cpu::measureLimits(threads) : cpu::Limits();
-    return takeSteps(trainer, model.session(), model.setup(), *checkpoints, limits, observer);
+    const RunEnd end = takeSteps(trainer, model.session(), model.setup(), *checkpoints, limits, observer);
+    if (!end.failure.empty()) throw Error(end.failure);
+    return end.result;
   }
 
   Evaluation evaluate(const Data& data) {
@@ -196,7 +200,7 @@ class Model::Impl {
     if (lr && !(*lr >= 0 && std::isfinite(*lr))) reject("--lr must be finite and not negative");
     const ArrayFile file = asArrayFile("the batch", arrays);
     LoadedModel& model = readyFor(Readiness::ToStep, &file);
-    FedBatch batch{model.admit(file), lr ? *lr : rateOfSingleStep(options_, singleSteps_ + 1)};
+    FedBatch batch{model.load(file), lr ? *lr : rateOfSingleStep(options_, singleSteps_ + 1)};
     if (!singleStepper_) {
       singleStepper_.emplace(model.session(), model.setup(), RunState{state_.position(), options_.seed}, RunPadding());
     }

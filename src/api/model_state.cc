@@ -104,7 +104,7 @@ void ModelState::moveTo(std::unique_ptr<LoadedModel> next) {
     const bool isNew = changed.insert(originalOf(*successor, next->tensors()).name).second;
     if (isNew) next->write(*successor, loaded_->read(*tensor));
   }
-  if (position_.step > 0 && !next->continueOptimizer(*loaded_)) position_.step = 0;
+  if (position_.step > 0 && !next->continueOptimizer(*loaded_)) position_.step = position_.skipped = 0;
   changed_ = std::move(changed);
   hasNotedTraining_ = false;
   loaded_ = std::move(next);
@@ -112,7 +112,7 @@ void ModelState::moveTo(std::unique_ptr<LoadedModel> next) {
 
 void ModelState::advanceTo(const RunPosition& position) {
   // The next call has data of its own, so it starts an epoch.
-  position_ = {position.step, position.epoch + (position.example > 0 ? 1 : 0)};
+  position_ = {position.step, position.epoch + (position.example > 0 ? 1 : 0), 0, position.skipped};
   if (position.step == 0 || std::exchange(hasNotedTraining_, true)) return;
   for (const StoredTensor& tensor : loaded_->tensors()) {
     if (tensor.isState() && tensor.role != StoredTensor::Role::Frozen) changed_.insert(tensor.name);

@@ -3,11 +3,20 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace onnxfit {
 
 /// The cores' worth of time that this process may use, under either version of cgroups: the tightest quota of its own
 /// group and those above it. `root` is the folder that holds proc/ and sys/.
 std::optional<int64_t> cgroupCores(const std::string& root = "/");
+
+/// A group with a limit on memory, which this process is in or below.
+struct CgroupMemory {
+  std::string folder;
+  int64_t freeBytes;                 ///< With the files' pages, which the system can take back.
+  std::optional<int64_t> swapBytes;  ///< If that has a limit too.
+};
+std::vector<CgroupMemory> cgroupMemory(const std::string& root = "/");
 
 }  // namespace onnxfit

@@ -77,6 +77,8 @@ void AtomicFile::commit() {
   if (fsync(descriptor_) != 0 || rename(partialPath_.c_str(), path_.c_str()) != 0) {
     fail("cannot write {}: {}", path_, lastError());
   }
+  const std::string folder = std::filesystem::absolute(path_).parent_path();
+  if (access(folder.c_str(), R_OK) == 0) syncFolder(folder);
 }
 
 void syncFolder(const std::string& path) {

@@ -40,6 +40,35 @@ std::optional<Checkpoint> Checkpoint::newestIn(const std::string& folder) {
   return newest;
 }
 
+std::vector<std::string> Checkpoint::setAsideDamagedIn(const std::string& folder) {
+  const std::vector<SavedStep> saved = savedStepsIn(folder);
+  std::vector<DamagedCheckpoint> damage;
+  for (const SavedStep& candidate : saved) {
+    try {
+      Checkpoint(candidate.path).checkAllPieces();
+      break;
+    } catch (const DamagedCheckpoint& found) {
+      damage.push_back(found);
+    }
+    if (damage.size() == saved.size()) throw DamagedCheckpoint(damage.front());
+  }
+  std::vector<std::string> reports;
+  for (size_t i = 0; i < damage.size(); ++i) {
+    reports.push_back(fmt::format("{}. It is set aside as {}.", damage[i].finding(), setAside(folder, saved[i])));
+  }
+  return reports;
+}
+
+void Checkpoint::checkAllPieces() const {
+  for (const auto& [name, pieces] : state_->manifest.pieces) {
+    for (const Piece& piece : pieces) {
+      const ShardFile& file = state_->shardFile(piece.file);
+      file.checkHolds(name, contents().tensors.at(name), piece);
+      file.checkElements(name, piece);
+    }
+  }
+}
+
 const std::string& Checkpoint::path() const { return state_->path; }
 const CheckpointContents& Checkpoint::contents() const { return state_->manifest.contents; }
 

@@ -14,6 +14,7 @@ struct RunPosition {
   int64_t step = 0;     ///< The steps taken.
   int64_t epoch = 0;    ///< The epochs finished.
   int64_t example = 0;  ///< The examples taken in the current one.
+  int64_t skipped = 0;  ///< The steps that changed nothing. A checkpoint has this among its settings.
 
   bool operator==(const RunPosition&) const = default;
 };
@@ -48,6 +49,9 @@ class Checkpoint {
  public:
   /// The one with the most steps, or none if the folder is missing or holds none.
   static std::optional<Checkpoint> newestIn(const std::string& folder);
+  /// Reads checkpoints through, newest first, until one is sound, and sets the damaged ones aside. Returns a sentence
+  /// about each of those. If all are damaged, it rejects the newest and changes nothing.
+  static std::vector<std::string> setAsideDamagedIn(const std::string& folder);
 
   const std::string& path() const;
   const CheckpointContents& contents() const;
@@ -58,6 +62,7 @@ class Checkpoint {
   struct State;
 
   explicit Checkpoint(const std::string& path);
+  void checkAllPieces() const;
 
   std::shared_ptr<State> state_;
 };

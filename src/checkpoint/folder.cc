@@ -16,14 +16,15 @@ constexpr std::string_view kStepPrefix = "step-";
 constexpr std::string_view kDraftSuffix = ".partial";
 /// For a checkpoint that has made way for another of the same step. It counts until that one is there.
 constexpr std::string_view kReplacedSuffix = ".replaced";
+constexpr std::string_view kDamagedSuffix = ".damaged";
 
 std::string stepName(int64_t step, std::string_view suffix = "") {
   return fmt::format("{}{:08}{}", kStepPrefix, step, suffix);
 }
 
-std::string newDraftName(int64_t step) {
+std::string uniqueName(int64_t step, std::string_view suffix) {
   std::random_device random;
-  return stepName(step, fmt::format(".{:08x}{:08x}{}", random(), random(), kDraftSuffix));
+  return stepName(step, fmt::format(".{:08x}{:08x}{}", random(), random(), suffix));
 }
 
 /// A name that begins with a step's name.
@@ -69,15 +70,19 @@ void removeDraft(const std::string& path) {
   }
 }
 
+/// A half-removed checkpoint must not have a name that readers know.
+void discard(const std::string& folder, const SavedStep& saved) {
+  const std::string discarded = pathIn(folder, uniqueName(saved.step, kDraftSuffix));
+  move(saved.path, discarded);
+  removeDraft(discarded);
+}
+
 /// Puts a replaced checkpoint back if its successor never came, and otherwise removes it.
 void settleReplacement(const std::string& folder, int64_t step) {
   const std::string replaced = pathIn(folder, stepName(step, kReplacedSuffix));
-  const std::string published = pathIn(folder, stepName(step));
+  const std::string published = pathOfStep(folder, step);
   if (!isTaken(published)) return move(replaced, published);
-  // A half-removed checkpoint must not have a name that readers know.
-  const std::string discarded = pathIn(folder, newDraftName(step));
-  move(replaced, discarded);
-  removeDraft(discarded);
+  discard(folder, {step, replaced});
 }
 
 [[noreturn]] void rejectUnwritable(const std::string& folder, const std::error_code& error) {
@@ -105,6 +110,17 @@ void clearInterruptedSaves(const std::string& folder) {
   }
 }
 
+void keepNewest(const std::string& folder, int64_t count) {
+  const std::vector<SavedStep> saved = savedStepsIn(folder);
+  for (int64_t i = count; i < std::ssize(saved); ++i) discard(folder, saved[i]);
+}
+
+std::string setAside(const std::string& folder, const SavedStep& damaged) {
+  std::string path = pathIn(folder, uniqueName(damaged.step, kDamagedSuffix));
+  move(damaged.path, path);
+  return path;
+}
+
 void prepareCheckpointFolder(const std::string& folder) {
   std::error_code error;
   std::vector<fs::path> missing;
@@ -118,7 +134,8 @@ void prepareCheckpointFolder(const std::string& folder) {
   const Draft trial(folder, 0);
 }
 
-Draft::Draft(std::string folder, int64_t step) : folder_(std::move(folder)), step_(step), name_(newDraftName(step)) {
+Draft::Draft(std::string folder, int64_t step)
+    : folder_(std::move(folder)), step_(step), name_(uniqueName(step, kDraftSuffix)) {
   std::error_code error;
   fs::create_directory(pathIn(folder_, name_), error);
   if (error) rejectUnwritable(folder_, error);
@@ -128,7 +145,7 @@ Draft::~Draft() { removeDraft(pathIn(folder_, name_)); }
 
 void Draft::publish() {
   const std::string draft = pathIn(folder_, name_);
-  const std::string published = pathIn(folder_, stepName(step_));
+  const std::string published = pathOfStep(folder_, step_);
   syncFolder(draft);
   // No rename replaces a folder that has files, and network file systems cannot exchange two.
   const bool replaces = isTaken(published);
@@ -139,6 +156,7 @@ void Draft::publish() {
 }
 
 std::string pathIn(const std::string& folder, std::string_view name) { return fs::path(folder) / name; }
+std::string pathOfStep(const std::string& folder, int64_t step) { return pathIn(folder, stepName(step)); }
 
 std::shared_ptr<const MappedFile> mapCheckpointFile(const std::string& path) {
   std::error_code ignored;
@@ -151,10 +169,9 @@ std::shared_ptr<const MappedFile> mapCheckpointFile(const std::string& path) {
 }
 
 void rejectDamagedFile(const std::string& path, std::string_view problem) {
-  reject(
-      "{}: the checkpoint is damaged: {}. Restore the file from a copy, or remove {} to go back to the checkpoint "
-      "before it.",
-      path, problem, fs::path(path).parent_path().string());
+  throw DamagedCheckpoint(fmt::format("{}: the checkpoint is damaged: {}", path, problem),
+                          fmt::format("Restore the file from a copy, or remove {} to do without it.",
+                                      fs::path(path).parent_path().string()));
 }
 
 }  // namespace onnxfit

@@ -51,10 +51,7 @@ std::map<std::string, Piece> writeShardFile(const std::string& folder, int64_t r
     piece.checksum = checksum(elements.bytes());
     writer->write(key, elements.bytes());
   }
-  if (writer) {
-    writer->commit();
-    syncFolder(folder);
-  }
+  if (writer) writer->commit();
   return pieces;
 }
 
@@ -74,12 +71,17 @@ void ShardFile::checkHolds(const std::string& name, const TensorType& whole, con
   }
 }
 
-void ShardFile::copyOverlap(const std::string& name, const Piece& piece, Chunk wanted, Tensor& result) const {
+void ShardFile::checkElements(const std::string& name, const Piece& piece) const {
   const std::string key = percentEscaped(name);
-  const Tensor& stored = arrays_.arrays.at(key);
-  if (checksum(stored.bytes()) != piece.checksum) {
+  if (checksum(arrays_.arrays.at(key).bytes()) != piece.checksum) {
     rejectDamagedFile(arrays_.path, fmt::format("\"{}\" does not match its checksum", key));
   }
+  file_->releasePages();
+}
+
+void ShardFile::copyOverlap(const std::string& name, const Piece& piece, Chunk wanted, Tensor& result) const {
+  checkElements(name, piece);
+  const Tensor& stored = arrays_.arrays.at(percentEscaped(name));
   const int64_t begin = std::max(wanted.first, piece.chunk.first);
   const int64_t end = std::min(wanted.first + wanted.count, piece.chunk.first + piece.chunk.count);
   const int64_t width = byteSize(stored.dtype());

@@ -22,6 +22,8 @@ class ShardFile {
 
   /// Rejects a file whose header disagrees with the manifest about this piece. It reads no elements.
   void checkHolds(const std::string& name, const TensorType& whole, const Piece& piece) const;
+  /// Rejects a piece that the file holds, but that does not match its checksum.
+  void checkElements(const std::string& name, const Piece& piece) const;
   /// Checks all of a piece that the file holds, and copies what it has of `wanted` to its place in `result`.
   void copyOverlap(const std::string& name, const Piece& piece, Chunk wanted, Tensor& result) const;
 

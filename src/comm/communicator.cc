@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "comm/roll_call.h"
 #include "comm/transfer.h"
+#include "comm/watchdog.h"
 #include "ir/builder.h"
 
 namespace onnxfit {
@@ -14,6 +15,8 @@ namespace {
 
 // The fingerprints of the communicator's own check-ins.
 constexpr uint64_t kEndOfWork = 0x656e64;
+constexpr uint64_t kStartOfWatch = 0x7761746368;
+constexpr uint64_t kVote = 0x766f7465;
 constexpr uint64_t kGatherText = 0x74657874;
 constexpr uint64_t kGatherVectors = 0x766563746f72;
 constexpr uint64_t kGatherChunks = 0x6368756e6b;
@@ -115,8 +118,34 @@ void Communicator::together(const std::function<void()>& work) {
   agree(kEndOfWork, error);
 }
 
-void Communicator::agree(uint64_t fingerprint, const std::exception_ptr& error) {
-  rollCall_->start(tagFor(Traffic::RollCall, rollCalls_++), fingerprint, error != nullptr);
+std::string Communicator::attempt(const std::function<void()>& work) {
+  try {
+    together(work);
+    return "";
+  } catch (const Error& error) {
+    failureAgreed_ = false;
+    return error.what();
+  }
+}
+
+void Communicator::watched(const Patience& patience, const std::function<void()>& work) {
+  if (size() == 1 || !transport_->isThreadSafe()) return together(work);
+  together([&] {
+    // Each watchdog counts on the others, so none may start unless all do.
+    checkIn(kStartOfWatch);
+    const Watchdog watchdog(*transport_, patience);
+    together(work);
+  });
+}
+
+int64_t Communicator::greatest(int64_t own) {
+  if (size() == 1) return own;
+  agree(kVote, nullptr, own);
+  return rollCall_->news().greatestVote;
+}
+
+void Communicator::agree(uint64_t fingerprint, const std::exception_ptr& error, int64_t vote) {
+  rollCall_->start(tagFor(Traffic::RollCall, rollCalls_++), fingerprint, error != nullptr, vote);
   waitUntil([&] { return rollCall_->advance(); });
   const RollCall::News news = rollCall_->news();
   failureAgreed_ = news.firstFailed < size() || news.leastFingerprint != news.greatestFingerprint;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "comm/patience.h"
 #include "ir/collective.h"
 
 namespace onnxfit {
@@ -43,7 +44,13 @@ class Communicator {
   /// Runs `work`. If that throws on any replica, every replica throws the first one's error, here or from its next
   /// `checkIn`. Calls may nest.
   void together(const std::function<void()>& work);
+  /// The same, but the replicas go on after an Error. Returns its message, or else nothing.
+  std::string attempt(const std::function<void()>& work);
+  /// `together`, while the replicas watch each other for stalls. Calls must not nest.
+  void watched(const Patience& patience, const std::function<void()>& work);
 
+  /// Checks in, and returns the greatest of the replicas' numbers.
+  int64_t greatest(int64_t own);
   /// Every replica's text, by rank. Checks in first, like the next one.
   std::vector<std::string> gatherText(const std::string& own);
   /// A tensor of this type, from each member's chunk of it.
@@ -56,7 +63,7 @@ class Communicator {
   template <class Condition>
   void waitUntil(const Condition& isDone);
   /// Checks in, perhaps with the error that this replica has met.
-  void agree(uint64_t fingerprint, const std::exception_ptr& error);
+  void agree(uint64_t fingerprint, const std::exception_ptr& error, int64_t vote = 0);
   /// `gatherText` and `gatherChunks`, for replicas that have checked in.
   std::vector<std::string> exchangeText(const std::string& own);
   void exchange(Transfer& gather, const Tensor& own, Tensor& whole);

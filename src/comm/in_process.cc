@@ -3,6 +3,7 @@
 #include "comm/in_process.h"
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstring>
 #include <mutex>
@@ -14,7 +15,7 @@ namespace {
 struct Offer {
   uint64_t tag = 0;
   std::byte* const* pieces = nullptr;
-  std::atomic<bool> copied = false;
+  std::atomic<bool> copied = true;  // Until it is first left somewhere.
   Offer* next = nullptr;
 };
 
@@ -47,9 +48,10 @@ class Mailbox {
   }
 
   /// Returns at once if it has rung since the last wait. It never spins, because replicas may outnumber the cores.
+  /// It does wake now and then, which tells a watchdog that the thread has not stalled.
   void waitForRing() {
     std::unique_lock lock(mutex_);
-    bell_.wait(lock, [&] { return rung_; });
+    bell_.wait_for(lock, std::chrono::milliseconds(100), [&] { return rung_; });
     rung_ = false;
   }
 

@@ -29,7 +29,7 @@ std::filesystem::path modulePath() {
 Job joinMpiJob() {
   // Open MPI's own plug-ins expect its symbols to be global. The module is never unloaded.
   void* module = dlopen(modulePath().c_str(), RTLD_NOW | RTLD_GLOBAL);
-  void* entry = module != nullptr ? dlsym(module, "onnxfitJoinMpiJob1") : nullptr;
+  void* entry = module != nullptr ? dlsym(module, "onnxfitJoinMpiJob2") : nullptr;
   if (entry == nullptr) {
     reject(
         "a launcher started several processes, but the MPI module did not load ({}). Build onnxfit with MPI "
@@ -37,7 +37,7 @@ Job joinMpiJob() {
         dlerror());
   }
   Job job;
-  reinterpret_cast<decltype(&onnxfitJoinMpiJob1)>(entry)(job);
+  reinterpret_cast<decltype(&onnxfitJoinMpiJob2)>(entry)(job);
   return job;
 }
 

@@ -17,4 +17,4 @@ Job joinMpiJob();
 }  // namespace onnxfit
 
 /// The module's only symbol. Its number changes with this header and with transport.h.
-extern "C" [[gnu::visibility("default")]] void onnxfitJoinMpiJob1(onnxfit::Job& job);
+extern "C" [[gnu::visibility("default")]] void onnxfitJoinMpiJob2(onnxfit::Job& job);

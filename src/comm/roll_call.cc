@@ -16,8 +16,8 @@ RollCall::RollCall(Transport& transport) : transport_(transport) {
   }
 }
 
-void RollCall::start(uint64_t tag, uint64_t fingerprint, bool failed) {
-  known_ = {fingerprint, fingerprint, failed ? transport_.rank() : transport_.size()};
+void RollCall::start(uint64_t tag, uint64_t fingerprint, bool failed, int64_t vote) {
+  known_ = {fingerprint, fingerprint, failed ? transport_.rank() : transport_.size(), vote};
   tag_ = tag;
   round_ = 0;
   postRound();
@@ -28,7 +28,7 @@ bool RollCall::advance() {
     if (!rounds_[round_].hear->isDone() || !rounds_[round_].tell->isDone()) return false;
     known_ = {std::min(known_.leastFingerprint, heard_.leastFingerprint),
               std::max(known_.greatestFingerprint, heard_.greatestFingerprint),
-              std::min(known_.firstFailed, heard_.firstFailed)};
+              std::min(known_.firstFailed, heard_.firstFailed), std::max(known_.greatestVote, heard_.greatestVote)};
     ++round_;
     postRound();
   }

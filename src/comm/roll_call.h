@@ -14,11 +14,12 @@ class RollCall {
     uint64_t leastFingerprint;
     uint64_t greatestFingerprint;
     int64_t firstFailed;  ///< A rank, or the number of replicas if there is none.
+    int64_t greatestVote;
   };
 
   explicit RollCall(Transport& transport);
 
-  void start(uint64_t tag, uint64_t fingerprint, bool failed);
+  void start(uint64_t tag, uint64_t fingerprint, bool failed, int64_t vote);
   /// Goes on as far as it can without waiting, and tells whether all have been heard.
   bool advance();
   const News& news() const { return known_; }

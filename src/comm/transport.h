@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 namespace onnxfit {
 
@@ -25,7 +26,7 @@ class Message {
 enum class Direction : uint8_t { Send, Receive };
 
 /// What a message is for. Each kind is counted on its own.
-enum class Traffic : uint8_t { RollCall, Scatter, Gather };
+enum class Traffic : uint8_t { RollCall, Scatter, Gather, Pulse };
 constexpr uint64_t tagFor(Traffic kind, uint64_t count) { return 4 * count + static_cast<uint64_t>(kind); }
 
 class Transport {
@@ -37,8 +38,14 @@ class Transport {
 
   /// Makes all that the message will need, so that posting it allocates nothing. No piece may be empty.
   virtual std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) = 0;
-  /// Gives the core away until a message may have moved on. For a waiter that has asked all of its messages.
+  /// Gives the core away until a message may have moved on, or for a fraction of a second. For a waiter that has asked
+  /// all of its messages.
   virtual void pause() = 0;
+
+  /// Whether a second thread may use messages of its own meanwhile.
+  virtual bool isThreadSafe() const { return true; }
+  /// Makes every message throw this from now on, unless a peer that wakes up could still reach their memory.
+  virtual void abandon(const std::string& /*reason*/) {}
 };
 
 }  // namespace onnxfit

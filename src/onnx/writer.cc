@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <limits>
+#include <random>
 
 #include "base/error.h"
 #include "onnx/fields.h"
@@ -168,6 +169,42 @@ class Encoder {
   int64_t externalBytes_ = 0;
 };
 
+/// A model as the bytes of its two files.
+struct Encoding {
+  Encoding(const Model& source, const Metadata& metadata, const std::string& dataPath)
+      : model(source), encoder(nameOf(dataPath), /*allLargeAreExternal=*/false), graph(encoder.model(model, metadata)) {
+    if (graph.size() < std::numeric_limits<int32_t>::max()) return;
+    encoder = Encoder(nameOf(dataPath), /*allLargeAreExternal=*/true);
+    graph = encoder.model(model, metadata);
+  }
+
+  static std::string nameOf(const std::string& path) { return std::filesystem::path(path).filename(); }
+
+  void writeGraph(const std::string& path) const {
+    AtomicFile file(path);
+    graph.writeTo(sinkFor(file, model));
+    file.commit();
+  }
+
+  void writeData(const std::string& path) const {
+    AtomicFile file(path);
+    encoder.writeExternalData(sinkFor(file, model));
+    file.commit();
+  }
+
+  const Model& model;
+  Encoder encoder;
+  Message graph;
+};
+
+/// Writes both files, where there is no data yet that another model could need.
+void writeWithNewData(const Encoding& encoding, const std::string& path, const std::string& dataPath) {
+  AtomicFile file(path);
+  encoding.graph.writeTo(sinkFor(file, encoding.model));
+  encoding.writeData(dataPath);
+  file.commit();
+}
+
 }  // namespace
 
 void checkOutputPath(const Model& model, const std::string& path) {
@@ -190,21 +227,19 @@ void moveToDisk(Model& model, TensorRecord& record, const std::string& path) {
 }
 
 void writeModel(const Model& model, const std::string& path, const Metadata& metadata) {
-  const std::string dataFileName = std::filesystem::path(dataPathOf(path)).filename();
-  Encoder encoder(dataFileName, /*allLargeAreExternal=*/false);
-  Message message = encoder.model(model, metadata);
-  if (message.size() >= std::numeric_limits<int32_t>::max()) {
-    encoder = Encoder(dataFileName, /*allLargeAreExternal=*/true);
-    message = encoder.model(model, metadata);
-  }
-  AtomicFile file(path);
-  message.writeTo(sinkFor(file, model));
-  if (encoder.hasExternalData()) {
-    AtomicFile data(dataPathOf(path));
-    encoder.writeExternalData(sinkFor(data, model));
-    data.commit();
-  }
-  file.commit();
+  const std::string dataPath = dataPathOf(path);
+  const Encoding encoding(model, metadata, dataPath);
+  if (!encoding.encoder.hasExternalData()) return encoding.writeGraph(path);
+  std::error_code error;
+  if (!std::filesystem::exists(dataPath, error)) return writeWithNewData(encoding, path, dataPath);
+
+  // Two files cannot be replaced at once. So the earlier model first makes way for one whose data has another name.
+  // The data is then written again, since the onnx package refuses a file that has two hard links.
+  const std::string interimPath = fmt::format("{}.{:08x}", dataPath, std::random_device()());
+  writeWithNewData(Encoding(model, metadata, interimPath), path, interimPath);
+  std::filesystem::remove(dataPath, error);
+  writeWithNewData(encoding, path, dataPath);
+  std::filesystem::remove(interimPath, error);
 }
 
 }  // namespace onnxfit::onnx

@@ -92,12 +92,36 @@ void findCompany(const Graph& graph, const Participants& collectives, std::vecto
   }
 }
 
+/// Every update waits for the loss's sum. Any later than the first gradients, it would keep those in memory. Any
+/// earlier, it would come between the loss and the start of the backward pass, which may be computed in chunks.
+void addGate(std::vector<Bucket>& buckets, const Bucket& gate, const Participants& collectives, int64_t bucketBytes) {
+  const Node& loss = *gate.members[0];
+  const auto first = std::ranges::find_if(buckets, [&](const Bucket& bucket) {
+    const Node& last = *bucket.members.back();
+    const bool reduces = last.op == Op::AllReduce || last.op == Op::ReduceScatter;
+    const auto isTensor = [](const Node* member) { return wholeType(*member, 0).rank() > 0; };
+    return reduces && !hasTurn(last) && dueOf(&last) > dueOf(&loss) && std::ranges::any_of(bucket.members, isTensor);
+  });
+  if (first == buckets.end() || first->followers != gate.followers || first->bytes + gate.bytes > bucketBytes ||
+      !collectives.canShareBucket(*first->members[0], loss)) {
+    buckets.insert(first, gate);
+    return;
+  }
+  first->members.push_back(&loss);
+  first->bytes += gate.bytes;
+}
+
 /// In the order in which their last members are due.
 std::vector<Bucket> fillBuckets(const Graph& graph, const Participants& collectives, int64_t bucketBytes) {
   std::vector<int> followers = countFollowers(graph, collectives);
   findCompany(graph, collectives, followers);
   std::vector<Bucket> buckets;
+  std::optional<Bucket> gate;
   for (const Node* node : collectives.byDue()) {
+    if (node->attributes.has("gate")) {
+      gate = {{node}, followers[node->id], wholeBytes(*node)};
+      continue;
+    }
     const auto latest = std::find_if(buckets.rbegin(), buckets.rend(), [&](const Bucket& bucket) {
       return bucket.followers == followers[node->id] && collectives.canShareBucket(*bucket.members[0], *node);
     });
@@ -107,6 +131,7 @@ std::vector<Bucket> fillBuckets(const Graph& graph, const Participants& collecti
     bucket.bytes += wholeBytes(*node);
   }
   std::ranges::sort(buckets, {}, [](const Bucket& bucket) { return dueOf(bucket.members.back()); });
+  if (gate) addGate(buckets, *gate, collectives, bucketBytes);
   return buckets;
 }
 

@@ -11,7 +11,8 @@ namespace onnxfit {
 /// Collectives may share a bucket if they agree in kind, dtype, grouping and reduction, and are followed by equally
 /// long chains of other collectives. Then none depends on another, and no two buckets on each other. They fill buckets
 /// in the order in which they are {due}, which is also the buckets' order as far as their dependencies allow. None of
-/// this looks at anything that differs between replicas.
+/// this looks at anything that differs between replicas. The one that is the {gate} of all updates goes with the first
+/// bucket of gradients, or just ahead of it.
 ///
 /// Collectives that have a turn already stay apart, and in that order. With `only`, it passes over those of other
 /// groupings, and merges nothing but scalars. A split model's tensor groups go first in that way: the other sizes

@@ -107,6 +107,8 @@ class Partitioner {
   void addPlace(const Node& node) {
     const std::string& as = node.attributes.text("as");
     const Value operand = node.operands[0];
+    if (as == "gate") gate_ = operand;
+    if (as == "own") return record(node.result(), Placement::whole(), total(forms_[operand.id()][0].local));
     const Placement placement = as == "shard" ? Placement::shard(spec_.shardGroup) : Placement::whole();
     if (as == "addend") readyAt_[node.id] = operand.node().id;
     record(node.result(), as == "addend" ? Placement::summed(all_) : placement, fetch(operand, placement));
@@ -185,7 +187,10 @@ class Partitioner {
     const auto call = [&](const Collective& collective, Value operand) {
       return communicate(collective, operand, value.type(), readyAt(value));
     };
-    if (form.placement.kind == Kind::Summed) return call({Op::AllReduce, form.placement.group}, form.local);
+    if (form.placement.kind == Kind::Summed) {
+      return communicate({Op::AllReduce, form.placement.group}, form.local, value.type(), readyAt(value),
+                         /*gatesUpdates=*/value == gate_);
+    }
     if (form.placement.kind == Kind::Shard) return call({Op::AllGather, form.placement.group}, form.local);
     const Split& split = form.placement.parts;
     if (split.isEven()) return split.joinParts(call({Op::AllGather, all_}, form.local), value.shape());
@@ -244,9 +249,12 @@ class Partitioner {
     return attributes;
   }
 
-  Value communicate(Collective collective, Value operand, const TensorType& result, int due) {
+  Value communicate(Collective collective, Value operand, const TensorType& result, int due,
+                    bool gatesUpdates = false) {
     collective.grouping = spec_.mesh.amongRanks(collective.grouping);
-    return apply(collective.op, {operand}, dueAt(due, collective.attributes()), {result});
+    Attributes attributes = dueAt(due, collective.attributes());
+    if (gatesUpdates) attributes.set("gate", int64_t{1});
+    return apply(collective.op, {operand}, attributes, {result});
   }
 
   const Graph& graph_;
@@ -258,6 +266,7 @@ class Partitioner {
   std::vector<int> readyAt_;
   std::map<std::pair<int, bool>, Value> gathered_;
   Graph local_;
+  Value gate_;
   const Node* current_ = nullptr;
   int narrowing_ = 0;
   int64_t collectives_ = 0;

@@ -4,12 +4,15 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "checkpoint/folder.h"
 #include "session/job.h"
 
 namespace onnxfit {
 namespace {
 
 using Role = StoredTensor::Role;
+
+constexpr const char* kSkippedSteps = "skipped steps";
 
 Settings pick(const Settings& all, std::initializer_list<const char*> flags) {
   Settings some;
@@ -106,25 +109,45 @@ RunCheckpoints::RunCheckpoints(const TrainingSetup& setup, const Observer& obser
     : setup_(setup), start_{{}, setup.options().seed, !setup.options().no_shuffle} {
   const TrainOptions& options = setup.options();
   if (options.checkpoint_every.value_or(1) < 1) reject("--checkpoint-every must be at least 1");
-  if (options.checkpoint.empty()) {
+  if (options.keep < 0) reject("--keep must not be negative");
+  if (!hasFolder()) {
     if (options.resume || options.checkpoint_every) {
       reject("{} must be used with --checkpoint DIR", options.resume ? "--resume" : "--checkpoint-every");
     }
     return;
   }
   prepareCheckpointFolder(options.checkpoint);
+  together([&] {
+    if (rank() == 0) claimFolder(observer);
+  });
   contents_ = contentsOf(setup);
-  resumed_ = Checkpoint::newestIn(options.checkpoint);
-  if (resumed_ && !options.resume) {
-    reject("{} already holds a checkpoint, of step {}. Add --resume to continue that run, or choose another folder.",
-           options.checkpoint, resumed_->contents().position.step);
-  }
+  if (options.resume) resumed_ = Checkpoint::newestIn(options.checkpoint);
   if (resumed_) {
     requireSameRun(*resumed_);
     continueFrom(*resumed_, observer);
+    if (rank() == 0) prune();
   } else if (options.resume) {
     notify(observer, fmt::format("{} holds no checkpoint, so this run starts afresh.", options.checkpoint));
   }
+}
+
+void RunCheckpoints::claimFolder(const Observer& observer) {
+  const std::string& folder = setup_.options().checkpoint;
+  if (!lock_.emplace(folder).isEnforced()) {
+    notify(observer,
+           fmt::format("The file system of {} has no locks, so make sure that no other run uses it.", folder));
+  }
+  if (const std::vector<SavedStep> saved = savedStepsIn(folder); !saved.empty() && !setup_.options().resume) {
+    reject("{} already holds a checkpoint, of step {}. Add --resume to continue that run, or choose another folder.",
+           folder, saved.front().step);
+  }
+  clearInterruptedSaves(folder);
+  for (const std::string& report : Checkpoint::setAsideDamagedIn(folder)) notify(observer, report);
+}
+
+// The newest has just been written or read through, so a sound one always stays.
+void RunCheckpoints::prune() const {
+  if (setup_.options().keep > 0) keepNewest(setup_.options().checkpoint, setup_.options().keep);
 }
 
 void RunCheckpoints::requireSameRun(const Checkpoint& saved) const {
@@ -146,6 +169,8 @@ void RunCheckpoints::requireSameRun(const Checkpoint& saved) const {
 
 void RunCheckpoints::continueFrom(const Checkpoint& saved, const Observer& observer) {
   start_.position = saved.contents().position;
+  const std::string skipped = findSaved(saved, "optimizer", kSkippedSteps).value_or("0");
+  start_.position.skipped = std::clamp<int64_t>(std::strtoll(skipped.c_str(), nullptr, 10), 0, start_.position.step);
   notify(observer, fmt::format("Resuming from {}, after step {}.", saved.path(), start_.position.step));
   for (const std::string& change : changedFlags(saved, contents_, "schedule")) {
     notify(observer, fmt::format("The checkpoint {}, which holds from here on.", change));
@@ -190,19 +215,24 @@ void RunCheckpoints::restore(Session& session) const {
   }
 }
 
-void RunCheckpoints::saveIfDue(Session& session, const Trainer& trainer) const {
-  const TrainOptions& options = setup_.options();
-  const RunPosition& position = trainer.state().position;
-  const bool isDue = trainer.isDone() || (options.checkpoint_every && position.step % *options.checkpoint_every == 0);
-  if (options.checkpoint.empty() || !isDue) return;
+bool RunCheckpoints::isDue(const Trainer& trainer) const {
+  const std::optional<int64_t> every = setup_.options().checkpoint_every;
+  return hasFolder() && (trainer.isDone() || (every && trainer.state().position.step % *every == 0));
+}
+
+std::string RunCheckpoints::save(Session& session, const Trainer& trainer) const {
   CheckpointContents contents = contents_;
-  contents.position = position;
+  contents.position = trainer.state().position;
+  contents.settings["optimizer"][kSkippedSteps] = std::to_string(contents.position.skipped);
   contents.settings["schedule"]["total steps"] = std::to_string(trainer.totalSteps());
   contents.settings["standings"] = trainer.state().standings.toSettings();
+  const std::string& folder = setup_.options().checkpoint;
   saveCheckpoint(
-      options.checkpoint, contents, session.communicator(),
+      folder, contents, session.communicator(),
       [&](const std::string& name) { return session.ownChunk(name, contents.tensors.at(name)); },
       [&](const std::string& name) { return session.readOwnChunk(name, contents.tensors.at(name)); });
+  if (session.communicator().rank() == 0) prune();
+  return pathOfStep(folder, contents.position.step);
 }
 
 }  // namespace onnxfit

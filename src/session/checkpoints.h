@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/lock.h"
 #include "session/trainer.h"
 
 namespace onnxfit {
@@ -7,7 +8,8 @@ namespace onnxfit {
 /// A run's dealings with its `--checkpoint` folder: what it starts from, and what it saves.
 class RunCheckpoints {
  public:
-  /// With `--resume`, opens the newest checkpoint, and rejects one of another model or optimizer.
+  /// Claims the folder. With `--resume`, opens the newest sound checkpoint, and rejects one of another model or
+  /// optimizer.
   RunCheckpoints(const TrainingSetup& setup, const Observer& observer);
 
   const RunState& start() const { return start_; }
@@ -17,10 +19,18 @@ class RunCheckpoints {
   }
   /// Checks that all replicas see one folder, and gives this one its share of what was saved, if anything.
   void restore(Session& session) const;
-  /// Saves if `--checkpoint-every` or the run's end calls for it. Every replica must call this after every step.
-  void saveIfDue(Session& session, const Trainer& trainer) const;
+  /// The checkpoint that the run starts from, or nothing.
+  std::string resumedPath() const { return resumed_ ? resumed_->path() : ""; }
+
+  bool hasFolder() const { return !setup_.options().checkpoint.empty(); }
+  /// Whether `--checkpoint-every` or the run's end calls for a save after this step.
+  bool isDue(const Trainer& trainer) const;
+  /// Adds a checkpoint, removes those beyond `--keep`, and returns its path. Every replica calls this.
+  std::string save(Session& session, const Trainer& trainer) const;
 
  private:
+  void claimFolder(const Observer& observer);
+  void prune() const;
   void requireSameRun(const Checkpoint& saved) const;
   void continueFrom(const Checkpoint& saved, const Observer& observer);
   void resumeStandings(const Checkpoint& saved, const Observer& observer);
@@ -29,6 +39,7 @@ class RunCheckpoints {
   RunState start_;
   CheckpointContents contents_;  // But for what changes from step to step.
   std::optional<Checkpoint> resumed_;
+  std::optional<FolderLock> lock_;  // Rank 0's.
 };
 
 }  // namespace onnxfit

@@ -10,9 +10,19 @@ namespace onnxfit {
 /// files.
 void checkRunFiles(const TrainingSetup& setup);
 
-/// Takes all of a run's steps, with their log, checkpoints and reports.
-TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
-                      const cpu::Limits& limits, const Observer& observer);
+/// How a run's steps came to an end. The weights are sound in any case.
+struct RunEnd {
+  TrainResult result;
+  int64_t step = 0;
+  bool isComplete = false;
+  std::string checkpoint;  ///< The one that has this step, if any.
+  std::string failure;     ///< Of a log, a report or a checkpoint. Rank 0 is sure to know of it.
+};
+
+/// Takes a run's steps, with their log, checkpoints and reports, until it is done, is asked to stop, or cannot write
+/// one of those. Every replica calls this, and all end after the same step.
+RunEnd takeSteps(Trainer& trainer, Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
+                 const cpu::Limits& limits, const Observer& observer);
 
 /// Copies the trained weights, the statistics and the weights `alsoChanged` into rank 0's `model`, in the file's own
 /// dtypes. With `spillBeside`, they wait on the disk beside that path.

@@ -129,7 +129,7 @@ Placement Compiler::placeState(const std::string& name, const TensorType& type) 
     return isStatistic ? Placement::whole() : shardedFrom(ShardLevel::Weights, Placement::whole());
   }
   if (isOutputAccumulator(name)) return ownSum;
-  if (isRowIndexAccumulator(name)) return Placement::whole();
+  if (isRowIndexAccumulator(name) || isFaultRecord(name)) return Placement::whole();
   if (isGradientAccumulator(name)) return shardedFrom(ShardLevel::Gradients, ownSum);
   return shardedFrom(ShardLevel::Optimizer, Placement::whole());
 }

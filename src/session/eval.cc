@@ -13,7 +13,7 @@ namespace onnxfit {
 
 Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
   Evaluation result;
-  together([&] {
+  runJob(options, observer, [&] {
     const Distribution distribution(options);
     const CommonOptions machine = withUsablePrecision(options, onRankZero(observer));
     const onnx::Model model = readAdaptedModel(options);
@@ -26,14 +26,15 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
     Provenance::of(model).requireSameMeaning(Provenance::of(file, options));
     const Dataset data = task.load(std::exchange(file, {}), tensors);
     requireAgreement([&] { return withFiles(describe(options), model, data.arrays()); });
-    runReplicas(distribution.replicas(), options.threads, [&](Communicator& communicator, int threads) {
+    const auto evaluateReplica = [&](Communicator& communicator, int threads) {
       Session session({model, tensors, machine, threads, distribution.seenFrom(communicator.rank())}, communicator);
       Batcher batcher = task.batcher(/*isCoupled=*/task.loss().isUsersOwn());
       batcher.replica = communicator.rank();
       const Padding padding = task.confirmPadding(session, task.findPadding(data), data, {onnx::Mode::Inference});
       const Evaluation own = task.evaluate(session, batcher, data, padding);
       if (communicator.rank() == rank()) result = own;
-    });
+    };
+    runReplicas(distribution.replicas(), options.threads, evaluateReplica, patienceOf(options, observer));
   });
   return result;
 }

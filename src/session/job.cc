@@ -30,6 +30,7 @@ Settings describeCommon(const CommonOptions& options, const std::string& command
           {"onnxfit's version", version()},
           {"--device", options.device},
           {"--precision", options.precision},
+          {"--timeout", textOf(options.timeout)},
           {"--bucket-mb", textOf(options.bucket_mb)}};
 }
 
@@ -50,6 +51,22 @@ std::string valueIn(const std::string& serialised, const std::string& name) {
 int64_t rank() { return findLaunch().value_or(Launch{0, 1}).rank; }
 
 void together(const std::function<void()>& work) { findLaunch() ? jobCommunicator().together(work) : work(); }
+
+Patience patienceOf(const CommonOptions& options, const Observer& observer) {
+  if (options.timeout != 0 && !(options.timeout >= 1)) reject("--timeout must be at least 1 second, or 0 for none");
+  return {options.timeout, observer.stall};
+}
+
+void runJob(const CommonOptions& options, const Observer& observer, const std::function<void()>& work) {
+  together([&] {
+    const Patience patience = patienceOf(options, observer);
+    findLaunch() ? jobCommunicator().watched(patience, work) : work();
+  });
+}
+
+std::vector<std::string> fromAllRanks(const std::string& own) {
+  return findLaunch() ? jobCommunicator().gatherText(own) : std::vector{own};
+}
 
 Observer onRankZero(const Observer& observer, int64_t replica) { return replica == 0 ? observer : Observer(); }
 
@@ -154,6 +171,7 @@ Settings describe(const TrainOptions& options) {
                        {"--no-bias-correction", textOf(options.no_bias_correction)},
                        {"--max-weight-norm", textOf(options.max_weight_norm)},
                        {"--clip-norm", textOf(options.clip_norm)},
+                       {"--skip-nonfinite", textOf(options.skip_nonfinite)},
                        {"--sparse-updates", textOf(options.sparse_updates)},
                        {"--layouts", options.layouts},
                        {"--schedule", options.schedule},
@@ -176,6 +194,7 @@ Settings describe(const TrainOptions& options) {
                        {"--monitor", options.monitor},
                        {"--checkpoint", options.checkpoint.empty() ? "none" : "a folder"},
                        {"--checkpoint-every", textOf(options.checkpoint_every)},
+                       {"--keep", textOf(options.keep)},
                        {"--resume", textOf(options.resume)}};
   settings.merge(describe(static_cast<const EvalOptions&>(options)));
   return settings;

@@ -8,6 +8,14 @@
 
 namespace onnxfit {
 
+/// Checks `--timeout`.
+Patience patienceOf(const CommonOptions& options, const Observer& observer);
+/// `together`, for a command whose processes watch each other for `--timeout`.
+void runJob(const CommonOptions& options, const Observer& observer, const std::function<void()>& work);
+
+/// Each process's text, by rank.
+std::vector<std::string> fromAllRanks(const std::string& own);
+
 /// The observer itself on rank 0, and elsewhere one that says nothing.
 Observer onRankZero(const Observer& observer, int64_t replica = rank());
 

@@ -92,7 +92,7 @@ Plan describePlan(const TrainingSetup& setup) {
 
 Plan plan(const TrainOptions& options, const Observer& observer) {
   Plan result;
-  together([&] {
+  runJob(options, observer, [&] {
     TrainingSetup setup(options, onRankZero(observer));
     setup.chooseLayouts();
     fitInMemory(setup, onRankZero(observer));

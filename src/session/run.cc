@@ -170,7 +170,7 @@ NamedTensors computeTensors(Session& session, const ArrayFile& file, const onnx:
 }
 
 void run(const RunOptions& options, const Observer& observer) {
-  together([&] {
+  runJob(options, observer, [&] {
     if (options.batch_size.value_or(1) < 1) reject("--batch-size must be at least 1");
     const Distribution distribution(options);
     const CommonOptions machine = withUsablePrecision(options, onRankZero(observer));
@@ -191,11 +191,12 @@ void run(const RunOptions& options, const Observer& observer) {
     requireAgreement([&] { return withFiles(describe(options), model, file.arrays); });
 
     NamedTensors outputs;
-    runReplicas(distribution.replicas(), options.threads, [&](Communicator& communicator, int threads) {
+    const auto computeOutputs = [&](Communicator& communicator, int threads) {
       Session session({model, tensors, machine, threads, distribution.seenFrom(communicator.rank())}, communicator);
       NamedTensors own = runReplica(session, options, inputs, file, onRankZero(observer, communicator.rank()));
       if (communicator.rank() == 0) outputs = std::move(own);
-    });
+    };
+    runReplicas(distribution.replicas(), options.threads, computeOutputs, patienceOf(options, observer));
     if (rank() == 0) writeOutputs(model, std::move(outputs), options.out);
   });
 }

@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "session/room.h"
 
 namespace onnxfit {
 namespace {
@@ -29,6 +30,21 @@ Session::Session(Compiler compiler, Communicator& communicator)
   }
 }
 
+std::unique_ptr<Executable> Session::compile(const Recipe& recipe, const Batch& batch, NamedTensors* knownInputs) {
+  std::optional<uint64_t> fingerprint;
+  if (compiler_.distribution().mesh.splitsModel()) fingerprint = checksum(asBytes(recipe.name), batch.examples);
+  auto executable = std::make_unique<Executable>(compiler_.compile(recipe, batch, knownInputs), workspace_,
+                                                 &communicator_, fingerprint);
+  // A new arena takes memory only once it is used.
+  if (executable->arenaBytes() > largestArena_) requireRoomForBatch(compiler_.backend(), executable->arenaBytes());
+  largestArena_ = std::max(largestArena_, executable->arenaBytes());
+  return executable;
+}
+
+NamedTensors Session::runOnce(const Recipe& recipe, const Batch& batch, const NamedTensors& inputs) {
+  return (*compile(recipe, batch, nullptr))(inputs);
+}
+
 Executable& Session::executable(const Recipe& recipe, const Batch& batch) {
   Compiled wanted{.recipe = recipe.name, .examples = batch.examples};
   for (const auto& [name, array] : batch.arrays) wanted.types[name] = array.type();
@@ -41,10 +57,7 @@ Executable& Session::executable(const Recipe& recipe, const Batch& batch) {
   if (found != compiled_.end()) {
     compiled_.splice(compiled_.begin(), compiled_, found);
   } else {
-    std::optional<uint64_t> fingerprint;
-    if (compiler_.distribution().mesh.splitsModel()) fingerprint = checksum(asBytes(recipe.name), batch.examples);
-    wanted.executable = std::make_unique<Executable>(compiler_.compile(recipe, batch, &wanted.values), workspace_,
-                                                     &communicator_, fingerprint);
+    wanted.executable = compile(recipe, batch, &wanted.values);
     compiled_.push_front(std::move(wanted));
     if (compiled_.size() > kMostExecutables) compiled_.pop_back();
   }
@@ -120,6 +133,18 @@ void Session::write(const std::string& name, const TensorType& type, const std::
   if (!held.isStretch()) elements = chunkOf(held.layout.pack(elements), held.chunk);
   if (elements.type() != TensorType{type.dtype, {held.chunk.count}}) fail("\"{}\" was given another type", name);
   workspace_.write(name, elements.reshaped(held.type.shape));
+}
+
+NamedTensors Session::snapshot(const std::vector<std::string>& names) const {
+  NamedTensors held;
+  for (const std::string& name : names) {
+    if (workspace_.hasState(name)) held[name] = workspace_.read(name);
+  }
+  return held;
+}
+
+void Session::rollBack(const NamedTensors& snapshot) {
+  for (const auto& [name, value] : snapshot) workspace_.write(name, value);
 }
 
 }  // namespace onnxfit

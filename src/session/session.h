@@ -18,6 +18,8 @@ class Session {
 
   /// Compiles on first use.
   Executable& executable(const Recipe& recipe, const Batch& batch);
+  /// Compiles, runs and forgets.
+  NamedTensors runOnce(const Recipe& recipe, const Batch& batch, const NamedTensors& inputs);
   std::vector<const Executable*> executables() const;
   /// Drops the executables, their arena and the optimizer's States, to make room for writing the model.
   void keepOnlyWeights();
@@ -32,6 +34,10 @@ class Session {
   /// Asks `source` for as little as this rank needs.
   void write(const std::string& name, const TensorType& type, const std::function<Tensor(Chunk)>& source);
 
+  /// Copies of those of these States that this rank has, as it holds them, and the way to put them back.
+  NamedTensors snapshot(const std::vector<std::string>& names) const;
+  void rollBack(const NamedTensors& snapshot);
+
  private:
   struct Compiled {
     std::string recipe;
@@ -41,6 +47,7 @@ class Session {
     std::unique_ptr<Executable> executable;
   };
 
+  std::unique_ptr<Executable> compile(const Recipe& recipe, const Batch& batch, NamedTensors* knownInputs);
   Holding ownHolding(const std::string& name, const TensorType& type) const;
   /// The one rank that answers for all of a State whose holders do not have stretches of it.
   std::optional<int64_t> collectorOf(const std::string& name, const TensorType& type) const;
@@ -50,6 +57,7 @@ class Session {
   Communicator& communicator_;
   Workspace workspace_;
   std::list<Compiled> compiled_;  // Most recently used first.
+  int64_t largestArena_ = 0;
 };
 
 /// A stretch of a flattened tensor, sharing its memory.

@@ -235,6 +235,7 @@ void TrainingSetup::divide(const Batch& sample) {
               distribution_);
   for (TrainedWeight& weight : weights_) {
     if (distribution_.layers.splits.contains(weight.name)) weight.splitOver = distribution_.mesh.tensorGroups();
+    weight.stage = distribution_.stages.homeOf(weight.name);
   }
 }
 

@@ -41,7 +41,7 @@ void StepLog::write(const StepReport& report) {
   std::string line =
       fmt::format(R"({}{}, "epoch": {}, "examples": {})", kLineStart, report.step, report.epoch, report.examples);
   const auto add = [&](std::string_view key, std::optional<double> value) {
-    if (value && std::isfinite(*value)) line += fmt::format(R"(, "{}": {})", key, *value);
+    if (value) line += fmt::format(R"(, "{}": {})", key, std::isfinite(*value) ? fmt::format("{}", *value) : "null");
   };
   add("loss", report.loss);
   add("lr", report.lr);
@@ -51,7 +51,7 @@ void StepLog::write(const StepReport& report) {
     add("eval_loss", report.evaluation->loss);
     add("eval_accuracy", report.evaluation->accuracy);
   }
-  line += "}\n";
+  line += report.skipped ? ", \"skipped\": true}\n" : "}\n";
   if (std::fputs(line.c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0) {
     fail("cannot write {}: {}", path_, std::generic_category().message(errno));
   }

@@ -87,6 +87,7 @@ void Totals::add(const NamedTensors& outputs) {
   if (outputs.contains(kCorrectOutput)) correct = correct.value_or(0) + outputs.at(kCorrectOutput).real(0);
   predictions += outputs.at(outputs.contains(kPredictionsOutput) ? kPredictionsOutput : kCountOutput).real(0);
   if (outputs.contains(kGradientNormOutput)) gradientNorm = outputs.at(kGradientNormOutput).real(0);
+  isSkipped = outputs.contains(kSkippedOutput) && outputs.at(kSkippedOutput).integer(0) != 0;
 }
 
 void notify(const Observer& observer, const std::string& message) {

@@ -17,6 +17,7 @@ struct Totals {
   std::optional<double> correct;
   double predictions = 0;
   std::optional<double> gradientNorm;
+  bool isSkipped = false;
 
   /// A run that only accumulates has no outputs.
   void add(const NamedTensors& outputs);

@@ -6,10 +6,10 @@
 #include "onnx/editor.h"
 #include "onnx/writer.h"
 #include "session/commands.h"
+#include "session/delivery.h"
 #include "session/footprint.h"
 #include "session/job.h"
 #include "session/run_reports.h"
-#include "session/step_log.h"
 
 namespace onnxfit {
 namespace {
@@ -30,25 +30,12 @@ Settings describeRun(const TrainingSetup& setup, const RunCheckpoints& checkpoin
   return settings;
 }
 
-std::string announce(const TrainingSetup& setup, const Trainer& trainer) {
-  if (trainer.state().standings.callsForStop(setup.options())) {
-    return "The run has stopped early already. For more steps, raise --early-stopping or leave it out.";
+void tryToSpill(onnx::Model& model, onnx::TensorRecord& record, const std::string& beside) {
+  try {
+    onnx::moveToDisk(model, record, beside);
+  } catch (const Error&) {
+    // It stays in memory, from where it can still be written to another disk.
   }
-  if (const int64_t step = trainer.state().position.step; step > 0 && trainer.isDone()) {
-    return fmt::format("The run has had {} steps already. For more, raise --steps or --epochs.", step);
-  }
-  int64_t parameters = 0;
-  for (const TrainedWeight& weight : setup.weights()) parameters += weight.type.size();
-  if (trainer.isFed()) return fmt::format("Training {} parameters in {} tensors.", parameters, setup.weights().size());
-  const Mesh& mesh = setup.distribution().mesh;
-  std::string spread = mesh.replicas > 1 ? fmt::format(", on {} replicas", mesh.replicas) : "";
-  if (mesh.stages > 1) {
-    spread += fmt::format(", in {} stages with --accumulate {}", mesh.stages, setup.options().accumulate);
-  }
-  if (mesh.devices > 1) spread += fmt::format(", each layer on {} devices", mesh.devices);
-  return fmt::format("Training {} parameters in {} tensors on {} examples for {} steps{}.", parameters,
-                     setup.weights().size(), setup.data().size(), trainer.totalSteps() - trainer.state().origin.step,
-                     spread);
 }
 
 }  // namespace
@@ -86,34 +73,8 @@ void collectWeights(Session& session, onnx::Model& model, const std::set<std::st
     onnx::TensorRecord& record = *model.graph.storedTensor(tensor.name);
     record.value = tensor.isTransposedCopy ? value.transposed({1, 0}) : value;
     record.edited = true;
-    if (!spillBeside.empty()) onnx::moveToDisk(model, record, spillBeside);
+    if (!spillBeside.empty()) tryToSpill(model, record, spillBeside);
   }
-}
-
-TrainResult takeSteps(Trainer& trainer, Session& session, const TrainingSetup& setup, const RunCheckpoints& checkpoints,
-                      const cpu::Limits& limits, const Observer& observer) {
-  const bool isRankZero = session.communicator().rank() == 0;
-  StepLog log(isRankZero ? setup.options().log : "", checkpoints.start().position.step);
-  std::optional<RunReports> reports;
-  if (isRankZero)
-    reports.emplace(setup, checkpoints.start().position.step,
-                    trainer.totalSteps() == kUnknownSteps ? 0 : trainer.totalSteps());
-  notify(observer, announce(setup, trainer));
-  TrainResult result;
-  while (!trainer.isDone()) {
-    result.last_step = trainer.step();
-    log.write(result.last_step);
-    if (reports) reports->add(result.last_step);
-    checkpoints.saveIfDue(session, trainer);
-    if (observer.step) observer.step(result.last_step);
-  }
-  if (reports) reports->finish();
-  const RunState& end = trainer.state();
-  result.evaluation = settleWeights(session, setup, end.standings, end.position.step, observer);
-  if (setup.options().profile && trainer.timedSteps() > 0) {
-    result.profile = profileTables(session.executables(), trainer.timedSteps(), session.compiler().backend(), limits);
-  }
-  return result;
 }
 
 void writeTuned(onnx::Model tuned, const Tuning& tuning, const TrainOptions& options, const Observer& observer) {
@@ -130,34 +91,40 @@ void writeTuned(onnx::Model tuned, const Tuning& tuning, const TrainOptions& opt
 
 TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
   const Observer observer = onRankZero(givenObserver);
-  TrainResult result;
-  together([&] {
+  RunEnd end;
+  runJob(options, givenObserver, [&] {
     TrainingSetup setup(options, observer);
     if (rank() == 0) checkOutputs(setup);
     const RunCheckpoints checkpoints(setup, observer);
     requireAgreement([&] { return describeRun(setup, checkpoints); });
     setup.chooseLayouts();
     fitInMemory(setup, observer);
+    requireRoomForRun(setup, checkpoints.start());
 
     onnx::Model tuned = setup.model();
-    runReplicas(setup.distribution().mesh.ranks(), options.threads, [&](Communicator& communicator, int threads) {
+    const auto trainReplica = [&](Communicator& communicator, int threads) {
       const cpu::Limits limits = options.profile ? cpu::measureLimits(threads) : cpu::Limits();
       const RunPadding padding = RunPadding::find(setup, communicator, threads);
       Session session(setup.compiler(communicator.rank(), threads), communicator);
       checkpoints.restore(session);
       Trainer trainer(session, setup, checkpoints.start(), padding);
-      TrainResult own =
-          takeSteps(trainer, session, setup, checkpoints, limits, onRankZero(observer, communicator.rank()));
+      const bool speaksForProcess = communicator.rank() == rank();
+      Observer ownObserver = onRankZero(observer, communicator.rank());
+      if (speaksForProcess) ownObserver.stop = givenObserver.stop;
+      const RunEnd own = takeSteps(trainer, session, setup, checkpoints, limits, ownObserver);
+      if (speaksForProcess) end = own;
+      if (!own.isComplete && !own.checkpoint.empty()) return;
       session.keepOnlyWeights();
       // A split model may not fit rank 0's memory.
-      const std::string& out = options.out.empty() ? options.adapter_out : options.out;
-      collectWeights(session, tuned, {}, setup.distribution().mesh.splitsModel() ? out : "");
-      if (communicator.rank() == rank()) result = std::move(own);
-    });
-    if (rank() == 0)
-      writeTuned(std::move(tuned), {setup.tensors(), setup.adaptation(), setup.metadata()}, options, observer);
+      collectWeights(session, tuned, {}, setup.distribution().mesh.splitsModel() ? mainOutputOf(options) : "");
+    };
+    runReplicas(setup.distribution().mesh.ranks(), options.threads, trainReplica, patienceOf(options, givenObserver));
+    if (rank() != 0) return;
+    const Tuning tuning{setup.tensors(), setup.adaptation(), setup.metadata()};
+    const auto write = [&](const TrainOptions& paths) { writeTuned(tuned, tuning, paths, observer); };
+    deliver(end, options, write, observer);
   });
-  return result;
+  return end.result;
 }
 
 }  // namespace onnxfit

@@ -5,12 +5,12 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "session/diagnosis.h"
 #include "session/padding_probe.h"
 
 namespace onnxfit {
-namespace {
 
-/// A resumed run may have another batch size, so the epochs' steps are counted from where it stands.
+// A resumed run may have another batch size, so the epochs' steps are counted from where it stands.
 int64_t countSteps(const TrainingSetup& setup, const RunPosition& start) {
   constexpr int64_t kMostEpochs = 1 << 30;
   const TrainOptions& options = setup.options();
@@ -22,8 +22,6 @@ int64_t countSteps(const TrainingSetup& setup, const RunPosition& start) {
   const int64_t examples = setup.data().size();
   return start.step + stepsFor(examples - start.example) + (epochs - start.epoch - 1) * stepsFor(examples);
 }
-
-}  // namespace
 
 RunPadding RunPadding::find(const TrainingSetup& setup, Communicator& communicator, int threads) {
   const Task& task = setup.task();
@@ -52,7 +50,11 @@ Trainer::Trainer(Session& session, const TrainingSetup& setup, const RunState& s
       firstStep_(start.position.step + 1),
       totalSteps_(start.origin.step +
                   std::min(countSteps(setup, start.sinceOrigin()), kUnknownSteps - start.origin.step)),
-      schedule_(setup.options(), totalSteps_ - start.origin.step) {
+      schedule_(setup.options(), totalSteps_ - start.origin.step),
+      faultRecords_(faultRecordsOf(setup.weights())) {
+  for (const StoredTensor& tensor : setup.tensors()) {
+    if (tensor.role == StoredTensor::Role::Statistic) statistics_.push_back(tensor.name);
+  }
   if (!setup.options().trace.empty() && session.communicator().rank() == 0) trace_.emplace();
 }
 
@@ -102,6 +104,13 @@ void Trainer::traceStep(Trace::Clock::time_point start) {
   trace_.reset();
 }
 
+std::optional<std::string> Trainer::findHeldBackWeight() const {
+  int64_t own = 0;
+  for (const auto& [name, record] : session_.snapshot(faultRecords_)) own = std::max(own, record.integer(0));
+  const int64_t number = session_.communicator().greatest(own);
+  return number > 0 ? std::optional(setup_.weights().at(number - 1).name) : std::nullopt;
+}
+
 std::optional<Evaluation> Trainer::evaluateIfDue() {
   const TrainOptions& options = setup_.options();
   const RunPosition& position = state_.position;
@@ -117,6 +126,7 @@ std::optional<Evaluation> Trainer::evaluateIfDue() {
 StepReport Trainer::step() {
   std::optional<FedBatch> fed = isFed() ? std::optional(nextBatch_(state_.position)) : std::nullopt;
   const auto start = std::chrono::steady_clock::now();
+  const RunPosition before = state_.position;
   const int64_t step = ++state_.position.step;
   StepReport report{.step = step,
                     .total_steps = totalSteps_,
@@ -131,34 +141,43 @@ StepReport Trainer::step() {
   const int64_t length = padding_.ofData.lengthFor(examples);
 
   const std::vector<TrainingSetup::MicroBatch> parts = setup_.microBatches(std::ssize(examples));
-  const auto batchOf = [&](int64_t first, int64_t count) {
-    return padding_.ofData.cut(batcher_.batch(data_, examples.subspan(first, count)), length);
-  };
   std::optional<PairComparison> pairs = setup_.task().comparison(session_, setup_.importSettings(), std::ssize(parts));
+  // The pairs have no annotations until they have been compared.
+  const auto batchOf = [&](const TrainingSetup::MicroBatch& part) {
+    Batch batch = padding_.ofData.cut(batcher_.batch(data_, examples.subspan(part.first, part.count)), length);
+    if (pairs) pairs->annotate(batch, part.first);
+    return batch;
+  };
   if (pairs) {
     for (const TrainingSetup::MicroBatch& part : parts) {
-      const Batch batch = batchOf(part.first, part.count);
+      const Batch batch = batchOf(part);
       within(data_.path(), [&] { pairs->embed(batch, batch.inputs(random, part.first)); });
     }
     pairs->compare();
   }
 
+  // Each micro-batch moves the statistics, but only the last shows whether the step counts.
+  const NamedTensors statistics = parts.size() > 1 ? session_.snapshot(statistics_) : NamedTensors();
   Totals totals;
-  for (const auto& [recipe, first, count] : parts) {
-    Batch batch = batchOf(first, count);
-    if (pairs) pairs->annotate(batch, first);
-    Executable& executable = session_.executable(recipe, batch);
+  for (const TrainingSetup::MicroBatch& part : parts) {
+    const Batch batch = batchOf(part);
+    Executable& executable = session_.executable(part.recipe, batch);
     if (isTimed) executable.startTiming();
-    NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step);
-    inputs.merge(batch.inputs(random, first));
+    NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step - before.skipped);
+    inputs.merge(batch.inputs(random, part.first));
     totals.add(within(data_.path(), [&] { return executable(inputs); }));
     if (isTimed && trace_) trace_->addRun(executable);
   }
   if (isTimed && trace_) traceStep(start);
-  if (!std::isfinite(totals.lossSum)) {
-    reject("step {}: the loss is not finite ({}), so nothing was written. {}Check {} for infinities and NaN.", step,
-           std::isnan(totals.lossSum) ? "NaN" : "infinite", step > 1 ? "Try a lower --lr, or --clip-norm. " : "",
-           data_.path());
+  const std::optional<std::string> heldBack = findHeldBackWeight();
+  if (heldBack || totals.isSkipped || !std::isfinite(totals.lossSum)) {
+    session_.rollBack(statistics);
+    if (!totals.isSkipped) {
+      state_.position = before;
+      rejectFault(session_, setup_, {step, totals, heldBack.value_or(""), data_, examples, random, batchOf});
+    }
+    ++state_.position.skipped;
+    report.skipped = true;
   }
   report.examples = std::ssize(examples);
   report.loss = totals.loss();

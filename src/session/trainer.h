@@ -24,6 +24,9 @@ struct RunState {
 
 inline constexpr int64_t kUnknownSteps = std::numeric_limits<int64_t>::max();
 
+/// The steps after which a run that stands here, counting from its origin, is done.
+int64_t countSteps(const TrainingSetup& setup, const RunPosition& start);
+
 /// The examples of one step, if they do not come from the run's own data.
 struct FedBatch {
   Dataset data;
@@ -60,7 +63,8 @@ class Trainer {
   int64_t totalSteps() const { return totalSteps_; }
   bool isDone() const { return state_.position.step >= totalSteps_ || state_.standings.callsForStop(setup_.options()); }
 
-  /// Evaluates when that is due and at the end, if there is data for that. Rejects a loss that is not finite.
+  /// Evaluates when that is due and at the end, if there is data for that. Rejects a step that meets an infinity or
+  /// NaN, unless it is to be skipped, and then stands where it stood.
   StepReport step();
   /// The steps that were timed for a profile.
   int64_t timedSteps() const { return timedSteps_; }
@@ -69,6 +73,8 @@ class Trainer {
   std::span<const int64_t> takeExamples();
   std::span<const int64_t> takeExamples(FedBatch batch, StepReport& report);
   void prefetch(std::span<const int64_t> examples) const;
+  /// The last weight whose update any rank has held back in this step.
+  std::optional<std::string> findHeldBackWeight() const;
   std::optional<Evaluation> evaluateIfDue();
   void traceStep(Trace::Clock::time_point start);
 
@@ -82,6 +88,8 @@ class Trainer {
   int64_t totalSteps_;
   int64_t timedSteps_ = 0;
   RateSchedule schedule_;
+  std::vector<std::string> faultRecords_;
+  std::vector<std::string> statistics_;
   decltype(Feed::next) nextBatch_;
   std::function<Evaluation()> evaluate_;
   std::optional<ExampleOrder> order_;  // Of the current epoch.

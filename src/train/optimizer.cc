@@ -34,6 +34,12 @@ Value unlessFixed(const Parameter& parameter, Value changing, Operand fixed) {
   return select(rows ? parameter.table->take(parameter.isFixed, rows) : parameter.isFixed, fixed, changing);
 }
 
+/// A coefficient, which takes the value that changes nothing while the parameter's gate is shut.
+Operand gated(const Parameter& parameter, double coefficient, double neutral) {
+  if (!parameter.gate) return coefficient;
+  return select(parameter.gate, full(parameter.gate.graph(), {parameter.weight.dtype(), {}}, coefficient), neutral);
+}
+
 /// The part of the weight or of a moment that the update works on.
 Value partOf(const Parameter& parameter, Value whole) {
   if (parameter.listedRows) return parameter.table->take(whole, parameter.listedRows);
@@ -53,7 +59,7 @@ Value setMoment(const Parameter& parameter, std::string_view kind, Value value) 
 }
 
 Value decayingSum(const Parameter& parameter, std::string_view kind, double keep, Value addend) {
-  return setMoment(parameter, kind, keep * oldMoment(parameter, kind) + addend);
+  return setMoment(parameter, kind, gated(parameter, keep, 1) * oldMoment(parameter, kind) + addend);
 }
 
 Value runningSquare(const Parameter& parameter, std::string_view kind, double keep, Value x) {
@@ -62,8 +68,12 @@ Value runningSquare(const Parameter& parameter, std::string_view kind, double ke
 
 /// Only an update that skips the other rows can work on a list, and a shard does not end with a row. Otherwise the
 /// list is spread out, which `fuseScatters` then does a tile at a time.
+bool spreadsList(const Parameter& parameter) {
+  return parameter.listedRows && (!parameter.timesLookedUp || parameter.isSharded);
+}
+
 Parameter inFormOfUpdate(Parameter parameter) {
-  if (parameter.listedRows && parameter.timesLookedUp && !parameter.isSharded) return parameter;
+  if (parameter.listedRows && !spreadsList(parameter)) return parameter;
   if (parameter.listedRows) {
     const Value whole = parameter.table->spread({std::exchange(parameter.listedRows, {}), parameter.gradient});
     parameter.gradient = partOf(parameter, whole);
@@ -75,9 +85,23 @@ Parameter inFormOfUpdate(Parameter parameter) {
   return parameter;
 }
 
+/// For the rows of a list, true in those that only fill it up. Null if the update does not work on a list.
+Value unusedRows(const Parameter& parameter) {
+  const Value rows = parameter.listedRows;
+  return rows ? reshape(less(rows, 0.0), replaced(Shape(parameter.gradient.rank(), 1), 0, rows.size())) : Value();
+}
+
 /// Over the whole original tensor.
 Value sumOfSquares(const Parameter& parameter, Value x) {
   return parameter.splitOver ? allReduce(total(square(x)), *parameter.splitOver) : total(square(x));
+}
+
+Value normOfGradients(const std::vector<Parameter>& parameters) {
+  Value squares = sumOfSquares(parameters[0], parameters[0].gradient);
+  for (size_t i = 1; i < parameters.size(); ++i) {
+    squares = squares + cast(sumOfSquares(parameters[i], parameters[i].gradient), squares.dtype());
+  }
+  return sqrt(squares);
 }
 
 void requireRange(bool holds, std::string_view flag, std::string_view range) {
@@ -130,7 +154,7 @@ Optimizer::Optimizer(const OptimizerOptions& options) : options_(options), rule_
 
 Value Optimizer::penalisedGradient(const Parameter& parameter) const {
   if (decayOf(parameter) == 0) return parameter.gradient;
-  return parameter.gradient + decayOf(parameter) * partOf(parameter, parameter.weight);
+  return parameter.gradient + gated(parameter, decayOf(parameter), 0) * partOf(parameter, parameter.weight);
 }
 
 Value Optimizer::withMomentum(const Parameter& parameter, Value direction) const {
@@ -171,10 +195,8 @@ Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
   Value direction = adamDirection(parameter, parameter.gradient, fullLike(rate, 1));
   if (decayOf(parameter) != 0) direction = direction + decayOf(parameter) * w;
   direction = unlessFixed(parameter, direction, 0.0);
-  if (const Value rows = parameter.listedRows) {
-    // Without an epsilon, the unused end of the list holds 0 / 0.
-    direction = select(reshape(less(rows, 0.0), replaced(Shape(w.rank(), 1), 0, rows.size())), 0.0, direction);
-  }
+  // Without an epsilon, the unused end of a list holds 0 / 0.
+  if (const Value isUnused = unusedRows(parameter)) direction = select(isUnused, 0.0, direction);
   // A sparse update is measured against the rows that it changes.
   Value weightNorm = norm(parameter.timesLookedUp ? unlessFixed(parameter, w, 0.0) : w);
   if (options_.max_weight_norm) weightNorm = minimum(weightNorm, *options_.max_weight_norm);
@@ -185,7 +207,8 @@ Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
 Value Optimizer::adamax(const Parameter& parameter, Value rate) const {
   const Value g = penalisedGradient(parameter);
   const Value m = decayingSum(parameter, "m", options_.beta1, (1 - options_.beta1) * g);
-  const Value u = setMoment(parameter, "u", maximum(options_.beta2 * oldMoment(parameter, "u"), abs(g) + epsilon()));
+  const Value faded = gated(parameter, options_.beta2, 1) * oldMoment(parameter, "u");
+  const Value u = setMoment(parameter, "u", maximum(faded, abs(g) + epsilon()));
   return partOf(parameter, parameter.weight) - rate * stepNumber(g, kMeanCorrection) * m / u;
 }
 
@@ -209,37 +232,58 @@ Value Optimizer::adadelta(const Parameter& parameter, Value rate) const {
   return partOf(parameter, parameter.weight) - rate * change;
 }
 
-Value Optimizer::clip(std::vector<Parameter>& parameters) const {
-  parameters[0].weight.graph().setOrigin("clipping");
-  Value squares = sumOfSquares(parameters[0], parameters[0].gradient);
-  for (size_t i = 1; i < parameters.size(); ++i) {
-    squares = squares + cast(sumOfSquares(parameters[i], parameters[i].gradient), squares.dtype());
-  }
-  const Value factor = minimum(options_.clip_norm.value() / (sqrt(squares) + 1e-6), 1.0);
+void Optimizer::clip(std::vector<Parameter>& parameters, Value norm) const {
+  const Value factor = minimum(options_.clip_norm.value() / (norm + 1e-6), 1.0);
   for (Parameter& parameter : parameters)
     parameter.gradient = parameter.gradient * cast(factor, parameter.gradient.dtype());
-  return sqrt(squares);
 }
 
-Value Optimizer::appendUpdates(std::vector<Parameter> parameters) const {
-  Graph& graph = parameters.at(0).weight.graph();
-  for (Parameter& parameter : parameters) parameter.gradient = unlessFixed(parameter, parameter.gradient, 0.0);
-  const Value gradientNorm = options_.clip_norm ? clip(parameters) : Value();
-  for (Parameter& given : parameters) {
-    graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
-    const Parameter parameter = inFormOfUpdate(std::move(given));
-    const size_t first = graph.updates.size();
-    const Value rate = stepNumber(parameter.weight, kRate);
-    const Value updated =
-        (this->*rule_.newWeight)(parameter, parameter.rateFactor == 1 ? rate : rate * parameter.rateFactor);
-    graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
-    if (!parameter.listedRows) continue;
-    // The rows go back only now, so that nothing stands between the nodes that should fuse.
-    for (auto& [name, value] : std::span(graph.updates).subspan(first)) {
-      value = parameter.table->put(state(graph, name, parameter.weight.type()), {parameter.listedRows, value});
-    }
+bool Optimizer::isStable(const Parameter& parameter) const {
+  constexpr double kLeastEpsilon = 1e-15;
+  return epsilon() >= kLeastEpsilon && options_.momentum < 1 &&
+         options_.lr * parameter.rateFactor * decayOf(parameter) <= 1;
+}
+
+void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
+  Graph& graph = given.weight.graph();
+  graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
+  Value rate = stepNumber(given.weight, kRate);
+  if (given.rateFactor != 1) rate = rate * given.rateFactor;
+  // Guarding each element would slow a large table's update, so its few listed rows are checked instead.
+  if (spreadsList(given) && isStable(given)) {
+    given.gate = guard.gate(given.name, allFinite(total(square(given.gradient)) * square(maximum(rate, 1.0))));
+    given.gradient = select(given.gate, given.gradient, 0.0);
+    rate = select(given.gate, rate, 0.0);
   }
-  return gradientNorm;
+  const Parameter parameter = inFormOfUpdate(std::move(given));
+  const size_t first = graph.updates.size();
+  const Value updated = (this->*rule_.newWeight)(parameter, rate);
+  graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
+  if (parameter.gate) return;
+
+  const std::span<NamedValue> updates = std::span(graph.updates).subspan(first);
+  const auto stateOf = [&](const NamedValue& update) { return state(graph, update.name, parameter.weight.type()); };
+  Values old;
+  for (const NamedValue& update : updates) old.push_back(partOf(parameter, stateOf(update)));
+  // LAMB's weight waits for norms, perhaps from other ranks, and its new moments should not take memory meanwhile.
+  const size_t early = rule_.newWeight == &Optimizer::lamb ? updates.size() - 1 : 0;
+  guard.protect(parameter.name, updates.first(early), std::span(old).first(early), unusedRows(parameter));
+  guard.protect(parameter.name, updates.subspan(early), std::span(old).subspan(early), unusedRows(parameter));
+  if (!parameter.listedRows) return;
+  // The rows go back only now, so that nothing stands between the nodes that should fuse.
+  for (NamedValue& update : updates) {
+    update.value = parameter.table->put(stateOf(update), {parameter.listedRows, update.value});
+  }
+}
+
+Value Optimizer::appendUpdates(std::vector<Parameter> parameters, UpdateGuard& guard) const {
+  for (Parameter& parameter : parameters) parameter.gradient = unlessFixed(parameter, parameter.gradient, 0.0);
+  parameters.at(0).weight.graph().setOrigin(options_.clip_norm ? "clipping" : "the check of the gradients");
+  const Value norm = holdsGradients() ? normOfGradients(parameters) : Value();
+  if (norm) guard.alsoRequire(allFinite(norm));
+  if (options_.clip_norm) clip(parameters, norm);
+  for (Parameter& parameter : parameters) appendUpdate(std::move(parameter), guard);
+  return options_.clip_norm ? norm : Value();
 }
 
 std::vector<std::string> Optimizer::stateNames(const std::string& weight) const {

@@ -2,6 +2,7 @@
 
 #include "ir/collective.h"
 #include "onnxfit/options.h"
+#include "train/guard.h"
 #include "train/table.h"
 
 namespace onnxfit {
@@ -25,12 +26,16 @@ class Optimizer {
     std::optional<Table> table;
     Value listedRows;     ///< If not null, the gradient has only these rows of the table.
     Value timesLookedUp;  ///< If not null, the rows where it is 0 stay as they are, and so do their moments.
+    Value gate;           ///< If not null, a scalar that is false to leave all of them so.
   };
 
   /// Adds clipping and the updates of the weights and their moments to the graph. Returns the norm of the gradients
   /// if there is clipping.
-  Value appendUpdates(std::vector<Parameter> parameters) const;
+  Value appendUpdates(std::vector<Parameter> parameters, UpdateGuard& guard) const;
 
+  bool skipsNonFinite() const { return options_.skip_nonfinite; }
+  /// Whether no update starts before all gradients are known.
+  bool holdsGradients() const { return options_.clip_norm || skipsNonFinite(); }
   bool updatesSparsely() const { return options_.sparse_updates; }
   double epsilon() const { return options_.eps.value_or(rule_.epsilon); }
   double rho() const { return options_.rho.value_or(rule_.rho); }
@@ -51,8 +56,11 @@ class Optimizer {
   };
   static Rule ruleNamed(const std::string& name);
 
-  /// Scales the gradients, and returns the norm that they had.
-  Value clip(std::vector<Parameter>& parameters) const;
+  /// Scales the gradients, which have this norm.
+  void clip(std::vector<Parameter>& parameters, Value norm) const;
+  /// Whether only a vast gradient or rate could make the update overflow.
+  bool isStable(const Parameter& parameter) const;
+  void appendUpdate(Parameter given, UpdateGuard& guard) const;
   /// The gradient with the weight decay added, as an L2 penalty would.
   Value penalisedGradient(const Parameter& parameter) const;
   Value withMomentum(const Parameter& parameter, Value direction) const;
@@ -72,7 +80,9 @@ class Optimizer {
   Rule rule_;
 };
 
-/// A Place node, which tells the partitioner that replicas hold `x` "whole", as a "shard" or as an "addend".
+/// A Place node, which tells the partitioner that replicas hold `x` "whole", as a "shard" or as an "addend". Of a
+/// scalar, each may also keep its "own": what it has computed towards the sum, without hearing from the others.
+/// A "gate" is whole, and needed as soon as the first gradient is.
 Value placed(Value x, const std::string& as);
 
 }  // namespace onnxfit

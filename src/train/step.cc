@@ -13,6 +13,7 @@ constexpr const char* kGradientPrefix = "onnxfit::gradient/";
 constexpr const char* kRowIndexPrefix = "onnxfit::gradient_rows/";
 constexpr const char* kOutputPrefix = "onnxfit::total/";
 constexpr const char* kLookupsPrefix = "onnxfit::total/lookups/";
+constexpr const char* kFaultPrefix = "onnxfit::fault/";
 
 Value outputNamed(const Graph& graph, std::string_view name) {
   return std::ranges::find(graph.outputs, name, &NamedValue::name)->value;
@@ -106,12 +107,40 @@ Optimizer::Parameter summedGradient(const TrainedWeight& weight, Value value, Va
   return parameter;
 }
 
+/// By stage. A State lives on the stage of the weight that it is named after.
+std::map<int64_t, std::string> faultRecordNames(const std::vector<TrainedWeight>& weights) {
+  std::map<int64_t, std::string> names;
+  for (const TrainedWeight& weight : weights) names.try_emplace(weight.stage, kFaultPrefix + weight.name);
+  return names;
+}
+
+void recordFaults(Graph& graph, const std::vector<TrainedWeight>& weights, const UpdateGuard& guard, LossScope scope) {
+  for (const auto& [stage, name] : faultRecordNames(weights)) {
+    Value record = full(graph, {DType::F32, {}}, 0);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const Value faults = weights[i].stage == stage ? guard.faultsOf(weights[i].name) : Value();
+      if (!faults) continue;
+      const Value own = scope == LossScope::OneDevice ? faults : placed(faults, "own");
+      record = select(less(0.0, own), static_cast<double>(i + 1), record);
+    }
+    graph.updates.push_back({name, record});
+  }
+}
+
+Value isSoundSoFar(const Graph& graph, size_t statistics, bool isUrgent) {
+  const Value lossSum = outputNamed(graph, kLossSumOutput);
+  Value isSound = allFinite(isUrgent ? placed(lossSum, "gate") : lossSum);
+  for (size_t i = 0; i < statistics; ++i) isSound = isSound & allFinite(graph.updates[i].value);
+  return isSound;
+}
+
 }  // namespace
 
 void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<TrainedWeight>& weights,
                         const Optimizer& optimizer, LossScope scope) {
   graph.setOrigin("the loss");
   const Value lossSum = outputNamed(graph, kLossSumOutput);
+  const size_t statistics = graph.updates.size();
   if (scope == LossScope::OneReplica) {
     sumOutputsOverReplicas(graph);
     averageUpdatesOverReplicas(graph);
@@ -124,6 +153,10 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
   // A batch in which no label counts has a gradient of zero.
   const Value count = outputNamed(graph, kCountOutput);
   const Value share = select(equal(count, 0.0), 0.0, 1.0 / count);
+  std::optional<UpdateGuard> guard;
+  if (phase != StepPhase::Accumulate) {
+    guard.emplace(isSoundSoFar(graph, statistics, scope != LossScope::OneDevice && !optimizer.holdsGradients()));
+  }
 
   const Values values = statesOf(graph, weights);
   const Values slopes = gradients(phase == StepPhase::Whole ? lossSum * share : lossSum, values);
@@ -141,10 +174,25 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
         "the loss depends on no weight that trains. `onnxfit inspect` shows what would train and why, and --train "
         "overrides it.");
   }
-  if (phase == StepPhase::Accumulate) return graph.outputs.clear();
-  if (const Value norm = optimizer.appendUpdates(std::move(parameters)))
+  if (!guard) return graph.outputs.clear();
+  if (const Value norm = optimizer.appendUpdates(std::move(parameters), *guard))
     graph.outputs.push_back({kGradientNormOutput, norm});
+
+  graph.setOrigin("the check of the step");
+  for (auto& [name, value] : std::span(graph.updates).first(statistics)) {
+    value = select(guard->proceeds(), value, state(graph, name, value.type()));
+  }
+  if (optimizer.skipsNonFinite()) graph.outputs.push_back({kSkippedOutput, logicalNot(guard->proceeds())});
+  recordFaults(graph, weights, *guard, scope);
 }
+
+std::vector<std::string> faultRecordsOf(const std::vector<TrainedWeight>& weights) {
+  std::vector<std::string> names;
+  for (const auto& [stage, name] : faultRecordNames(weights)) names.push_back(name);
+  return names;
+}
+
+bool isFaultRecord(const std::string& state) { return state.starts_with(kFaultPrefix); }
 
 void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<TrainedWeight>& weights) {
   const Values slopes = gradients(outputNamed(graph, kLossSumOutput), statesOf(graph, weights));

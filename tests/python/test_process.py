@@ -11,6 +11,7 @@ from harness import Refused, mpirun, run_onnxruntime
 from models import classified
 from numpy.testing import assert_allclose, assert_equal
 from replica_models import assert_same_weights
+from test_nonfinite import FAULTS, spoiled
 
 import onnxfit
 
@@ -51,6 +52,43 @@ def test_another_thread_runs_and_can_interrupt(command, path, tmp_path, rng, cal
     signal.signal(signal.SIGINT, handler)
     assert np.isfinite(model.step(classified(rng)).loss)
     assert not (tmp_path / "x").exists()
+
+
+def test_ctrl_c_saves_a_checkpoint_first(command, path, tmp_path, rng):
+    options = {"loss": "cross-entropy", "batch_size": 4, "lr": 0.1, "steps": 9}
+    data = command.data_file(classified(rng))
+    expected = command.train(path, data, **options)
+
+    def interrupt(report):
+        if report.step == 4:
+            raise KeyboardInterrupt
+
+    options |= {"checkpoint": tmp_path / "saved", "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        onnxfit.train(path, data, tmp_path / "own.onnx", on_step=interrupt, **options)
+    assert onnxfit.train(path, data, tmp_path / "own.onnx", **options).steps[0].step == 5
+    assert onnx.load(tmp_path / "own.onnx") == expected
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_model_stays_finite_and_usable_after_a_fault(command, rng, fault):
+    graph, arrays, _ = spoiled(rng, fault)
+    good, bad = ({name: array[part] for name, array in arrays.items()} for part in (slice(4), slice(8, 12)))
+    model = onnxfit.Model(command.model_file(graph), loss="mse", lr=0.01)
+    model.step(good)
+    before = model.weights()
+    with pytest.raises(onnxfit.UserError, match="step 2: "):
+        model.step(bad)
+    with pytest.raises(onnxfit.UserError, match="step 2: the gradient or the update"):
+        model.step(good, lr=1e300)
+    if fault != "gradient":
+        assert_equal(model.weights(), before)
+    # A moment that was not finite would show now.
+    assert [report.step for report in model.fit(good, steps=2).steps] == [2, 3]
+    assert all(np.isfinite(value).all() for value in model.weights().values())
+    before = model.weights()
+    assert model.fit(bad, skip_nonfinite=True).steps[0].skipped
+    assert_equal(model.weights(), before)
 
 
 def test_an_exception_of_the_callers_keeps_the_steps_so_far(command, path, rng):

@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/memory_pools.h"
+
 namespace onnxfit::test {
 namespace {
 
@@ -18,6 +20,15 @@ class Cgroup : public testing::Test {
     const std::filesystem::path path = root + "/" + name;
     std::filesystem::create_directories(path.parent_path());
     std::ofstream(path) << text << "\n";
+  }
+
+  /// Without those of the process that runs the test.
+  std::vector<int64_t> freeBytes() const {
+    std::vector<int64_t> amounts;
+    for (const MemoryPool& pool : memoryPools(root)) {
+      if (!pool.countsUnusedPages) amounts.push_back(pool.freeBytes);
+    }
+    return amounts;
   }
 
   std::string root = testing::TempDir() + "cgroup-XXXXXX";
@@ -47,6 +58,23 @@ TEST_F(Cgroup, AContainerSeesItsOwnGroupAtTheTop) {
   write("proc/self/cgroup", "0::/containers/unseen");
   write("sys/fs/cgroup/cpu.max", "200000 100000");
   EXPECT_EQ(cgroupCores(root), 2);
+}
+
+TEST_F(Cgroup, FreeMemoryIncludesFilesPagesAndTheSwapThatIsAllowed) {
+  write("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   100 kB\nSwapFree:  2 kB");
+  write("proc/self/cgroup", "4:memory:/old\n0::/job/task");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712");
+  write("sys/fs/cgroup/job/task/memory.max", "max");
+  EXPECT_EQ(freeBytes(), std::vector<int64_t>{102 * 1024});
+
+  write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "5000");
+  write("sys/fs/cgroup/memory/old/memory.stat", "rss 1\ntotal_cache 3000\ntotal_rss 400\ntotal_shmem 30");
+  write("sys/fs/cgroup/job/memory.max", "9000");
+  write("sys/fs/cgroup/job/memory.stat", "anon 1000\nfile 7000\nshmem 200\nanon_thp 5");
+  EXPECT_EQ(freeBytes(), (std::vector<int64_t>{102 * 1024, 4570 + 2048, 7800 + 2048}));
+  write("sys/fs/cgroup/memory/old/memory.memsw.limit_in_bytes", "5100");
+  write("sys/fs/cgroup/job/memory.swap.max", "0");
+  EXPECT_EQ(freeBytes(), (std::vector<int64_t>{102 * 1024, 4670, 7800}));
 }
 
 }  // namespace

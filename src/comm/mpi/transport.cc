@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -47,11 +49,11 @@ class MpiTransport final : public Transport {
     int initialized = 0;
     check(MPI_Initialized(&initialized));
     ownsMpi_ = initialized == 0;
-    if (ownsMpi_) {
-      avoidForbiddenCrossMemoryReads();
-      int provided = 0;
-      check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
-    }
+    int provided = 0;
+    if (ownsMpi_) avoidForbiddenCrossMemoryReads();
+    check(ownsMpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided) : MPI_Query_thread(&provided));
+    // A host program's own calls would not take our lock.
+    isThreadSafe_ = provided >= (ownsMpi_ ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE);
     // A communicator of our own keeps our tags and our handling of errors apart from a host program's.
     check(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
     check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
@@ -76,10 +78,24 @@ class MpiTransport final : public Transport {
 
   /// MPI moves only while it is polled, so a waiter keeps its core until things have stood still for a while.
   void pause() override {
-    if (Clock::now() - lastMovement_ < 2ms) return std::this_thread::yield();
+    if (Clock::now() - lastMovement_.load() < 2ms) return std::this_thread::yield();
     std::this_thread::sleep_for(50us);
   }
   void noteMovement() { lastMovement_ = Clock::now(); }
+
+  bool isThreadSafe() const override { return isThreadSafe_; }
+  /// Threads take turns at MPI.
+  std::unique_lock<std::mutex> takeTurn() { return std::unique_lock(mutex_); }
+
+  void abandon(const std::string& reason) override {
+    const auto turn = takeTurn();
+    if (error_.empty()) error_ = reason;
+  }
+
+  /// Once it is broken, MPI must not get to move the messages whose memory has been given up.
+  void requireUnbroken() const {
+    if (!error_.empty()) fail("{}", error_);
+  }
 
   /// One error breaks the transport for good, since the ranks no longer agree on which messages are under way.
   void check(int status) {
@@ -89,7 +105,7 @@ class MpiTransport final : public Transport {
       MPI_Error_string(status, text.data(), &length);
       error_ = fmt::format("rank {} has lost touch with the others: {}", rank_, text.data());
     }
-    if (!error_.empty()) fail("{}", error_);
+    requireUnbroken();
   }
 
   int64_t countRanksOnThisMachine() {
@@ -103,10 +119,12 @@ class MpiTransport final : public Transport {
 
  private:
   bool ownsMpi_ = false;
+  bool isThreadSafe_ = false;
+  std::mutex mutex_;
   MPI_Comm world_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 1;
-  Clock::time_point lastMovement_;
+  std::atomic<Clock::time_point> lastMovement_;
   std::string error_;
 };
 
@@ -159,12 +177,15 @@ class MpiMessage final : public Message {
   MpiMessage& operator=(const MpiMessage&) = delete;
 
   ~MpiMessage() override {
+    const auto turn = transport_.takeTurn();
     for (Parcel& parcel : parcels_) {
       if (parcel.type != MPI_DATATYPE_NULL && !isFinalized()) MPI_Type_free(&parcel.type);
     }
   }
 
   void post(uint64_t tag, std::byte* const* pieces) override {
+    const auto turn = transport_.takeTurn();
+    transport_.requireUnbroken();
     // Every MPI has tags of 15 bits. One comes round again only after 8192 transfers with that peer.
     const auto shortTag = static_cast<int>(tag & 0x7fff);
     for (size_t i = 0; i < parcels_.size(); ++i) {
@@ -179,6 +200,8 @@ class MpiMessage final : public Message {
 
   bool isDone() override {
     if (pending_ == 0) return true;
+    const auto turn = transport_.takeTurn();
+    transport_.requireUnbroken();
     int count = 0;
     transport_.check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, finished_.data(),
                                   MPI_STATUSES_IGNORE));
@@ -227,7 +250,7 @@ std::unique_ptr<Message> MpiTransport::open(Direction direction, int64_t peer, s
 }  // namespace
 }  // namespace onnxfit
 
-void onnxfitJoinMpiJob1(onnxfit::Job& job) {
+void onnxfitJoinMpiJob2(onnxfit::Job& job) {
   auto transport = std::make_unique<onnxfit::MpiTransport>();
   job.ranksOnThisMachine = transport->countRanksOnThisMachine();
   job.transport = std::move(transport);

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "base/life_signs.h"
+#include "comm/patience.h"
+#include "comm/transport.h"
+
+namespace onnxfit {
+
+/// Finds a replica that has died or stalled, however long the others' honest work takes. The replicas form a ring.
+/// Each has a thread that sends a pulse to the next for as long as the replica's own thread shows life, and that
+/// raises the alarm if none comes from the one before. An alarm travels on round the ring.
+class Watchdog {
+ public:
+  /// Watches over the calling thread. Every replica must make one at the same point, and destroy it at the same point.
+  Watchdog(Transport& transport, Patience patience);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  /// Takes leave of both neighbours, so that no message stays under way.
+  ~Watchdog();
+
+ private:
+  void watch() noexcept;
+  /// Sleeps until the next pulse is due, and tells whether the watch is to end.
+  bool rest();
+  /// Tells whether any word has come.
+  bool listen();
+  void say(int64_t word);
+  void raiseAlarm(int64_t stalled);
+
+  Transport& transport_;
+  Patience patience_;
+  LifeSigns life_;
+  int64_t previous_;
+  std::unique_ptr<Message> tell_;
+  std::unique_ptr<Message> hear_;
+  int64_t said_ = 0;
+  int64_t heard_ = 0;
+  std::byte* saidPiece_ = reinterpret_cast<std::byte*>(&said_);
+  std::byte* heardPiece_ = reinterpret_cast<std::byte*>(&heard_);
+  bool previousHasLeft_ = false;
+  bool hasRaisedAlarm_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable bell_;
+  bool isEnding_ = false;
+  std::thread thread_;
+};
+
+}  // namespace onnxfit
