@@ -4,14 +4,23 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/limits.h"
 
 namespace onnxfit {
+namespace {
+
+/// A file can give an operator a tensor of too low a rank, so this is the user's fault.
+size_t checkedPosition(const Ints& values, int64_t position) {
+  if (position < 0 || position >= std::ssize(values)) reject("{} has too few axes", toString(values));
+  return position;
+}
+
+}  // namespace
 
 int64_t elementCount(const Shape& shape) { return elementCount(shape, 0, std::ssize(shape)); }
 
 int64_t elementCount(const Shape& shape, int64_t begin, int64_t end) {
-  // Leaves room to multiply by an element's size, and to add up many tensors, without overflow.
-  constexpr int64_t kMostElements = int64_t{1} << 48;
+  if (std::ssize(shape) > kMostAxes) reject("a tensor cannot have {} axes: the most is {}", shape.size(), kMostAxes);
   int64_t count = 1;
   bool empty = false;
   for (int64_t axis = begin; axis < end; ++axis) {
@@ -55,7 +64,7 @@ Ints range(int64_t begin, int64_t end) {
 
 Ints permuted(const Ints& values, const Ints& order) {
   Ints result;
-  for (int64_t position : order) result.push_back(values.at(position));
+  for (int64_t position : order) result.push_back(values[checkedPosition(values, position)]);
   return result;
 }
 
@@ -78,7 +87,7 @@ Ints joined(Ints first, const Ints& second) {
 }
 
 Ints replaced(Ints values, int64_t position, int64_t value) {
-  values.at(position) = value;
+  values[checkedPosition(values, position)] = value;
   return values;
 }
 

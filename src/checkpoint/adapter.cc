@@ -5,8 +5,10 @@
 #include <charconv>
 #include <cmath>
 
+#include <algorithm>
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/limits.h"
 #include "checkpoint/escape.h"
 #include "data/safetensors.h"
 
@@ -63,6 +65,19 @@ SavedHead headIn(const Metadata& metadata) {
           shapeAt(metadata, "head_labels")};
 }
 
+/// A head is built from its description before it gets its values, so those must bear out its size.
+void checkHead(const SavedHead& head, const NamedTensors& tensors) {
+  if (head.features.rank() < 2 || head.features.size() == 0) rejectDamage("its head has no features");
+  int64_t largest = 0;
+  for (const auto& [name, tensor] : tensors) largest = std::max(largest, tensor.size());
+  const auto outputs = parse<int64_t>(head.head.substr(head.head.find(':') + 1));
+  // Its width is one of these two axes. The other is tokens or pixels.
+  const int64_t widest = std::max(head.features.shape[1], head.features.shape.back());
+  if (outputs > largest || elementCount({outputs, widest}) > std::max(kMostFoldedElements, 64 * largest)) {
+    rejectDamage("its head is larger than its tensors");
+  }
+}
+
 std::string checksumOf(const NamedTensors& tensors) {
   uint64_t sum = 0;
   for (const auto& [name, tensor] : tensors) sum = checksum(tensor.bytes(), sum);
@@ -91,6 +106,7 @@ Adapter Adapter::read(const std::string& path, const std::shared_ptr<const Mappe
     readSafetensors(file, arrays);
     for (const auto& [name, tensor] : arrays.arrays) adapter.tensors[unescaped(name)] = tensor;
     if (checksumOf(adapter.tensors) != textAt(metadata, "checksum")) rejectDamage("its tensors fail their checksum");
+    if (adapter.head) checkHead(*adapter.head, adapter.tensors);
     return adapter;
   });
 }

@@ -9,6 +9,20 @@
 #include "data/streaming.h"
 
 namespace onnxfit {
+namespace {
+
+/// A double would round the largest integers.
+long double exactly(const Tensor& array, int64_t i) {
+  if (isFloat(array.dtype())) return array.real(i);
+  if (array.dtype() == DType::U64) return static_cast<uint64_t>(array.integer(i));
+  return array.integer(i);
+}
+
+std::string describeValue(const Tensor& array, int64_t i) {
+  return isFloat(array.dtype()) ? fmt::format("{}", array.real(i)) : fmt::format("{:.0f}", exactly(array, i));
+}
+
+}  // namespace
 
 ArrayFile ArrayFile::read(const std::string& path) {
   const auto file = openForStreaming(path);
@@ -44,11 +58,11 @@ Tensor convertLosslessly(const Tensor& array, DType dtype) {
     const Tensor part({array.dtype(), {count}}, array.data() + first * byteSize(array.dtype()), nullptr);
     Tensor converted = part.converted(dtype);
     for (int64_t i = 0; i < count; ++i) {
-      const double before = part.real(i);
-      const double after = converted.real(i);
-      if (mayRound ? std::isinf(before) == std::isinf(after) : before == after) continue;
+      const bool isKept = mayRound ? std::isinf(part.real(i)) == std::isinf(converted.real(i))
+                                   : exactly(part, i) == exactly(converted, i);
+      if (isKept) continue;
       reject("{}: the {} value {} cannot be used as {}. Save the array as {}.", describePosition(array, first + i),
-             nameOf(array.dtype()), before, nameOf(dtype), nameOf(dtype));
+             nameOf(array.dtype()), describeValue(part, i), nameOf(dtype), nameOf(dtype));
     }
     return converted;
   };

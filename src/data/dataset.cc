@@ -51,7 +51,10 @@ Dataset::Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged)
           path_, name, examplesIn(name, arrays_, ragged_), firstPerExample(arrays_)->first, size_);
     }
   }
-  if (size_ <= 0) reject("{}: there are no examples. Every array needs its examples along the first axis.", path_);
+  // A header can claim any number of examples that take no bytes.
+  const auto holdsExamples = [](const auto& entry) { return entry.second.rank() > 0 && entry.second.size() > 0; };
+  if (size_ <= 0 || std::ranges::none_of(arrays_, holdsExamples))
+    reject("{}: there are no examples. Every array needs its examples along the first axis.", path_);
 }
 
 void Dataset::copyRows(const Tensor& array, std::span<const int64_t> examples, std::byte* to) const {

@@ -63,16 +63,18 @@ void appendUtf8(std::string& text, uint32_t point) {
   for (int i = followers - 1; i >= 0; --i) text += static_cast<char>(0x80 | (point >> 6 * i & 0x3f));
 }
 
-/// The strings of the dtype "<U" + length, which are that many code points each, padded with zeros.
+/// The strings of the dtype "<U" or ">U" + length, which are that many code points each, padded with zeros.
 std::vector<std::string> parseTexts(std::string_view code, Bytes elements) {
   constexpr size_t kMostBytes = 8 << 20;
   size_t length = 0;
-  if (code.starts_with("<U")) std::from_chars(code.data() + 2, code.data() + code.size(), length);
+  if (code.starts_with("<U") || code.starts_with(">U"))
+    std::from_chars(code.data() + 2, code.data() + code.size(), length);
   if (length == 0 || elements.size() > kMostBytes) return {};
   std::vector<std::string> texts(elements.size() / sizeof(uint32_t) / length);
   for (size_t i = 0; i < texts.size() * length; ++i) {
     uint32_t point = 0;
     std::memcpy(&point, &elements[i * sizeof(point)], sizeof(point));
+    if (code[0] == '>') point = __builtin_bswap32(point);
     if (point != 0) appendUtf8(texts[i / length], point);
   }
   return texts;

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "data/npy.h"
 #include "data/streaming.h"
 
@@ -26,6 +27,27 @@ Archive openArchive(const Source& source, int flags) {
   return archive;
 }
 
+bool isArray(const zip_stat_t& entry) { return std::string_view(entry.name).ends_with(kSuffix); }
+
+/// No entry is read beyond the size that it declares, so this bounds the work on all of them.
+void checkUnpackedSize(const std::vector<zip_stat_t>& entries, int64_t archiveBytes) {
+  uint64_t packedLeft = archiveBytes;
+  uint64_t unpackedLeft = std::max(kFreelyUnpackedBytes, kMostUnpackedRatio * archiveBytes);
+  for (const zip_stat_t& entry : entries) {
+    if (!isArray(entry)) continue;
+    if (entry.comp_size > packedLeft || (entry.comp_method == ZIP_CM_STORE && entry.size != entry.comp_size))
+      rejectDamage();
+    if (entry.size > unpackedLeft) {
+      reject(
+          "it would unpack to more than {} MiB and {} times its size. If you trust it, save its arrays with "
+          "numpy.savez, not savez_compressed.",
+          kFreelyUnpackedBytes >> 20, kMostUnpackedRatio);
+    }
+    packedLeft -= entry.comp_size;
+    unpackedLeft -= entry.size;
+  }
+}
+
 class EntryReader {
  public:
   explicit EntryReader(const std::shared_ptr<const MappedFile>& file)
@@ -40,12 +62,11 @@ class EntryReader {
     for (size_t index = 0; index < all.size(); ++index) {
       if (zip_stat_index(archive_.get(), index, 0, &all[index]) != 0) rejectDamage();
     }
+    checkUnpackedSize(all, whole_.size());
     return all;
   }
 
   Tensor read(const zip_stat_t& entry) const {
-    constexpr uint64_t kBestDeflateRatio = 1100;
-    if (entry.comp_size > whole_.bytes().size() || entry.size / kBestDeflateRatio > entry.comp_size) rejectDamage();
     const TensorType type{DType::U8, {static_cast<int64_t>(entry.size)}};
     if (entry.comp_method == ZIP_CM_STORE && type.size() > kLargestHeldBytes) {
       if (const std::byte* start = locate(entry)) return {type, start, std::make_shared<Tensor>(whole_)};
@@ -112,8 +133,8 @@ std::string adviceOnStreaming(const ArrayFile& file) {
 void readNpz(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays) {
   const EntryReader reader(file);
   for (const zip_stat_t& entry : reader.entries()) {
+    if (!isArray(entry)) continue;
     std::string name = entry.name;
-    if (!name.ends_with(kSuffix)) continue;
     name.resize(name.size() - kSuffix.size());
     auto parsed = within(fmt::format("array \"{}\"", name), [&] { return parseNpy(reader.read(entry)); });
     if (auto* other = std::get_if<UnsupportedArray>(&parsed)) {

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <cctype>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/limits.h"
 
 namespace onnxfit {
 namespace {
@@ -25,7 +26,12 @@ std::pair<nlohmann::json, Bytes> split(const MappedFile& file) {
   std::memcpy(&headerSize, file.bytes().data(), sizeof(headerSize));
   const Bytes rest = file.bytes().subspan(sizeof(headerSize));
   if (headerSize > rest.size()) rejectDamage();
-  return {nlohmann::json::parse(asText(rest.first(headerSize))), rest.subspan(headerSize)};
+  if (headerSize > kLargestSafetensorsHeader) {
+    reject("its header is larger than {} bytes. Save fewer arrays, or less metadata.", kLargestSafetensorsHeader);
+  }
+  nlohmann::json header = parseJson(asText(rest.first(headerSize)));
+  if (!header.is_object()) rejectDamage();
+  return {std::move(header), rest.subspan(headerSize)};
 }
 
 }  // namespace
@@ -43,6 +49,7 @@ std::optional<DType> dtypeWithSafetensorsName(std::string name) {
 
 void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays) try {
   const auto [header, elements] = split(*file);
+  int64_t unclaimed = std::ssize(elements);
   for (const auto& [name, entry] : header.items()) {
     if (name == kSafetensorsMetadata) {
       for (const auto& [key, value] : entry.items()) {
@@ -62,6 +69,8 @@ void readSafetensors(const std::shared_ptr<const MappedFile>& file, ArrayFile& a
     const int64_t begin = offsets[0];
     const int64_t end = offsets[1];
     if (begin < 0 || begin > end || end > std::ssize(elements) || end - begin != type.bytes()) rejectDamage();
+    // Arrays that share their bytes could add up to any size.
+    if ((unclaimed -= type.bytes()) < 0) rejectDamage();
     arrays.arrays[name] = Tensor(type, elements.data() + begin, file);
   }
 } catch (const nlohmann::json::exception&) {

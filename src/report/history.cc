@@ -1,7 +1,7 @@
 #include "report/history.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include "base/json.h"
 
 namespace onnxfit {
 namespace {
@@ -54,7 +54,7 @@ std::string toJson(const History& history) {
 }
 
 History historyUpTo(int64_t lastStep, std::string_view json) try {
-  const Json saved = Json::parse(json);
+  const Json saved = parseJson(json);
   if (saved.at("version") != kVersion) return {};
   History history;
   for (const auto& [name, points] : saved.at("curves").items()) {

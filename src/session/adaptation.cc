@@ -125,6 +125,7 @@ void Adaptation::mergeInto(onnx::Model& tuned, const Observer& observer) const {
 
 Adapter readAdapterFor(onnx::Model& model, const std::string& path) {
   Adapter adapter = Adapter::read(path, model.files.emplace_back(path, MappedFile::open(path)).second);
+  if (adapter.head) within(path, [&] { HeadSpec::parse(adapter.head->head, adapter.head->pool); });
   if (adapter.head && !model.graph.definedNames().contains(adapter.head->source)) {
     rejectMisfit(path, model, fmt::format("the model has no \"{}\" for its head", adapter.head->source));
   }

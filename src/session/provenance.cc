@@ -1,9 +1,9 @@
 #include "session/provenance.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json.h"
 
 namespace onnxfit {
 namespace {
@@ -15,18 +15,16 @@ constexpr const char* kPreparationInData = "preparation";
 constexpr const char* kPreparationInModel = "onnxfit.preparation";
 constexpr const char* kCure = "Make it with `onnxfit prepare --like` the training data.";
 
-Json parseOrDiscard(const std::string& text) { return Json::parse(text, nullptr, /*allow_exceptions=*/false); }
-
 /// None if it is anything but a list of strings: other programs may use the same key.
 std::vector<std::string> parseNames(const std::string& text) {
-  const Json list = parseOrDiscard(text);
+  const Json list = parseJson(text);
   if (!list.is_array() || !std::ranges::all_of(list, &Json::is_string)) return {};
   return list.get<std::vector<std::string>>();
 }
 
 /// How a table's columns became the input. Null for text, for images, and if unknown.
 Json columnsIn(const std::string& preparation) {
-  const Json all = parseOrDiscard(preparation);
+  const Json all = parseJson(preparation);
   return all.is_object() ? all.value("numbers", Json()) : Json();
 }
 

@@ -85,7 +85,7 @@ def read_notes(path: Path) -> tuple[list[str], dict[str, Any]]:
             version = preparation.pop("version")
     except OSError as error:
         raise UserError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
-    except (ValueError, LookupError, EOFError, AttributeError, TypeError, zipfile.BadZipFile) as error:
+    except (ValueError, LookupError, EOFError, AttributeError, TypeError, RecursionError, zipfile.BadZipFile) as error:
         raise UserError(f"{path}: --like needs an .npz file that `onnxfit prepare` wrote") from error
     if version != VERSION:
         raise UserError(f"{path}: it has format {version}, and this onnxfit reads {VERSION}. Upgrade onnxfit.")

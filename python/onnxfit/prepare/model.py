@@ -20,7 +20,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"{path}: cannot open it: {error.strerror}. Check the path.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: this is not valid JSON ({error}). Download it again.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path}: this is not a JSON object. Download it again.")
