@@ -21,10 +21,10 @@ std::string lastError() { return std::generic_category().message(errno); }
 std::shared_ptr<const MappedFile> MappedFile::open(const std::string& path) {
   struct stat status {};
   if (stat(path.c_str(), &status) != 0) reject("{}: cannot open it: {}. Check the path.", path, lastError());
-  if (!S_ISREG(status.st_mode)) reject("{}: this is a folder or a device. Give the path of a file.", path);
+  if (!S_ISREG(status.st_mode)) reject("{}: this is a folder, a pipe or a device. Give the path of a file.", path);
   if (status.st_size == 0) reject("{}: the file is empty. Copy or download it again.", path);
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) reject("{}: cannot open it: {}", path, lastError());
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) reject("{}: cannot open it: {}. Check its permissions.", path, lastError());
   const auto size = static_cast<size_t>(status.st_size);
   void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
   const std::string problem = address == MAP_FAILED ? lastError() : "";
@@ -44,7 +44,9 @@ AtomicFile::AtomicFile(std::string path)
   if (path_.empty() || (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
     reject("cannot write \"{}\": it is a folder or a device. Give the path of a file.", path_);
   }
-  descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  // Whatever has this name already is not opened: a link would lead the bytes elsewhere, and a pipe would block.
+  unlink(partialPath_.c_str());
+  descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {
     reject("cannot write {}: {}. Choose a folder that exists and that you may write to.", path_, lastError());
   }

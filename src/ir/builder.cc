@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/limits.h"
 
 namespace onnxfit {
 namespace {
@@ -45,7 +46,10 @@ Value full(Graph& graph, const TensorType& type, double value) {
 }
 
 Value iota(Graph& graph, const Shape& shape, int64_t axis) {
-  return reshape(constant(graph, range(0, shape.at(axis))), replaced(Shape(shape.size(), 1), axis, shape[axis]));
+  const int64_t size = permuted(shape, {axis})[0];
+  if (size > kMostFoldedElements)
+    reject("it needs a range of {} numbers, and the most is {}", size, kMostFoldedElements);
+  return reshape(constant(graph, range(0, size)), replaced(Shape(shape.size(), 1), axis, size));
 }
 
 Value storageOf(Value x) {

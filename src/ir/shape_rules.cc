@@ -125,7 +125,7 @@ Types concat(const Candidate& c) {
   for (Value part : c.operands) {
     c.require(part.rank() == c[0].rank() && withDim(part.type(), axis, 0) == withDim(c[0].type(), axis, 0),
               "operands that differ only along its axis");
-    total += part.dim(axis);
+    total = elementCount({total + part.dim(axis)});
   }
   return {withDim(c[0].type(), axis, total)};
 }

@@ -1,6 +1,7 @@
 #include "onnx/bag_loop.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "onnx/pattern.h"
@@ -106,6 +107,19 @@ LoopForm filteringForm() {
           1};
 }
 
+/// `bag` gives what the newer exporter appends.
+std::vector<std::pair<Pooling, LoopForm>> formsOf(Pattern (*bag)(Pooling)) {
+  std::vector<std::pair<Pooling, LoopForm>> forms;
+  for (const Pooling pooling : {Pooling::Sum, Pooling::Mean, Pooling::Max}) {
+    const LoopForm appending = appendingForm(bag(pooling));
+    for (const LoopForm& form :
+         {scanningForm(pooling, false), scanningForm(pooling, true), appending, withCarriedSwapped(appending)}) {
+      forms.emplace_back(pooling, form);
+    }
+  }
+  return forms;
+}
+
 const GraphRecord* bodyOf(const NodeRecord& node) {
   const AttributeRecord* body = node.attribute("body");
   return body != nullptr && node.qualifiedType() == "Loop" ? body->graph.get() : nullptr;
@@ -137,7 +151,8 @@ std::optional<Captures> matchLoop(const LoopForm& form, const Scopes& scopes, co
 std::optional<Captures> matchNestedLoops(const LoopForm& form, const GraphRecord& graph, const NodeRecord& loop,
                                          const NodeRecord& inner) {
   if (inner.outputs.size() != 2) return std::nullopt;
-  for (const LoopForm& filter : {filteringForm(), withCarriedSwapped(filteringForm())}) {
+  static const std::array kFilters = {filteringForm(), withCarriedSwapped(filteringForm())};
+  for (const LoopForm& filter : kFilters) {
     auto match = matchLoop(form, {&graph}, loop, {{"kept", inner.outputs[filter.sequenceOutput.value_or(0)]}});
     if (match) match = matchLoop(filter, {&graph, bodyOf(loop)}, inner, *match);
     const TensorRecord* list = match ? graph.storedTensor(match->at("empty list")) : nullptr;
@@ -162,20 +177,17 @@ std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& l
   if (body == nullptr) return std::nullopt;
   const auto inner = std::ranges::find_if(body->nodes, bodyOf);
   const bool isPadded = inner != body->nodes.end();
-  for (const Pooling pooling : {Pooling::Sum, Pooling::Mean, Pooling::Max}) {
-    const LoopForm appending = appendingForm(isPadded ? filteredBag(pooling) : appendedBag(pooling));
-    for (const LoopForm& form :
-         {scanningForm(pooling, false), scanningForm(pooling, true), appending, withCarriedSwapped(appending)}) {
-      std::optional<Captures> match =
-          isPadded ? matchNestedLoops(form, graph, loop, *inner) : matchLoop(form, {&graph}, loop);
-      if (!match) continue;
-      Captures& names = *match;
-      if (form.sequenceOutput && !isOnlyConcatenated(graph, loop.outputs[*form.sequenceOutput])) return std::nullopt;
-      BagLoop bags{pooling,          names["count"],   names["offsets"],   names["rows"],
-                   names["indices"], names["weights"], form.sequenceOutput};
-      if (isPadded) bags.padding = {names["ids"], names["table size"], names["padding"]};
-      return bags;
-    }
+  static const std::array kForms = {formsOf(appendedBag), formsOf(filteredBag)};
+  for (const auto& [pooling, form] : kForms[isPadded ? 1 : 0]) {
+    std::optional<Captures> match =
+        isPadded ? matchNestedLoops(form, graph, loop, *inner) : matchLoop(form, {&graph}, loop);
+    if (!match) continue;
+    Captures& names = *match;
+    if (form.sequenceOutput && !isOnlyConcatenated(graph, loop.outputs[*form.sequenceOutput])) return std::nullopt;
+    BagLoop bags{pooling,          names["count"],   names["offsets"],   names["rows"],
+                 names["indices"], names["weights"], form.sequenceOutput};
+    if (isPadded) bags.padding = {names["ids"], names["table size"], names["padding"]};
+    return bags;
   }
   return std::nullopt;
 }

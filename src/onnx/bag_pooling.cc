@@ -31,8 +31,11 @@ Value bagOfEachRow(Value gaps, int64_t rows) {
 }
 
 /// The same rows, but for those in no bag, which are not looked up. A sparse update would count that as a use.
-Value lookedUpOnlyIn(Value bags, Value rows) {
-  if (rows.op() == Op::Mul) return lookedUpOnlyIn(bags, rows.operand(0)) * lookedUpOnlyIn(bags, rows.operand(1));
+Value lookedUpOnlyIn(Value bags, Value rows, int mostFactors = 8) {
+  if (rows.op() == Op::Mul && mostFactors > 0) {
+    return lookedUpOnlyIn(bags, rows.operand(0), mostFactors - 1) *
+           lookedUpOnlyIn(bags, rows.operand(1), mostFactors - 1);
+  }
   if (rows.op() != Op::Gather || rows.node().attributes.integer("axis") != 0 ||
       rows.operand(1).shape() != bags.shape()) {
     return rows;

@@ -3,18 +3,17 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "ir/builder.h"
 #include "onnx/bag_pooling.h"
 #include "onnx/functions.h"
 #include "onnx/lowering.h"
+#include "onnx/validation.h"
 
 namespace onnxfit::onnx {
 namespace {
 
 constexpr int64_t kOldestOpset = 7;
-// These two stop a function that calls itself, and loops or calls that multiply without end.
-constexpr int kDeepestNesting = 64;
-constexpr int64_t kMostNodes = 2'000'000;
 
 Value widened(Value value) { return cast(value, computeType(value.dtype())); }
 
@@ -23,6 +22,26 @@ bool isLegacyForm(const NodeRecord& node) {
   return node.attribute("broadcast") != nullptr || node.type == "BatchNormalization" || node.type == "Dropout" ||
          node.type == "PRelu";
 }
+
+/// `work` counts the nodes lowered. It only grows, so once it is too much, no If goes on to try its other branch.
+void checkWork(int64_t work, const Graph& graph) {
+  if (std::max<int64_t>(work, std::ssize(graph.nodes())) <= kMostNodes) return;
+  reject("unrolled and inlined, the model has more than {} nodes. Use shorter sequences, or export less of it.",
+         kMostNodes);
+}
+
+/// The tables that an operator has just made, from node `first` on, count as nodes too.
+int64_t weightOfTables(const NodeRecord& record, const Graph& graph, size_t first) {
+  const auto isGraph = [](const AttributeRecord& attribute) { return attribute.graph != nullptr; };
+  if (record.type == "Constant" || std::ranges::any_of(record.attributes, isGraph)) return 0;
+  int64_t elements = 0;
+  for (size_t id = first; id < graph.nodes().size(); ++id) {
+    if (graph.nodes()[id]->op == Op::Constant) elements += graph.nodes()[id]->types[0].size();
+  }
+  return elements / ceilDiv(kMostFoldedElements, kMostNodes);
+}
+
+bool isVast(Value x, int64_t examples) { return x.size() / std::max<int64_t>(examples, 1) > kLargestConstant; }
 
 void countUnsupported(const Model& model, const GraphRecord& graph, const Names& outputs,
                       std::set<const FunctionRecord*>& seen, std::map<std::string, int>& counts) {
@@ -94,7 +113,6 @@ Items Importer::lowerIn(Scope& scope, const Names& names) {
 }
 
 void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
-  ++work_;
   Items inputs;
   for (const std::string& name : record.inputs) inputs.push_back(name.empty() ? Item() : lookUp(scope, name));
   std::vector<std::optional<Item>> results;
@@ -115,23 +133,28 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
       reject("opset {} is too old. Upgrade the file with onnx.version_converter.", node.opset());
     }
     graph_.setOrigin(record.describe());
+    const size_t first = graph_.nodes().size();
     results = definition->lower(node);
+    work_ += weightOfTables(record, graph_, first);
   }
+  checkWork(work_, graph_);
   // An output that we do not compute is a fault only if something reads it.
   results.resize(record.outputs.size());
   for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i] && results[i]->tensor) results[i]->tensor = widened(results[i]->tensor);
+    if (results[i] && results[i]->tensor) {
+      const Value tensor = results[i]->tensor = widened(results[i]->tensor);
+      if (isVast(tensor, settings_.examples) && isConstant(tensor)) {
+        reject("it makes a constant {}, of more than {} elements for each example. Export it with smaller sizes.",
+               toString(tensor.type()), kLargestConstant);
+      }
+    }
     scope.values[record.outputs[i]] = std::move(results[i]);
   }
 }
 
 Items Importer::lowerBody(Scope& scope, const Items& arguments, const Names& results) {
-  // Once passed, a limit stays passed, so that no If goes on to try its other branch.
-  deepest_ = std::max(deepest_, scope.depth);
-  if (deepest_ > kDeepestNesting) reject("functions and subgraphs nest more than {} deep", kDeepestNesting);
-  if (++work_ > kMostNodes || std::ssize(graph_.nodes()) > kMostNodes) {
-    reject("with its loops unrolled and its functions inlined, the model has more than {} nodes", kMostNodes);
-  }
+  work_ += 1 + weightOf(scope.record);
+  checkWork(work_, graph_);
   const std::vector<ValueRecord>& inputs = scope.record.inputs;
   if (arguments.size() > inputs.size() || arguments.size() < scope.record.requiredInputs().size()) {
     reject("its body takes {} inputs, but is given {}", inputs.size(), arguments.size());

@@ -8,10 +8,6 @@
 namespace onnxfit::onnx {
 namespace {
 
-// These two stop a function that calls itself, and calls that multiply without end.
-constexpr int kDeepestCall = 64;
-constexpr int64_t kMostNodes = 2'000'000;
-
 /// Gives the tensors of a function's body the names that they have in one call.
 struct Renaming {
   std::string prefix;                         ///< For the body's own tensors.
@@ -67,16 +63,15 @@ class Inliner {
  public:
   explicit Inliner(const Model& model) : model_(model) {}
 
-  std::vector<NodeRecord> inlined(std::vector<NodeRecord> nodes, int depth) {
-    if (depth > kDeepestCall) reject("functions and subgraphs nest more than {} deep", kDeepestCall);
+  std::vector<NodeRecord> inlined(std::vector<NodeRecord> nodes) {
     std::vector<NodeRecord> result;
     for (NodeRecord& node : nodes) {
-      if (++nodes_ > kMostNodes) reject("with its functions inlined, the model has more than {} nodes", kMostNodes);
+      ++nodes_;
       if (const FunctionRecord* function = model_.functionCalledBy(node)) {
         const std::string prefix = fmt::format("onnxfit::call{}/", nodes_);
-        std::ranges::move(inlined(nodesOfCall(*function, node, prefix), depth + 1), back_inserter(result));
+        std::ranges::move(inlined(nodesOfCall(*function, node, prefix)), back_inserter(result));
       } else {
-        node.editSubgraphs([&](GraphRecord& graph) { graph.nodes = inlined(std::move(graph.nodes), depth + 1); });
+        node.editSubgraphs([&](GraphRecord& graph) { graph.nodes = inlined(std::move(graph.nodes)); });
         result.push_back(std::move(node));
       }
     }
@@ -93,7 +88,7 @@ class Inliner {
 Model withCallsInlined(const Model& model) {
   Model copy = model;
   if (model.functions.empty()) return copy;
-  copy.graph.nodes = within(model.path, [&] { return Inliner(model).inlined(std::move(copy.graph.nodes), 0); });
+  copy.graph.nodes = within(model.path, [&] { return Inliner(model).inlined(std::move(copy.graph.nodes)); });
   // ONNX requires a function's operators to mean the same under the model's opsets as under its own.
   for (const FunctionRecord& function : model.functions)
     copy.opsets.insert(function.opsets.begin(), function.opsets.end());

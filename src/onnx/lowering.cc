@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "base/random.h"
 #include "onnx/functions.h"
 
@@ -13,6 +14,7 @@ int64_t wrapAxis(int64_t axis, int64_t rank) {
 }
 
 Ints wrapAxes(Ints axes, int64_t rank) {
+  if (std::ssize(axes) > kMostAxes) reject("it lists {} axes, and the most is {}", axes.size(), kMostAxes);
   for (int64_t& axis : axes) axis = wrapAxis(axis, rank);
   return axes;
 }

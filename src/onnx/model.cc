@@ -45,7 +45,9 @@ int64_t NodeRecord::integer(std::string_view attributeName, int64_t fallback) co
 std::string NodeRecord::qualifiedType() const { return domain.empty() ? type : domain + "." + type; }
 
 std::string NodeRecord::describe() const {
-  return fmt::format("{} \"{}\"", type, name.empty() && !outputs.empty() ? outputs[0] : name);
+  constexpr size_t kLongestShown = 512;  // Every primitive that the node lowers to keeps a copy.
+  const std::string& shown = name.empty() && !outputs.empty() ? outputs[0] : name;
+  return fmt::format("{} \"{}\"", type, std::string_view(shown).substr(0, kLongestShown));
 }
 
 Names NodeRecord::usedNames() const {

@@ -13,12 +13,13 @@ struct Definition {
 
 /// A number is the same in any dtype, so the search for one goes on through casts.
 Definition findDefinition(std::string name, Scopes scopes, bool throughCasts) {
-  while (true) {
+  constexpr int kMostCopies = 16;  // No exporter leaves so many in a row, and each is a search of the graph.
+  for (int copies = 0;; ++copies) {
     while (scopes.size() > 1 && !scopes.back()->definedNames().contains(name)) scopes.pop_back();
     const NodeRecord* node = scopes.back()->producerOf(name);
     const std::string type = node != nullptr && !node->inputs.empty() ? node->qualifiedType() : "";
     const bool isCopy = type == "Identity" || (throughCasts && (type == "Cast" || type == "CastLike"));
-    if (!isCopy) return {name, scopes, node};
+    if (!isCopy || copies == kMostCopies) return {name, scopes, node};
     name = node->inputs[0];
   }
 }

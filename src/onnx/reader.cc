@@ -1,31 +1,22 @@
 #include "onnx/reader.h"
 
-#include <algorithm>
-#include <charconv>
-#include <filesystem>
-#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
+#include "onnx/external_data.h"
 #include "onnx/fields.h"
+#include "onnx/metadata.h"
 #include "onnx/packed.h"
+#include "onnx/validation.h"
 #include "onnx/wire.h"
 
 namespace onnxfit::onnx {
 namespace {
 
-constexpr int kDeepestSubgraph = 64;
-
-using Entries = std::map<std::string, std::string>;
-
-void readEntry(Bytes message, Entries& entries) {
-  std::string key;
-  std::string value;
-  for (const Field& field : fieldsOf(message)) {
-    if (field.number == EntryField::kKey) key = field.text();
-    if (field.number == EntryField::kValue) value = field.text();
-  }
-  entries[key] = value;
+void readEntry(Bytes message, Metadata& entries) {
+  auto [key, value] = parseMetadataEntry(message);
+  entries[key] = std::move(value);
 }
 
 std::string readDomain(const Field& field) { return field.text() == "ai.onnx" ? "" : field.text(); }
@@ -44,6 +35,7 @@ std::vector<Dimension> readShape(Bytes message) {
   std::vector<Dimension> shape;
   for (const Field& dimension : fieldsOf(message)) {
     if (dimension.number != ShapeField::kDimension) continue;
+    if (std::ssize(shape) == kMostAxes) reject("a declared shape has more than {} axes. Export it again.", kMostAxes);
     shape.emplace_back();
     for (const Field& field : fieldsOf(dimension.message())) {
       // Some converters write -1 for an unknown size.
@@ -77,75 +69,26 @@ std::string innermostModule(const std::string& scopes) {
   return begin == std::string::npos ? "" : scopes.substr(begin + 1, end - begin - 1);
 }
 
-size_t byteCount(const Entries& entries, const std::string& key, size_t fallback) {
-  if (!entries.contains(key)) return fallback;
-  const std::string& text = entries.at(key);
-  size_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) reject("its {} \"{}\" is not a size", key, text);
-  return value;
-}
-
 void checkSize(const TensorType& type, size_t found, int64_t expected) {
   if (std::cmp_not_equal(found, expected)) {
     reject("its data does not fit its type {}. The file is damaged: export it again.", toString(type));
   }
 }
 
-/// For each node, the nodes that read one of its results, once for each such operand.
-std::vector<std::vector<size_t>> readersOf(const std::vector<NodeRecord>& nodes) {
-  std::unordered_map<std::string, size_t> producers;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    for (const std::string& name : nodes[i].outputs) {
-      if (name.empty() || producers.emplace(name, i).second) continue;
-      reject("{} defines \"{}\" a second time. Check the file with onnx.checker.", nodes[i].describe(), name);
-    }
-  }
-  std::vector<std::vector<size_t>> readers(nodes.size());
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    for (const std::string& name : nodes[i].usedNames()) {
-      if (const auto found = producers.find(name); found != producers.end()) readers[found->second].push_back(i);
-    }
-  }
-  return readers;
-}
-
-/// Puts each node after those that it reads, and otherwise keeps their order. ONNX demands that, but ONNX Runtime does
-/// not, and float16 converters leave their casts at the end.
-void sortNodes(std::vector<NodeRecord>& nodes) {
-  const std::vector<std::vector<size_t>> readers = readersOf(nodes);
-  Ints waiting(nodes.size());
-  for (const std::vector<size_t>& list : readers) {
-    for (const size_t reader : list) ++waiting[reader];
-  }
-  std::set<size_t> ready;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    if (waiting[i] == 0) ready.insert(i);
-  }
-  std::vector<NodeRecord> sorted;
-  while (!ready.empty()) {
-    const size_t next = ready.extract(ready.begin()).value();
-    sorted.push_back(std::move(nodes[next]));
-    for (const size_t reader : readers[next]) {
-      if (--waiting[reader] == 0) ready.insert(reader);
-    }
-  }
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    if (waiting[i] > 0)
-      reject("{} depends on a cycle of nodes. Check the file with onnx.checker.", nodes[i].describe());
-  }
-  nodes = std::move(sorted);
-}
-
 class Reader {
  public:
-  explicit Reader(Model& model) : model_(model) {}
+  explicit Reader(Model& model) : model_(model), externalData_(model) {}
 
   void read() {
     for (const Field& field : fieldsOf(model_.files[0].second->bytes())) {
       switch (field.number) {
         case ModelField::kIrVersion: model_.irVersion = field.integer(); break;
-        case ModelField::kGraph: model_.graph = graph(field.message(), 0); break;
+        case ModelField::kGraph:
+          if (!model_.graph.source.empty() || field.message().empty()) {
+            reject("it has an empty graph, or more than one. The file is damaged: export it again.");
+          }
+          model_.graph = graph(field.message(), 0);
+          break;
         case ModelField::kOpset: readOpset(field.message(), model_.opsets); break;
         case ModelField::kFunction: model_.functions.push_back(function(field.message())); break;
         default: break;
@@ -154,26 +97,24 @@ class Reader {
     if (model_.graph.outputs.empty() || model_.opsets.empty()) {
       reject("this is not a whole ONNX model: it lacks a graph, outputs or an opset. Copy or download it again.");
     }
+    checkCalls(model_);
   }
 
  private:
-  Tensor externalTensor(const TensorType& type, const Entries& entries) {
-    namespace fs = std::filesystem;
-    const fs::path location = entries.contains("location") ? entries.at("location") : "";
-    if (location.empty() || location.is_absolute() || std::ranges::count(location, "..") > 0) {
-      reject("its data file \"{}\" is not inside the model's folder", location.string());
-    }
-    const std::string path = fs::path(model_.path).parent_path() / location;
-    auto found = std::ranges::find_if(model_.files, [&](const auto& file) { return file.first == path; });
-    if (found == model_.files.end()) found = model_.files.emplace(found, path, MappedFile::open(path));
-    const Bytes file = found->second->bytes();
-    const size_t offset = byteCount(entries, "offset", 0);
-    const size_t length = byteCount(entries, "length", type.bytes());
-    checkSize(type, length, type.bytes());
-    if (offset > file.size() || length > file.size() - offset) {
-      reject("its data file {} is cut short. Copy or download it again.", path);
-    }
-    return {type, file.data() + offset, found->second};
+  /// Two bytes of a file can become a record of hundreds.
+  void countRecord() {
+    if (++records_ <= kMostNodes) return;
+    reject("it has more than {} nodes, attributes and tensors. Export a smaller part of the model.", kMostNodes);
+  }
+
+  ValueRecord value(Bytes message) {
+    countRecord();
+    return readValue(message);
+  }
+
+  ValueRecord formal(const Field& name) {
+    countRecord();
+    return {.name = name.text()};
   }
 
   /// `runs` are stretches of little-endian elements: raw data, or float and double fields.
@@ -196,12 +137,13 @@ class Reader {
   }
 
   TensorRecord tensor(Bytes message) {
+    countRecord();
     TensorRecord record{.source = message};
     Shape shape;
     int64_t code = 0;
     std::vector<Bytes> runs;
     Ints varints;
-    Entries external;
+    Metadata external;
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
         case TensorField::kDims: field.appendIntegers(shape); break;
@@ -223,7 +165,7 @@ class Reader {
       record.value = within(fmt::format("tensor \"{}\"", record.name), [&] {
         const TensorType type =
             dtype ? TensorType{*dtype, shape} : TensorType{DType::U8, {ceilDiv(elementCount(shape), 2)}};
-        return record.external ? externalTensor(type, external) : embeddedTensor(type, runs, varints);
+        return record.external ? externalData_.tensor(type, external) : embeddedTensor(type, runs, varints);
       });
     }
     if (!dtype) {
@@ -233,6 +175,7 @@ class Reader {
   }
 
   AttributeRecord attribute(Bytes message, int depth) {
+    countRecord();
     AttributeRecord record{.source = message};
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
@@ -260,6 +203,7 @@ class Reader {
   }
 
   NodeRecord node(Bytes message, int depth) {
+    countRecord();
     NodeRecord record{.source = message};
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
@@ -278,24 +222,27 @@ class Reader {
   }
 
   GraphRecord graph(Bytes message, int depth) {
-    if (depth > kDeepestSubgraph) reject("its subgraphs are nested more than {} deep", kDeepestSubgraph);
+    if (depth > kDeepestNesting) {
+      reject("subgraphs nest more than {} deep. Export the model with fewer levels.", kDeepestNesting);
+    }
     GraphRecord record{.source = message};
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
         case GraphField::kNode: record.nodes.push_back(node(field.message(), depth)); break;
         case GraphField::kInitializer: record.initializers.push_back(tensor(field.message())); break;
-        case GraphField::kInput: record.inputs.push_back(readValue(field.message())); break;
-        case GraphField::kOutput: record.outputs.push_back(readValue(field.message())); break;
-        case GraphField::kIntermediate: record.intermediates.push_back(readValue(field.message())); break;
+        case GraphField::kInput: record.inputs.push_back(value(field.message())); break;
+        case GraphField::kOutput: record.outputs.push_back(value(field.message())); break;
+        case GraphField::kIntermediate: record.intermediates.push_back(value(field.message())); break;
         case GraphField::kSparse: reject("sparse initializers are not supported. Store them as dense tensors.");
         default: break;
       }
     }
-    sortNodes(record.nodes);
+    sortNodes(record);
     return record;
   }
 
   FunctionRecord function(Bytes message) {
+    countRecord();
     FunctionRecord record{.source = message};
     for (const Field& field : fieldsOf(message)) {
       switch (field.number) {
@@ -303,24 +250,26 @@ class Reader {
         case FunctionField::kDomain: record.domain = readDomain(field); break;
         case FunctionField::kOverload: record.overload = field.text(); break;
         case FunctionField::kOpset: readOpset(field.message(), record.opsets); break;
-        case FunctionField::kInput: record.body.inputs.push_back({.name = field.text()}); break;
-        case FunctionField::kOutput: record.body.outputs.push_back({.name = field.text()}); break;
+        case FunctionField::kInput: record.body.inputs.push_back(formal(field)); break;
+        case FunctionField::kOutput: record.body.outputs.push_back(formal(field)); break;
         case FunctionField::kNode: record.body.nodes.push_back(node(field.message(), 0)); break;
         case FunctionField::kDefault: record.defaults.push_back(attribute(field.message(), 0)); break;
         default: break;
       }
     }
-    sortNodes(record.body.nodes);
+    sortNodes(record.body);
     return record;
   }
 
   Model& model_;
+  ExternalData externalData_;
+  int64_t records_ = 0;
 };
 
 }  // namespace
 
 std::string metadataOf(const NodeRecord& node, const std::string& key) {
-  Entries metadata;
+  Metadata metadata;
   for (const Field& field : fieldsOf(node.source)) {
     if (field.number == NodeField::kMetadata) readEntry(field.message(), metadata);
   }

@@ -1,5 +1,6 @@
 #include "onnx/unrolling.h"
 
+#include "base/limits.h"
 #include "onnx/lowering.h"
 
 namespace onnxfit::onnx {
@@ -17,7 +18,14 @@ void appendSlices(Value x, int64_t axis, Values& slices) {
 }  // namespace
 
 void checkTurns(int64_t turns) {
-  if (turns > kMostTurns) reject("it would unroll to more than {} steps", kMostTurns);
+  if (turns > kMostTurns)
+    reject("it would unroll to more than {} steps. Use shorter sequences or smaller sizes.", kMostTurns);
+}
+
+void checkTable(const Shape& shape) {
+  if (elementCount(shape) <= kMostFoldedElements) return;
+  reject("it needs a table of shape {}, and the most is {} elements. Use smaller sizes.", toString(shape),
+         kMostFoldedElements);
 }
 
 Values unstack(Value x, int64_t axis) {

@@ -1,15 +1,15 @@
-// What the operators that step along an axis have in common.
+// What the operators whose lowering grows with their operands have in common.
 #pragma once
 
 #include "ir/graph.h"
 
 namespace onnxfit::onnx {
 
-/// The most turns that one loop or recurrence is unrolled to, and the longest sequence.
-inline constexpr int64_t kMostTurns = 10'000;
-
-/// Rejects a count above that.
+/// Rejects more than `kMostTurns`.
 void checkTurns(int64_t turns);
+
+/// Rejects a table that is too large to work out while compiling.
+void checkTable(const Shape& shape);
 
 /// The slices of `x` along `axis`, without that axis.
 Values unstack(Value x, int64_t axis);

@@ -22,26 +22,25 @@ Bytes between(const char* begin, const char* end) { return asBytes(std::string_v
 
 }  // namespace
 
-std::vector<Field> fieldsOf(Bytes message) try {
-  std::vector<Field> fields;
-  if (message.empty()) return fields;
-  protozero::pbf_reader reader(asText(message).data(), message.size());
-  for (const char* begin = reader.data().data(); reader.next(); begin = reader.data().data()) {
-    Field field{.number = reader.tag(), .wireType = static_cast<uint32_t>(reader.wire_type())};
-    const char* afterTag = reader.data().data();
-    if (is(field, WireType::varint)) {
-      field.varint = reader.get_uint64();
-    } else if (is(field, WireType::length_delimited)) {
-      const protozero::data_view view = reader.get_view();
-      field.payload = between(view.data(), view.data() + view.size());
-    } else {
-      reader.skip();
-      field.payload = between(afterTag, reader.data().data());
-    }
-    field.whole = between(begin, reader.data().data());
-    fields.push_back(field);
+Fields& Fields::operator++() try {
+  isAtEnd_ = rest_.empty();
+  if (isAtEnd_) return *this;
+  protozero::pbf_reader reader(asText(rest_).data(), rest_.size());
+  reader.next();
+  field_ = {.number = reader.tag(), .wireType = static_cast<uint32_t>(reader.wire_type())};
+  const char* afterTag = reader.data().data();
+  if (is(field_, WireType::varint)) {
+    field_.varint = reader.get_uint64();
+  } else if (is(field_, WireType::length_delimited)) {
+    const protozero::data_view view = reader.get_view();
+    field_.payload = between(view.data(), view.data() + view.size());
+  } else {
+    reader.skip();
+    field_.payload = between(afterTag, reader.data().data());
   }
-  return fields;
+  field_.whole = between(asText(rest_).data(), reader.data().data());
+  rest_ = rest_.subspan(field_.whole.size());
+  return *this;
 } catch (const protozero::exception&) {
   rejectDamage();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <iterator>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,24 @@ struct Field {
   void appendFloats(std::vector<double>& values) const;
 };
 
-std::vector<Field> fieldsOf(Bytes message);
+/// The fields of a message, for a range-based `for`. It is its own iterator, and reads each field when it gets there.
+class Fields {
+ public:
+  explicit Fields(Bytes message) : rest_(message) {}
+
+  Fields begin() const { return ++Fields(rest_); }
+  std::default_sentinel_t end() const { return {}; }
+  const Field& operator*() const { return field_; }
+  Fields& operator++();
+  bool operator==(std::default_sentinel_t /*end*/) const { return isAtEnd_; }
+
+ private:
+  Bytes rest_;
+  Field field_{};
+  bool isAtEnd_ = false;
+};
+
+inline Fields fieldsOf(Bytes message) { return Fields(message); }
 
 using Sink = std::function<void(Bytes)>;
 

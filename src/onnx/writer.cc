@@ -92,7 +92,8 @@ class Encoder {
     constexpr int64_t kLarge = 1024;
     constexpr int64_t kPage = 4096;  // Runtimes map external tensors that start on a page.
     const bool isPacked = fourBitType(record).has_value();
-    if (record.external && !record.unsupported.empty() && !isPacked) reject("{}", record.unsupported);
+    if (record.external && !record.unsupported.empty() && !isPacked)
+      reject("{}. Store it inside the model's file, or as another type.", record.unsupported);
     const Tensor& value = record.value;
     const bool external = record.external || (allLargeAreExternal_ && value.type().bytes() >= kLarge);
     Message message;
@@ -175,6 +176,7 @@ void checkOutputPath(const Model& model, const std::string& path) {
   refuseOverwrite(dataPathOf(path), model.paths());
   checkWritable(path);
   if (model.files.size() > 1) checkWritable(dataPathOf(path));
+  within(model.path, [&] { Encoder("", /*allLargeAreExternal=*/false).model(model, {}); });
 }
 
 void moveToDisk(Model& model, TensorRecord& record, const std::string& path) {

@@ -5,7 +5,8 @@
 
 namespace onnxfit::onnx {
 
-/// Rejects a path that `writeModel` could not write, or at which it would overwrite one of the model's own files.
+/// Rejects a path that `writeModel` could not write, or at which it would overwrite one of the model's own files, and a
+/// model that it could not write anywhere.
 void checkOutputPath(const Model& model, const std::string& path);
 
 /// Writes the model, whole or not at all. Tensors that were external go to `<path>.data`, and so do all large ones

@@ -15,7 +15,14 @@ constexpr int64_t kLargestFold = 1 << 16;
 
 Value simplified(Value value);
 
-bool isConstant(Value value) { return storageOf(value).op() == Op::Constant; }
+/// A small view of a constant. The oracle would also store each broadcast on the way, so those must not be vast.
+bool isFoldable(Value value) {
+  if (value.size() > kLargestFold) return false;
+  for (; isView(value.op()); value = value.operand(0)) {
+    if (value.size() > 64 * kLargestFold) return false;
+  }
+  return value.op() == Op::Constant;
+}
 
 /// A constant whose elements are all equal becomes a broadcast scalar, which the other rules can see through.
 Value compactConstant(Graph& graph, const Tensor& value) {
@@ -27,7 +34,6 @@ Value fold(const Node& node) {
   if (node.op == Op::Constant) return compactConstant(*node.graph, node.attributes.tensor("value"));
   if (isLeaf(node.op) || isView(node.op) || node.types.size() != 1) return {};
   if (isCollective(node.op) || node.op == Op::Place) return {};  // They mean more than one replica's arithmetic.
-  const auto isFoldable = [](Value operand) { return isConstant(operand) && operand.size() <= kLargestFold; };
   if (!std::ranges::all_of(node.operands, isFoldable) || node.types[0].size() > kLargestFold) return {};
   return compactConstant(*node.graph, reference::Evaluator(nullptr)(node.result()));
 }

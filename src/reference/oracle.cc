@@ -2,24 +2,61 @@
 
 #include <map>
 
+#include <algorithm>
+#include <unordered_set>
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/random.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
 #include "ir/index_check.h"
 #include "ir/rewrite.h"
 #include "reference/collectives.h"
+#include "reference/cost.h"
 #include "reference/families.h"
 
 namespace onnxfit::reference {
 namespace {
 
+using Known = std::unordered_map<const Node*, Tensors>;
+using Leaves = std::function<Tensor(const Node&)>;
+
+/// The nodes that a value needs and that are not known yet, in an order that can run.
+std::vector<const Node*> missingFor(Value value, const Known& known) {
+  std::vector<const Node*> missing;
+  std::unordered_set<const Node*> seen;
+  const auto need = [&](const Node& node) {
+    if (!known.contains(&node) && seen.insert(&node).second) missing.push_back(&node);
+  };
+  need(value.node());
+  for (size_t next = 0; next < missing.size(); ++next) {
+    for (Value operand : missing[next]->operands) need(operand.node());
+  }
+  std::ranges::sort(missing, {}, &Node::id);
+  return missing;
+}
+
+void compute(const std::vector<const Node*>& nodes, const Leaves& leaves, Known& known) {
+  for (const Node* node : nodes) {
+    Tensors operands;
+    for (Value operand : node->operands) operands.push_back(known.at(&operand.node())[operand.index()]);
+    known[node] = node->op == Op::Input || node->op == Op::State ? Tensors{leaves(*node)} : evaluate(*node, operands);
+  }
+}
+
+/// Unlike an Evaluator, which serves the compiler, this takes on any amount of work.
+Tensor compute(Value value, const Leaves& leaves, Known& known) {
+  compute(missingFor(value, known), leaves, known);
+  return known[&value.node()][value.index()];
+}
+
 Tensors evaluateComposite(const Node& node, const Tensors& operands) {
   const Graph alone = isolate(node);
   const Node& copy = alone.outputs[0].value.node();
-  Evaluator evaluator([&](const Node& input) { return operands[input.id]; });
+  const auto operandFor = [&](const Node& input) { return operands[input.id]; };
+  Known known;
   Tensors results;
-  for (Value result : decompose(copy, copy.operands)) results.push_back(evaluator(result));
+  for (Value result : decompose(copy, copy.operands)) results.push_back(compute(result, operandFor, known));
   return results;
 }
 
@@ -95,37 +132,32 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
 }
 
 Tensor Evaluator::operator()(Value value) {
-  // An explicit stack, since an unrolled loop can be deeper than the call stack allows.
-  std::vector<const Node*> pending = {&value.node()};
-  while (!pending.empty()) {
-    const Node* node = pending.back();
-    if (known_.contains(node)) {
-      pending.pop_back();
-      continue;
-    }
-    Tensors operands;
-    for (Value operand : node->operands) {
-      const auto found = known_.find(&operand.node());
-      found == known_.end() ? pending.push_back(&operand.node()) : operands.push_back(found->second[operand.index()]);
-    }
-    if (operands.size() < node->operands.size()) continue;
-    known_[node] = node->op == Op::Input || node->op == Op::State ? Tensors{leaves_(*node)} : evaluate(*node, operands);
+  // To add up all that is known at every call would take quadratic time, and shape arithmetic makes many small calls.
+  constexpr double kTrifle = static_cast<double>(kMostFoldedElements) / 2048;
+  Cost cost;
+  const std::vector<const Node*> missing = missingFor(value, known_);
+  for (const Node* node : missing) cost.add(*node);
+  if (cost.elements + cost.operations > kTrifle) {
+    for (const auto& [node, results] : known_) cost.add(*node);
+    cost.check();
   }
+  compute(missing, leaves_, known_);
   return known_[&value.node()][value.index()];
 }
 
 NamedTensors run(const Graph& graph, const NamedTensors& leaves) {
-  Evaluator evaluator([&](const Node& leaf) {
+  const auto valueOf = [&](const Node& leaf) {
     const std::string& name = leaf.attributes.text("name");
     const auto found = leaves.find(name);
     if (found == leaves.end() || found->second.type() != leaf.types[0]) {
       fail("\"{}\" needs a value of type {}", name, toString(leaf.types[0]));
     }
     return found->second;
-  });
+  };
+  Known known;
   NamedTensors results;
-  for (const auto& [name, value] : graph.outputs) results[name] = evaluator(value);
-  for (const auto& [name, value] : graph.updates) results[name] = evaluator(value);
+  for (const auto& [name, value] : graph.outputs) results[name] = compute(value, valueOf, known);
+  for (const auto& [name, value] : graph.updates) results[name] = compute(value, valueOf, known);
   return results;
 }
 

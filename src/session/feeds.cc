@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "data/streaming.h"
 #include "ir/index_check.h"
 #include "onnx/importer.h"
@@ -53,6 +54,10 @@ std::vector<onnx::ValueRecord> neededInputs(const onnx::Model& model, const onnx
   std::erase_if(inputs, [&](const onnx::ValueRecord& input) { return !used.contains(input.name); });
   for (const onnx::ValueRecord& input : inputs) {
     if (!input.dtype) reject("{}: input \"{}\" is not a tensor of a supported element type", model.path, input.name);
+    if (fixedBatchSize({input}) > kLargestFixedBatch) {
+      reject("{}: input \"{}\" has a fixed batch size above {}. Export the model with a dynamic one.", model.path,
+             input.name, kLargestFixedBatch);
+    }
   }
   return inputs;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "onnx/bag_loop.h"
 #include "session/feeds.h"
 
@@ -39,7 +40,8 @@ RaggedGroups raggedInputs(const onnx::Model& model, const onnx::Names& outputs) 
   RaggedGroups groups;
   const std::vector<bool> needed = model.graph.nodesNeededFor(outputs);
   for (size_t i = 0; i < needed.size(); ++i) {
-    const auto loop = needed[i] ? onnx::findBagLoop(model.graph, model.graph.nodes[i]) : std::nullopt;
+    if (!needed[i]) continue;
+    const auto loop = within(model.path, [&] { return onnx::findBagLoop(model.graph, model.graph.nodes[i]); });
     const std::optional<RaggedGroup> group = loop ? groupOf(model, *loop) : std::nullopt;
     if (!group) continue;
     for (const RaggedGroup& other : groups) {

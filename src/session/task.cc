@@ -7,6 +7,7 @@
 #include "data/streaming.h"
 #include "ir/builder.h"
 #include "onnx/collectives.h"
+#include "onnx/name_index.h"
 #include "session/decoder_inputs.h"
 #include "session/feeds.h"
 #include "session/padding_probe.h"
@@ -16,22 +17,21 @@
 namespace onnxfit {
 namespace {
 
-/// The Softmax or Sigmoid that `name` is the result of, but for nodes of the `passing` types.
-const onnx::NodeRecord* finalActivation(const onnx::GraphRecord& graph, const std::string& name,
-                                        const std::set<std::string>& passing) {
-  const onnx::NodeRecord* node = graph.producerOf(name);
-  for (; node != nullptr && !node->inputs.empty(); node = graph.producerOf(node->inputs[0])) {
-    if (node->type == "Softmax" || node->type == "Sigmoid") return node;
-    if (!passing.contains(node->type)) break;
-  }
-  return nullptr;
+/// The Softmax or Sigmoid that a tensor is the result of, but for nodes of the `passing` types.
+const onnx::NodeRecord* finalActivation(onnx::Definition tensor, std::initializer_list<std::string_view> passing) {
+  while (tensor.is(passing)) tensor = tensor.operand(0);
+  return tensor.is({"Softmax", "Sigmoid"}) && !tensor.node->inputs.empty() ? tensor.node : nullptr;
 }
 
 /// Rearranges the logits as `y` rearranges their softmax or sigmoid.
 Value withoutActivation(Value y) {
-  if (y.op() == Op::Softmax || y.op() == Op::Sigmoid) return y.operand(0);
-  if (y.node().operands.size() != 1) return y;
-  return y.graph().addLike(y.node(), {withoutActivation(y.operand(0))}).result();
+  const auto isActivation = [](Value x) { return x.op() == Op::Softmax || x.op() == Op::Sigmoid; };
+  std::vector<const Node*> moves;
+  for (; !isActivation(y) && y.node().operands.size() == 1; y = y.operand(0)) moves.push_back(&y.node());
+  if (isActivation(y)) y = y.operand(0);
+  std::ranges::reverse(moves);
+  for (const Node* move : moves) y = y.graph().addLike(*move, {y}).result();
+  return y;
 }
 
 void checkTargets(const LossSpec& loss, const Tensor& labels) {
@@ -156,12 +156,13 @@ void Task::checkPairsFit() const {
 }
 
 void Task::findLogits() {
+  const onnx::NameIndex names(model_.graph);
   const onnx::NodeRecord* activation = finalActivation(
-      model_.graph, tensor_, {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"});
+      names.find(tensor_), {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"});
   if (activation == nullptr) return;
   notify(observer_, fmt::format("The output \"{}\" comes from a {}, so the loss reads that node's input, \"{}\".",
                                 tensor_, activation->type, activation->inputs[0]));
-  isRearrangedActivation_ = finalActivation(model_.graph, tensor_, {"Identity", "Cast"}) == nullptr;
+  isRearrangedActivation_ = finalActivation(names.find(tensor_), {"Identity", "Cast"}) == nullptr;
   if (isRearrangedActivation_) return;
   tensor_ = activation->inputs[0];
   if (!loss_.classAxis && activation->type == "Softmax" && model_.opset() >= 13) {

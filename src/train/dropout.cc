@@ -44,7 +44,7 @@ class Survey {
  public:
   Survey(const GraphRecord& graph, const std::string& output) {
     for (const onnx::ValueRecord& input : graph.requiredInputs()) data_[input.name] = {.origin = input.name};
-    const NodeRecord* lastLayer = findLastLayer(graph, output);
+    const NodeRecord* lastLayer = findLastLayer(onnx::NameIndex(graph).find(output));
     const std::vector<bool> needed = graph.nodesNeededFor({output});
     for (size_t i = 0; i < needed.size(); ++i) {
       const NodeRecord& node = graph.nodes[i];
@@ -90,7 +90,7 @@ class Survey {
     if (node.type == "Where") return onlyData(node, 1);
     const bool moves = isOneOf(node, {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze",
                                       "Unsqueeze", "Transpose", "Expand"});
-    return moves && isData(node.inputs.at(0)) ? node.inputs.data() : nullptr;
+    return moves && !node.inputs.empty() && isData(node.inputs[0]) ? node.inputs.data() : nullptr;
   }
 
   void traceOutputs(const NodeRecord& node) {

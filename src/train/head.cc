@@ -5,41 +5,44 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/measures.h"
 #include "base/random.h"
 #include "onnx/editor.h"
 
 namespace onnxfit {
 namespace {
 
-using onnx::GraphRecord;
+using onnx::Definition;
 using onnx::intAttribute;
 using onnx::NodeRecord;
 
 constexpr const char* kMaskInput = "attention_mask";
 
-bool isStored(const GraphRecord& graph, const std::string& name) {
-  if (graph.storedTensor(name) != nullptr) return true;
-  const NodeRecord* node = graph.producerOf(name);
-  const std::set<std::string> passing = {"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"};
-  return node != nullptr && passing.contains(node->type) && !node->inputs.empty() && isStored(graph, node->inputs[0]);
+bool isStored(Definition tensor) {
+  while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"})) tensor = tensor.operand(0);
+  return tensor.stored != nullptr;
 }
 
-/// The axis of `name` that holds its channels, judging by the nearest layer before it. -1 is the last.
-std::optional<int64_t> findChannelAxis(const GraphRecord& graph, const std::string& name) {
-  const NodeRecord* node = graph.producerOf(name);
-  if (node == nullptr || node->inputs.empty()) return std::nullopt;
-  if (node->type == "Conv" || node->type == "ConvTranspose") return 1;
-  if (node->type == "MatMul" || node->type == "MatMulNBits") return -1;
-  for (const char* regrouping : {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "Einsum"}) {
-    if (node->type == regrouping) return std::nullopt;
+/// The axis of a tensor that holds its channels, judging by the nearest layer before it. -1 is the last.
+std::optional<int64_t> findChannelAxis(Definition tensor) {
+  std::vector<const Ints*> transpositions;
+  while (!tensor.is({"Conv", "ConvTranspose", "MatMul", "MatMulNBits"})) {
+    if (tensor.node == nullptr || tensor.is({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "Einsum"})) {
+      return std::nullopt;
+    }
+    const onnx::AttributeRecord* perm = tensor.is({"Transpose"}) ? tensor.node->attribute("perm") : nullptr;
+    if (perm != nullptr) transpositions.push_back(&perm->ints);
+    const bool startsWithWeight = tensor.node->inputs.size() > 1 && isStored(tensor.operand(0));
+    tensor = tensor.operand(startsWithWeight ? 1 : 0);
   }
-  const bool startsWithWeight = node->inputs.size() > 1 && isStored(graph, node->inputs[0]);
-  const std::optional<int64_t> axis = findChannelAxis(graph, node->inputs[startsWithWeight ? 1 : 0]);
-  const onnx::AttributeRecord* perm = node->type == "Transpose" ? node->attribute("perm") : nullptr;
-  if (!axis || perm == nullptr) return axis;
-  const Ints& order = perm->ints;
-  const int64_t moved = std::ranges::find(order, *axis < 0 ? std::ssize(order) - 1 : *axis) - order.begin();
-  return moved == std::ssize(order) - 1 ? -1 : moved;
+  int64_t axis = tensor.is({"Conv", "ConvTranspose"}) ? 1 : -1;
+  std::ranges::reverse(transpositions);
+  for (const Ints* order : transpositions) {
+    const int64_t last = std::ssize(*order) - 1;
+    axis = std::ranges::find(*order, axis < 0 ? last : axis) - order->begin();
+    if (axis == last) axis = -1;
+  }
+  return axis;
 }
 
 class HeadBuilder {
@@ -48,7 +51,7 @@ class HeadBuilder {
       : model_(model), spec_(spec), context_(context), editor_(model) {}
 
   onnx::Names build(const std::string& source, bool replaceLastLayer) {
-    const NodeRecord* last = replaceLastLayer ? findLastLayer(model_.graph, source) : nullptr;
+    const NodeRecord* last = replaceLastLayer ? findLastLayer(onnx::NameIndex(model_.graph).find(source)) : nullptr;
     features_ = last != nullptr ? last->inputs[0] : source;
     type_ = context_.typeOf(features_);
     if (!isFloat(type_.dtype) || type_.rank() < 2) {
@@ -56,7 +59,7 @@ class HeadBuilder {
              features_, toString(type_));
     }
     const std::optional<int64_t> channels =
-        findChannelAxis(model_.graph, last != nullptr ? last->outputs.at(0) : source);
+        findChannelAxis(onnx::NameIndex(model_.graph).find(last != nullptr ? last->outputs.at(0) : source));
     hasChannelsFirst_ = type_.rank() > 2 && channels.value_or(type_.rank() > 3 ? 1 : -1) == 1;
     if (last != nullptr) {
       context_.notice(fmt::format("The new head replaces the model's last layer, {}.", last->describe()));
@@ -187,23 +190,24 @@ class HeadBuilder {
 
 }  // namespace
 
-const NodeRecord* findLastLayer(const GraphRecord& graph, const std::string& name) {
-  const NodeRecord* node = graph.producerOf(name);
-  if (node == nullptr || node->inputs.empty()) return nullptr;
-  for (const char* passing :
-       {"Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"}) {
-    if (node->type == passing) return findLastLayer(graph, node->inputs[0]);
+const NodeRecord* findLastLayer(Definition tensor) {
+  while (true) {
+    if (tensor.is({"Add"}) && isStored(tensor.operand(0))) {
+      tensor = tensor.operand(1);
+    } else if ((tensor.is({"Add"}) && isStored(tensor.operand(1))) ||
+               tensor.is({"Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"})) {
+      tensor = tensor.operand(0);
+    } else {
+      break;
+    }
   }
-  if (node->inputs.size() < 2) return nullptr;
-  if (node->type == "Add" && isStored(graph, node->inputs[0])) return findLastLayer(graph, node->inputs[1]);
-  if (!isStored(graph, node->inputs[1])) return nullptr;
-  if (node->type == "Add") return findLastLayer(graph, node->inputs[0]);
-  if (node->type == "MatMul" || node->type == "MatMulNBits") return node;
-  if (node->type == "Gemm" && node->integer("transA", 0) == 0) return node;
-  const onnx::TensorRecord* filter = graph.storedTensor(node->inputs[1]);
-  const bool isPointwise = node->type == "Conv" && filter != nullptr && filter->value.rank() > 2 &&
-                           elementCount(filter->value.shape(), 2, filter->value.rank()) == 1;
-  return isPointwise ? node : nullptr;
+  const Definition weight = tensor.operand(1);
+  if (!isStored(weight)) return nullptr;
+  const bool isPointwise = tensor.is({"Conv"}) && weight.stored != nullptr && weight.stored->value.rank() > 2 &&
+                           planeSize(weight.stored->value.shape()) == 1;
+  const bool isProduct =
+      tensor.is({"MatMul", "MatMulNBits"}) || (tensor.is({"Gemm"}) && tensor.node->integer("transA", 0) == 0);
+  return isPointwise || isProduct ? tensor.node : nullptr;
 }
 
 HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "onnx/model.h"
+#include "onnx/name_index.h"
 #include "train/loss.h"
 
 namespace onnxfit {
@@ -29,8 +29,8 @@ struct HeadContext {
   uint64_t seed;
 };
 
-/// The linear layer that `name` is the result of, but for a bias, reshaping and a final softmax or sigmoid.
-const onnx::NodeRecord* findLastLayer(const onnx::GraphRecord& graph, const std::string& name);
+/// The linear layer that a tensor is the result of, but for a bias, reshaping and a final softmax or sigmoid.
+const onnx::NodeRecord* findLastLayer(onnx::Definition tensor);
 
 /// Adds a linear layer on `source` as ONNX nodes, so that what trains is exactly what is written. Its output comes
 /// first among the model's. With `replaceLastLayer`, a linear layer that computes `source` makes way for it. Features

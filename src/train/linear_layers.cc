@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "onnx/packed.h"
 #include "train/head.h"
 #include "train/tensor_uses.h"
@@ -9,20 +10,9 @@
 namespace onnxfit {
 namespace {
 
-using onnx::GraphRecord;
+using onnx::Definition;
+using onnx::NameIndex;
 using onnx::NodeRecord;
-
-/// A graph, and those around it.
-struct Scope {
-  const NodeRecord* producerOf(const std::string& name) const {
-    const NodeRecord* node = graph.producerOf(name);
-    return node != nullptr || parent == nullptr ? node : parent->producerOf(name);
-  }
-  const GraphRecord& main() const { return parent != nullptr ? parent->main() : graph; }
-
-  const GraphRecord& graph;
-  const Scope* parent;
-};
 
 /// An operand that is a stored tensor in some form.
 struct Operand {
@@ -32,41 +22,47 @@ struct Operand {
   bool isQuantised = false;
 };
 
-std::optional<Operand> traceOperand(const Scope& scope, const std::string& name) {
-  if (const onnx::TensorRecord* stored = scope.main().storedTensor(name)) {
-    return Operand{name, onnx::fourBitType(*stored).value_or(stored->value.type())};
+/// `followsScales` is off for the scale of a quantised weight, of which only the dtype matters.
+std::optional<Operand> traceOperand(Definition tensor, bool followsScales = true) {
+  std::vector<Definition> steps;
+  while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"}) &&
+         tensor.node->domain.empty()) {
+    tensor = steps.emplace_back(tensor).operand(0);
   }
-  const NodeRecord* node = scope.producerOf(name);
-  const std::set<std::string> passing = {"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"};
-  if (node == nullptr || node->inputs.empty() || !passing.contains(node->qualifiedType())) return std::nullopt;
-  std::optional<Operand> operand = traceOperand(scope, node->inputs[0]);
-  if (!operand) return std::nullopt;
-  const onnx::AttributeRecord* order = node->attribute("perm");
-  if (node->type == "Transpose" && (order == nullptr || order->ints != Ints{0, 1})) {
-    operand->isTransposed = !operand->isTransposed;
-    std::ranges::reverse(operand->type.shape);
-  } else if (node->type == "Cast") {
-    operand->isQuantised |= !isFloat(operand->type.dtype);
-    operand->type.dtype = onnx::dtypeOfCode(node->integer("to", 0)).value_or(DType::Bool);
-  } else if (node->type == "DequantizeLinear" && node->inputs.size() > 1) {
-    const std::optional<Operand> scale = traceOperand(scope, node->inputs[1]);
-    operand->type.dtype = scale ? scale->type.dtype : DType::F32;
-    operand->isQuantised = true;
+  if (tensor.stored == nullptr || !tensor.scope->isOutermost()) return std::nullopt;
+  Operand operand{std::string(tensor.name), onnx::fourBitType(*tensor.stored).value_or(tensor.stored->value.type())};
+  std::ranges::reverse(steps);
+  for (const Definition& step : steps) {
+    const onnx::AttributeRecord* order = step.node->attribute("perm");
+    if (step.is({"Transpose"}) && (order == nullptr || order->ints != Ints{0, 1})) {
+      operand.isTransposed = !operand.isTransposed;
+      std::ranges::reverse(operand.type.shape);
+    } else if (step.is({"Cast"})) {
+      operand.isQuantised |= !isFloat(operand.type.dtype);
+      operand.type.dtype = onnx::dtypeOfCode(step.node->integer("to", 0)).value_or(DType::Bool);
+    } else if (step.is({"DequantizeLinear"})) {
+      const std::optional<Operand> scale = followsScales ? traceOperand(step.operand(1), false) : std::nullopt;
+      operand.type.dtype = scale ? scale->type.dtype : DType::F32;
+      operand.isQuantised = true;
+    }
   }
   return operand;
 }
 
-std::optional<LinearLayer> describeLayer(const Scope& scope, const NodeRecord& node) {
+std::optional<LinearLayer> describeLayer(const NameIndex& scope, const NodeRecord& node) {
   const std::string type = node.qualifiedType();
   const bool isPacked = type == "com.microsoft.MatMulNBits" && node.inputs.size() > 2;
   if ((type != "MatMul" && type != "Gemm" && !isPacked) || node.inputs.size() < 2 || node.outputs.size() != 1) {
     return std::nullopt;
   }
-  std::optional<Operand> operand = traceOperand(scope, node.inputs[1]);
+  std::optional<Operand> operand = traceOperand(scope.find(node.inputs[1]));
   if (!operand) return std::nullopt;
   if (isPacked) {
-    const std::optional<Operand> scales = traceOperand(scope, node.inputs[2]);
+    const std::optional<Operand> scales = traceOperand(scope.find(node.inputs[2]));
+    const int64_t bytes = operand->type.bytes();
     operand->type = {scales ? scales->type.dtype : DType::F32, {node.integer("K", 0), node.integer("N", 0)}};
+    // K and N size the factors, so the stored bits must bear them out.
+    if (operand->type.size() > 8 * bytes) return std::nullopt;
   }
   const Shape& shape = operand->type.shape;
   if (shape.size() != 2 || !isFloat(operand->type.dtype) || std::ranges::min(shape) < 1) return std::nullopt;
@@ -82,36 +78,33 @@ std::optional<LinearLayer> describeLayer(const Scope& scope, const NodeRecord& n
                      .isQuantised = operand->isQuantised || isPacked};
 }
 
-void collectLayers(const Scope& scope, const onnx::Names& outputs, std::vector<LinearLayer>& layers) {
-  const std::vector<bool> needed = scope.graph.nodesNeededFor(outputs);
+void collectLayers(const NameIndex& scope, const onnx::Names& outputs, std::vector<LinearLayer>& layers) {
+  const std::vector<bool> needed = scope.graph().nodesNeededFor(outputs);
   for (size_t i = 0; i < needed.size(); ++i) {
-    const NodeRecord& node = scope.graph.nodes[i];
+    const NodeRecord& node = scope.graph().nodes[i];
     if (std::optional<LinearLayer> layer = describeLayer(scope, node)) {
       layer->isNeeded = needed[i];
       layers.push_back(*std::move(layer));
     }
     for (const onnx::AttributeRecord& attribute : node.attributes) {
       if (!attribute.graph) continue;
-      collectLayers({*attribute.graph, &scope}, needed[i] ? attribute.graph->outputNames() : onnx::Names(), layers);
+      collectLayers(NameIndex(*attribute.graph, &scope), needed[i] ? attribute.graph->outputNames() : onnx::Names(),
+                    layers);
     }
   }
 }
 
 /// A merged decoder has a last layer in each branch of an If.
-void markLastLayers(const GraphRecord& graph, const std::string& output, std::vector<LinearLayer>& layers) {
-  if (const NodeRecord* last = findLastLayer(graph, output)) {
+void markLastLayers(const NameIndex& scope, const std::string& output, std::vector<LinearLayer>& layers) {
+  const Definition result = scope.find(output);
+  if (const NodeRecord* last = findLastLayer(result)) {
     for (LinearLayer& layer : layers) layer.isLast |= layer.is(*last);
   }
-  const NodeRecord* choice = graph.producerOf(output);
-  if (choice == nullptr || choice->type != "If") return;
-  const size_t position = std::ranges::find(choice->outputs, output) - choice->outputs.begin();
-  for (const onnx::AttributeRecord& attribute : choice->attributes) {
+  if (!result.is({"If"}) || result.scope != &scope) return;
+  const size_t position = std::ranges::find(result.node->outputs, output) - result.node->outputs.begin();
+  for (const onnx::AttributeRecord& attribute : result.node->attributes) {
     if (!attribute.graph || position >= attribute.graph->outputs.size()) continue;
-    GraphRecord flat = *attribute.graph;
-    std::ranges::copy(graph.initializers, back_inserter(flat.initializers));
-    std::ranges::copy_if(graph.nodes, back_inserter(flat.nodes),
-                         [&](const NodeRecord& node) { return &node < choice; });
-    markLastLayers(flat, flat.outputs[position].name, layers);
+    markLastLayers(NameIndex(*attribute.graph, &scope), attribute.graph->outputs[position].name, layers);
   }
 }
 
@@ -119,8 +112,11 @@ void markLastLayers(const GraphRecord& graph, const std::string& output, std::ve
 
 std::vector<LinearLayer> findLinearLayers(const onnx::Model& model, const onnx::Names& outputs) {
   std::vector<LinearLayer> layers;
-  collectLayers({model.graph, nullptr}, outputs, layers);
-  for (const std::string& output : outputs) markLastLayers(model.graph, output, layers);
+  within(model.path, [&] {
+    const NameIndex scope(model.graph);
+    collectLayers(scope, outputs, layers);
+    for (const std::string& output : outputs) markLastLayers(scope, output, layers);
+  });
   return layers;
 }
 

@@ -64,7 +64,8 @@ std::vector<NodeRecord> withBranch(NodeRecord base, const LoraTarget& target, co
   };
   const std::string x = base.integer("transA", 0) != 0 ? add("input", "Transpose", {base.inputs[0]}) : base.inputs[0];
   std::string narrow = add("down", "MatMul", {x, add("A", "Transpose", {target.downName()})});
-  if (const onnx::AttributeRecord* alpha = base.attribute("alpha")) scale *= alpha->reals.at(0);
+  const onnx::AttributeRecord* alpha = base.attribute("alpha");
+  if (alpha != nullptr && !alpha->reals.empty()) scale *= alpha->reals[0];
   if (scale != 1) {
     const std::string factor = add("scale", "Constant", {});
     const onnx::TensorRecord value{.value = Tensor::scalar(layer.dtype, scale), .edited = true};

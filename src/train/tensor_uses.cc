@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace onnxfit {
 namespace {
@@ -27,6 +28,21 @@ bool isArithmetic(const NodeRecord& node) { return isOneOf(node.type, {"Add", "S
 Verdict constant(std::string reason) { return {TensorKind::Constant, std::move(reason)}; }
 
 bool isNorm(const NodeRecord& node) { return node.type.ends_with("Normalization"); }
+
+/// `name` and the tensors up to `depth` nodes before it. `passes` gives a tensor's node, or null to stop there.
+std::set<std::string> ancestorsOf(const std::string& name, int depth,
+                                  const std::function<const NodeRecord*(const std::string&)>& passes) {
+  std::set<std::string> all = {name};
+  for (onnx::Names level = {name}; depth > 0; --depth) {
+    for (const std::string& result : std::exchange(level, {})) {
+      const NodeRecord* node = passes(result);
+      if (node == nullptr) continue;
+      std::ranges::copy_if(node->inputs, back_inserter(level),
+                           [&](const std::string& input) { return all.insert(input).second; });
+    }
+  }
+  return all;
+}
 
 bool hasOneLongAxis(const Tensor& value) { return contains(value.shape(), value.size()); }
 
@@ -241,17 +257,16 @@ bool TensorUses::isBias(const Use& use) const {
 }
 
 bool TensorUses::isRawInput(const std::string& name, int depth) const {
-  if (inputs_.contains(name)) return true;
-  const NodeRecord* node = producerOf(name);
-  if (node == nullptr || depth == 0 || node->inputs.empty()) return false;
-  if (!isArithmetic(*node) && roleOf({node, 0}) != InputRole::Passed &&
-      !isOneOf(node->type, {"Resize", "Pad", "Clip"})) {
-    return false;
-  }
-  // A norm that was exported in pieces, or a residual sum, combines two tensors that both come from the data.
   const auto isData = [&](const std::string& input) { return fromInput_.contains(input); };
-  if (isArithmetic(*node) && std::ranges::all_of(node->inputs, isData)) return false;
-  return std::ranges::any_of(node->inputs, [&](const std::string& input) { return isRawInput(input, depth - 1); });
+  const auto passes = [&](const std::string& result) -> const NodeRecord* {
+    const NodeRecord* node = producerOf(result);
+    if (node == nullptr) return nullptr;
+    // A norm that was exported in pieces, or a residual sum, combines two tensors that both come from the data.
+    if (isArithmetic(*node)) return std::ranges::all_of(node->inputs, isData) ? nullptr : node;
+    return roleOf({node, 0}) == InputRole::Passed || isOneOf(node->type, {"Resize", "Pad", "Clip"}) ? node : nullptr;
+  };
+  return std::ranges::any_of(ancestorsOf(name, depth, passes),
+                             [&](const std::string& each) { return inputs_.contains(each); });
 }
 
 /// One number for each channel or feature, applied to an input on its way to the first layer.
@@ -284,11 +299,14 @@ bool TensorUses::isStandIn(const std::string& name, const Tensor& value, const U
 
 /// Whether `name` is the result of a norm or a convolution, but for reshaping, scaling and shifting it.
 bool TensorUses::followsLayer(const std::string& name, int depth) const {
-  const NodeRecord* node = producerOf(name);
-  if (node == nullptr || depth == 0) return false;
-  if (isNorm(*node) || node->type.starts_with("Conv")) return true;
-  return (isArithmetic(*node) || isOneOf(node->type, {"Reshape", "Cast"})) &&
-         std::ranges::any_of(node->inputs, [&](const std::string& input) { return followsLayer(input, depth - 1); });
+  const auto passes = [&](const std::string& result) {
+    const NodeRecord* node = producerOf(result);
+    return node != nullptr && (isArithmetic(*node) || isOneOf(node->type, {"Reshape", "Cast"})) ? node : nullptr;
+  };
+  return std::ranges::any_of(ancestorsOf(name, depth - 1, passes), [&](const std::string& each) {
+    const NodeRecord* node = producerOf(each);
+    return node != nullptr && (isNorm(*node) || node->type.starts_with("Conv"));
+  });
 }
 
 Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const Use& use) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <bit>
 #include "base/glob.h"
 #include "base/measures.h"
 #include "onnx/inlining.h"
@@ -81,11 +82,12 @@ bool tryTie(StoredTensor& original, StoredTensor& copy) {
 
 void findTies(StoredTensors& tensors) {
   // Transposing keeps a matrix's size and its first and last elements.
-  std::map<std::tuple<int64_t, double, double>, std::vector<StoredTensor*>> lookAlikes;
+  std::map<std::tuple<int64_t, uint64_t, uint64_t>, std::vector<StoredTensor*>> lookAlikes;
+  const auto bitsOf = [](double number) { return std::bit_cast<uint64_t>(number); };  // NaN has no order.
   for (StoredTensor& tensor : tensors) {
     const Tensor& value = tensor.value;
     if (tensor.role != Role::Trained || isUniform(value)) continue;
-    lookAlikes[{value.size(), value.real(0), value.real(value.size() - 1)}].push_back(&tensor);
+    lookAlikes[{value.size(), bitsOf(value.real(0)), bitsOf(value.real(value.size() - 1))}].push_back(&tensor);
   }
   for (auto& [key, group] : lookAlikes) {
     // A lookup table stays the original, because lookups want its rows contiguous.

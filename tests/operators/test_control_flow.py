@@ -137,11 +137,11 @@ def test_each_call_and_turn_draws_its_own_mask(onnxfit, body):
 @pytest.mark.parametrize(
     ("body", "functions", "message"),
     [
-        ("y = local.F(x)", f"{FUNCTION} F (p) => (r) {{ r = local.F(p) }}", "nest more than"),
+        ("y = local.F(x)", f"{FUNCTION} F (p) => (r) {{ r = local.F(p) }}", "calls itself"),
         (
             POSITIVE + "y = local.F(x, c)",
             f"{FUNCTION} F (x, c) => (y) {{ {branches('a = local.F(x, c)', 'b = local.F(x, c)')} }}",
-            "nest more than",
+            "calls itself",
         ),
         ("y = local.F(x)", f"{FUNCTION} F (p) => (r) {{ r = local.Unheard(p) }}", "Unheard"),
         ("y = local.F(x, x)", f"{FUNCTION} F (p) => (r) {{ r = Neg(p) }}", "takes 1 inputs"),

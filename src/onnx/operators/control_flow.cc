@@ -1,6 +1,7 @@
 // If, Loop and Scan. They fold and unroll, so that the graph stays free of regions.
 #include <algorithm>
 
+#include "base/limits.h"
 #include "onnx/expect.h"
 #include "onnx/operators/families.h"
 #include "onnx/predication.h"

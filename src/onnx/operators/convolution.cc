@@ -26,7 +26,7 @@ Value convTranspose(const OnnxNode& node) {
   const Value w = node.input(1);
   Geometry geometry(node, spatialShape(w));
   if (x.rank() != w.rank()) reject("the weights {} do not fit the input {}", toString(w.shape()), toString(x.shape()));
-  const int64_t rank = x.rank() - 2;
+  const int64_t rank = std::ssize(spatialShape(x));
   const Ints extra = boundedInts(node, "output_padding", rank, 0);
   Shape wanted = node.ints("output_shape", {});
   if (std::ssize(wanted) == x.rank()) wanted = sublist(wanted, 2, x.rank());

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/limits.h"
 #include "onnx/operators/families.h"
 
 namespace onnxfit::onnx {
@@ -23,11 +24,10 @@ Value constantOfShape(const OnnxNode& node) {
 }
 
 Value rangeOperator(const OnnxNode& node) {
-  constexpr double kLongest = 1 << 28;
   const double start = node.knownScalar(0).real(0);
   const double delta = node.knownScalar(2).real(0);
   const double count = std::max(std::ceil((node.knownScalar(1).real(0) - start) / delta), 0.0);
-  if (!(count <= kLongest)) reject("a range of {} elements is too long", count);
+  if (!(count <= kMostElements)) reject("a range of {} elements is too long", count);
   const Value steps = iota(node.graph(), {static_cast<int64_t>(count)}, 0);
   return reshape(node.input(0), {}) + cast(steps, node.input(0).dtype()) * reshape(node.input(2), {});
 }

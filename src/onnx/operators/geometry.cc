@@ -1,8 +1,18 @@
 #include "onnx/operators/geometry.h"
 
 #include <algorithm>
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
+namespace {
+
+/// Strides and dilations are 32-bit too, so that no position overflows.
+int64_t checkedSide(int64_t size) {
+  if (size > INT32_MAX) reject("an image or a window of side {} is too large: the most is {}", size, INT32_MAX);
+  return size;
+}
+
+}  // namespace
 
 Geometry::Geometry(const OnnxNode& node, const Shape& window)
     : window(window), autoPad(node.text("auto_pad", "NOTSET")) {
@@ -17,6 +27,7 @@ Geometry::Geometry(const OnnxNode& node, const Shape& window)
   }
   strides = boundedInts(node, "strides", rank, 1);
   dilations = boundedInts(node, "dilations", rank, 1);
+  for (int64_t axis = 0; axis < rank; ++axis) checkedSide(extent(axis));
   const Ints pads = autoPad == "VALID" ? Ints(2 * rank, 0) : boundedInts(node, "pads", 2 * rank, 0);
   padBegin = sublist(pads, 0, rank);
   padEnd = sublist(pads, rank, 2 * rank);
@@ -25,13 +36,15 @@ Geometry::Geometry(const OnnxNode& node, const Shape& window)
 Geometry::Geometry(const OnnxNode& node, const Shape& input, const Shape& window) : Geometry(node, window) {
   if (input.size() != window.size() + 2) reject("a window {} does not fit {}", toString(window), toString(input));
   for (int64_t i = 0; i < std::ssize(window); ++i) {
-    const int64_t size = input[i + 2];
+    const int64_t size = checkedSide(input[i + 2]);
     if (autoPad.starts_with("SAME")) splitPadding(i, (ceilDiv(size, strides[i]) - 1) * strides[i] + extent(i) - size);
     const int64_t travel = size + padBegin[i] + padEnd[i] - extent(i) + (node.flag("ceil_mode") ? strides[i] - 1 : 0);
     if (travel < 0) reject("the input {} is smaller than the window {}", toString(input), toString(window));
     int64_t count = travel / strides[i] + 1;
     // Rounding up must not add a window that starts in the padding.
     if (node.flag("ceil_mode") && (count - 1) * strides[i] >= size + padBegin[i]) --count;
+    // With enough padding, a tiny input can have any number of taps.
+    if (window[i] > size) checkTable({count, window[i]});
     output.push_back(count);
   }
 }
@@ -60,7 +73,9 @@ Ints boundedInts(const OnnxNode& node, std::string_view name, int64_t size, int6
 
 Shape spatialShape(Value x) {
   if (x.rank() < 3) reject("it needs a tensor [N, C, spatial...], but got {}", toString(x.shape()));
-  return sublist(x.shape(), 2, x.rank());
+  Shape shape = sublist(x.shape(), 2, x.rank());
+  std::ranges::for_each(shape, checkedSide);
+  return shape;
 }
 
 Value withBias(const OnnxNode& node, size_t position, Value y) {

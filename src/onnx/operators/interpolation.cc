@@ -1,6 +1,7 @@
 #include "onnx/operators/interpolation.h"
 
 #include "onnx/operators/geometry.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 
@@ -38,6 +39,7 @@ Value interpolate(Value x, Value image, const std::vector<Taps>& taps, Op combin
   const Value rows = pixelRows(x);
   Shape tapCounts;
   for (const Taps& along : taps) tapCounts.push_back(std::ssize(along));
+  checkTurns(elementCount(tapCounts));
   Value result;
   Ints corner(taps.size());
   do {

@@ -4,6 +4,7 @@
 #include "onnx/expect.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -134,6 +135,7 @@ Value localResponseNormalization(const OnnxNode& node) {
   const int64_t channels = x.dim(1);
   const int64_t before = std::min((size - 1) / 2, channels);
   const int64_t reach = before + std::min(size / 2, channels);
+  checkTurns(reach);
   const Value squares = pad(square(x), replaced(Ints(x.rank(), 0), 1, before), Ints(x.rank(), 1),
                             replaced(x.shape(), 1, channels + reach));
   Value sums = sliceAxis(squares, 1, 0, channels);

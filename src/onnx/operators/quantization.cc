@@ -6,6 +6,7 @@
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
 #include "onnx/packed.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -81,6 +82,7 @@ Value bytesAt(const OnnxNode& node, size_t position) {
 template <class Product>
 Value sumOfPieces(int64_t size, int64_t pieceSize, Product product) {
   const auto piece = [&](int64_t start) { return cast(product(start, std::min(pieceSize, size - start)), DType::I32); };
+  checkTurns(size / pieceSize);
   Value sums = piece(0);
   for (int64_t start = pieceSize; start < size; start += pieceSize) sums = sums + piece(start);
   return sums;

@@ -6,6 +6,7 @@
 
 #include "onnx/operators/families.h"
 #include "onnx/operators/interpolation.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -89,6 +90,7 @@ Value binCoordinates(const OnnxNode& node, int64_t axis, int64_t bins) {
   const auto size = static_cast<float>(node.input(0).dim(2 + axis));
   const auto scale = static_cast<float>(node.real("spatial_scale", 1));
   if (!regions.allFinite()) reject("the regions must be finite");
+  checkTable({regions.shape()[0], bins, 2});
   std::vector<std::pair<int64_t, int64_t>> spans;
   int64_t longest = 1;
   for (int64_t at = 0; at < regions.size(); at += 5) {
@@ -105,6 +107,7 @@ Value binCoordinates(const OnnxNode& node, int64_t axis, int64_t bins) {
       longest = std::max(longest, spans.back().second - spans.back().first);
     }
   }
+  checkTable({regions.shape()[0], bins, longest});
   Ints coordinates;
   for (const auto& [first, end] : spans) {
     for (int64_t i = 0; i < longest; ++i) coordinates.push_back(first < end ? std::min(first + i, end - 1) : -1);

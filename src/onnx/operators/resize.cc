@@ -4,6 +4,7 @@
 
 #include "onnx/operators/families.h"
 #include "onnx/operators/interpolation.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -127,6 +128,8 @@ Sources findSources(const OnnxNode& node, const std::string& transform, const St
   const std::string mode = node.text("mode", "nearest");
   if (mode != "nearest" && mode != "linear" && mode != "bilinear" && mode != "cubic")
     reject("mode \"{}\" is not known", mode);
+  constexpr int64_t kNumbersPerPosition = 8;
+  checkTable({std::max(stretch.from, stretch.to), kNumbersPerPosition});
   Sources sources(stretch.to);
   for (int64_t i = 0; i < stretch.to; ++i) {
     const double coordinate = sourceCoordinate(transform, stretch, static_cast<double>(i));
@@ -175,6 +178,7 @@ Value along(Value x, int64_t axis, DType dtype, const std::vector<double>& numbe
 Value weightedSum(Value x, int64_t axis, const Sources& sources) {
   size_t most = 1;
   for (const auto& list : sources) most = std::max(most, list.size());
+  checkTurns(static_cast<int64_t>(most));
   Value result;
   for (size_t n = 0; n < most; ++n) {
     Ints positions;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "onnx/operators/families.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -24,6 +25,7 @@ Value nonZero(const OnnxNode& node) {
   const Value x = node.input(0);
   const Ints positions = nonZeroPositions(node.known(x));
   const Ints strides = rowMajorStrides(x.shape());
+  checkTable({x.rank(), std::ssize(positions)});
   Ints coordinates;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     for (int64_t position : positions) coordinates.push_back(position / strides[axis] % x.dim(axis));

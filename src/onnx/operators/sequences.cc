@@ -94,6 +94,7 @@ Items splitToSequence(const OnnxNode& node) {
     sizes.assign(length / chunk, chunk);
     if (length % chunk != 0) sizes.push_back(length % chunk);
   }
+  checkTurns(std::ssize(sizes));
   Values parts;
   int64_t start = 0;
   for (int64_t size : sizes) {

@@ -92,6 +92,7 @@ Values split(const OnnxNode& node) {
   for (int64_t left = x.dim(axis); std::ssize(sizes) < count; left -= sizes.back()) {
     sizes.push_back(std::min(left, ceilDiv(x.dim(axis), count)));
   }
+  if (std::ssize(sizes) != count) reject("it has {} sizes for {} outputs", sizes.size(), count);
   Values parts;
   int64_t start = 0;
   for (int64_t size : sizes) {

@@ -6,11 +6,10 @@
 #include <numbers>
 
 #include "onnx/operators/families.h"
+#include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
-
-constexpr int64_t kLargestTable = int64_t{1} << 27;
 
 int64_t positiveInput(const OnnxNode& node, size_t position, std::string_view name) {
   const int64_t value = node.knownScalar(position).integer(0);
@@ -19,7 +18,7 @@ int64_t positiveInput(const OnnxNode& node, size_t position, std::string_view na
 }
 
 Tensor emptyTable(DType dtype, const Shape& shape) {
-  if (elementCount(shape) > kLargestTable) reject("it needs a table of shape {}, which is too large", toString(shape));
+  checkTable(shape);
   return Tensor(TensorType{dtype, shape});
 }
 
