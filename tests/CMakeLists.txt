@@ -21,3 +21,14 @@ if(MPI_CXX_FOUND)
   add_mpi_test(3 "*InEveryDType:*LongAndShortPieces*:*MergedOrApart:*GatherTexts*")
   add_mpi_test(4 "*ChunksWithoutPadding:*OverlapAndFinish*")
 endif()
+
+# For ThreadSanitizer. Only what passes data between threads is built again, and the library supplies the rest. The
+# tensor is among that because the oracle's kernels read and write the arena through it.
+file(GLOB racing CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/*.cc ${PROJECT_SOURCE_DIR}/src/runtime/*.cc
+  ${PROJECT_SOURCE_DIR}/src/base/tensor.cc unit/model_*.cc)
+add_executable(onnxfit_race_tests EXCLUDE_FROM_ALL ${racing} unit/support.cc unit/comm_test.cc unit/random_models_test.cc)
+target_include_directories(onnxfit_race_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(onnxfit_race_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
+target_compile_options(onnxfit_race_tests PRIVATE -O0 -g1 -fsanitize=thread)
+target_link_options(onnxfit_race_tests PRIVATE -fsanitize=thread)
+target_precompile_headers(onnxfit_race_tests PRIVATE <algorithm> <ranges> <fmt/format.h> <gmock/gmock.h>)

@@ -12,6 +12,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 BINARY = os.environ.get("ONNXFIT", str(Path(__file__).resolve().parents[1] / "build/bin/onnxfit"))
+SANITIZED = "ONNXFIT_SANITIZED" in os.environ  # The resident size is then mostly the sanitizer's.
 
 node = helper.make_node
 

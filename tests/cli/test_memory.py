@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import Refused, declare, make_model, node, resident_bytes
+from harness import SANITIZED, Refused, declare, make_model, node, resident_bytes
 from models import floats
 from replica_models import EXACT, TEN_STEPS, assert_same_run, convnet, spreads, tagger
 
@@ -12,6 +12,8 @@ from replica_models import EXACT, TEN_STEPS, assert_same_run, convnet, spreads, 
 @pytest.fixture
 def deep(rng):
     """Its activations take about 200 MB, and all else little."""
+    if SANITIZED:
+        pytest.skip("it measures memory")
     nodes, weights = [], {}
     for i in range(24):
         nodes += [node("MatMul", [f"x{i}", f"w{i}"], [f"z{i}"]), node("Tanh", [f"z{i}"], [f"x{i + 1}"])]

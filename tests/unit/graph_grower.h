@@ -15,6 +15,7 @@ class GraphGrower {
     const Shape shape = {between(random_, 1, 6), between(random_, 1, 20), 2 * between(random_, 1, 20)};
     values_ = {t.in(shape), state(t.graph, "a", {DType::F32, shape}), state(t.graph, "b", {DType::F32, shape})};
   }
+  virtual ~GraphGrower() = default;
 
   void grow() {
     for (int i = 0; i < 14; ++i) values_.push_back(next(pick()));
@@ -26,7 +27,12 @@ class GraphGrower {
     t_.graph.updates.push_back({"b", slopes[1] ? slopes[1] + like(values_[2]) : like(values_[2])});
   }
 
- private:
+ protected:
+  /// Starts with no values. The axes before `firstAxis` are never cut or moved.
+  GraphGrower(TestGraph& t, const Random& random, int64_t firstAxis) : t_(t), random_(random), firstAxis_(firstAxis) {}
+
+  virtual Value leaf(const Shape& shape, DType dtype) { return t_.in(shape, dtype); }
+
   Value pick() {
     return values_[std::max(between(random_, 0, std::ssize(values_) - 1),
                             between(random_, 0, std::ssize(values_) - 1))];
@@ -36,23 +42,23 @@ class GraphGrower {
     for (int attempt = 0; attempt < 8; ++attempt) {
       if (const Value other = pick(); other.shape() == x.shape()) return other;
     }
-    return t_.in(x.shape());
+    return leaf(x.shape(), DType::F32);
   }
 
   Value next(Value x) {
-    const int64_t axis = between(random_, 0, x.rank() - 1);
+    const int64_t axis = between(random_, firstAxis_, x.rank() - 1);
     const int64_t size = x.dim(axis);
     switch (between(random_, 0, 11)) {
-      case 0: return moveAxis(x, axis, between(random_, 0, x.rank() - 1));
+      case 0: return moveAxis(x, axis, between(random_, firstAxis_, x.rank() - 1));
       case 1: return x.rank() > 2 ? flatten(x, std::max<int64_t>(axis, 1)) : unsqueeze(x, axis);
       case 2: return sliceAxis(x, axis, size - 1, ceilDiv(size, 2), -2);
       case 3: return concat({x, like(x)}, axis);
       case 4: return x + mean(square(x), {axis});
-      case 5: return x * t_.in(replaced(x.shape(), axis, 1));
-      case 6: return tanh(matmul(x, t_.in({x.dim(-1), between(random_, 1, 20)})) * 0.2);
+      case 5: return x * leaf(replaced(x.shape(), axis, 1), DType::F32);
+      case 6: return tanh(matmul(x, leaf({x.dim(-1), between(random_, 1, 20)}, DType::F32)) * 0.2);
       case 7: return softmax(x, axis);
       case 8: return tanh(x) * like(x);
-      case 9: return select(t_.in(x.shape(), DType::Bool), x, like(x));
+      case 9: return select(leaf(x.shape(), DType::Bool), x, like(x));
       case 10: return sum(square(x), {axis}) / static_cast<double>(size);
       default: return x + 0.5 * like(x);
     }
@@ -61,6 +67,7 @@ class GraphGrower {
   TestGraph& t_;
   Random random_;
   Values values_;
+  int64_t firstAxis_ = 0;
 };
 
 }  // namespace onnxfit::test

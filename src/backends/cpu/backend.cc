@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/fenced.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/threads.h"
 #include "backends/reference/backend.h"
@@ -86,6 +87,9 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Kernel> compile(const KernelSpec& spec) override {
     const KernelFamily* family = familyOf(spec.node);
     const ThreadCountScope scope(threads_);
+#ifdef __SANITIZE_ADDRESS__
+    if (family != nullptr) return fenced(family->make(spec, threads_), spec);
+#endif
     return family != nullptr ? family->make(spec, threads_) : makeOracleKernel(spec);
   }
 

@@ -1,0 +1,193 @@
+#include "model_trial.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "comm/launch.h"
+#include "model_export.h"
+#include "session/trainer.h"
+
+namespace onnxfit::test {
+namespace {
+
+/// By "kind/name". A weight's is its change.
+using Readings = std::map<std::string, std::vector<double>>;
+using Limits = std::map<std::string, double>;
+
+struct Run {
+  Readings readings;
+  Limits largestWeights;
+  int64_t accumulate = 1;
+  std::set<std::string> reached;
+};
+
+double largestOf(const std::vector<double>& values) {
+  double largest = 0;
+  for (double value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+/// A NaN is infinitely far from everything.
+double distance(const std::vector<double>& a, const std::vector<double>& b) {
+  double largest = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    largest = std::isnan(a[i] - b.at(i)) ? INFINITY : std::max(largest, std::abs(a[i] - b[i]));
+  }
+  return largest;
+}
+
+std::set<std::string> whatRan(const TrainingSetup& setup, const Session& session) {
+  std::set<std::string> reached;
+  for (const Executable* executable : session.executables()) {
+    for (const Node* node : executable->graph().nodes()) {
+      reached.emplace(nameOf(node->op));
+      if (node->op != Op::Fused) continue;
+      for (const Node* inner : node->attributes.graph("body").nodes()) {
+        reached.insert(fmt::format("fused {}", nameOf(inner->op)));
+      }
+    }
+  }
+  for (const TrainedWeight& weight : setup.weights()) {
+    const Holding held = session.compiler().holding(weight.name, weight.type, 0);
+    if (held.split) reached.insert(held.split->isEven() ? "even split" : "uneven split");
+    if (!held.layout.isRowMajor()) reached.insert("weight layout");
+    if (weight.accumulatedRows > 0) reached.insert("accumulated rows");
+    if (weight.shardsUpdate) reached.insert("shard " + setup.options().shard);
+  }
+  return reached;
+}
+
+Run trainRank(const TrainingSetup& setup, Communicator& communicator, int threads) {
+  Session session(setup.compiler(communicator.rank(), threads), communicator);
+  Trainer trainer(session, setup, RunState{}, {});
+  Run run{.accumulate = setup.options().accumulate};
+  while (!trainer.isDone()) {
+    const StepReport report = trainer.step();
+    run.readings["loss/steps"].push_back(report.loss);
+    run.readings["gradient norm/steps"].push_back(report.gradient_norm.value_or(0));
+  }
+  for (const StoredTensor& tensor : setup.tensors()) {
+    if (!tensor.isState()) continue;
+    std::vector<double> values = session.read(tensor.name, stateType(tensor)).reals();
+    run.largestWeights["change/" + tensor.name] = largestOf(values);
+    for (int64_t i = 0; i < tensor.value.size(); ++i) values[i] -= tensor.value.real(i);
+    run.readings["change/" + tensor.name] = values;
+  }
+  for (const TrainedWeight& weight : setup.weights()) {
+    for (const std::string& name : setup.optimizer().stateNames(weight.name)) {
+      run.readings[name] = session.read(name, weight.type).reals();
+    }
+  }
+  run.reached = whatRan(setup, session);
+  return run;
+}
+
+Run train(const Trial& trial) {
+  const RunSources sources{exportModel(trial.model, trial.floats, trial.fixedBatch), {"its data", trial.model.data}};
+  TrainingSetup setup(trial.options, {}, &sources);
+  setup.chooseLayouts();
+  std::vector<Run> runs(setup.distribution().mesh.ranks());
+  runReplicas(std::ssize(runs), trial.options.threads, [&](Communicator& communicator, int threads) {
+    runs[communicator.rank()] = trainRank(setup, communicator, threads);
+  });
+  for (Run& run : runs) {
+    for (const auto& [name, values] : run.readings) {
+      if (values != runs[0].readings.at(name)) fail("the ranks have different bits for {}", name);
+    }
+    if (&run != runs.data()) runs[0].reached.merge(run.reached);
+  }
+  return runs[0];
+}
+
+Run trainOnUsefulMesh(Trial trial) try { return train(trial); } catch (const UserError& error) {
+  const std::string_view message = error.what();
+  if (message.find("gains nothing") == std::string_view::npos) throw;
+  (message.starts_with("--pipeline") ? trial.options.pipeline : trial.options.tensor_parallel) -= 1;
+  return trainOnUsefulMesh(trial);
+}
+
+/// One device, in float64, with no optional pass. Micro-batches stay only where they are allowed to change the result.
+Trial onOracle(Trial trial, int64_t accumulate) {
+  static_cast<ShardOptions&>(trial.options) = {};
+  trial.options.replicas = 1;
+  trial.options.device = "reference";
+  trial.options.layouts = trial.options.recompute = "none";
+  trial.options.accumulate = trial.model.mixesExamples ? accumulate : 1;
+  trial.floats = DType::F64;
+  return trial;
+}
+
+/// Moves every weight and input by about this share of itself.
+Trial nudged(Trial trial, double share, uint64_t seed) {
+  Random random(seed);
+  for (NamedTensors* tensors : {&trial.model.weights, &trial.model.data}) {
+    for (auto& [name, tensor] : *tensors) {
+      if (!isFloat(tensor.dtype()) || name == "labels") continue;
+      Tensor moved = randomTensor(random, {DType::F64, tensor.shape()});
+      for (int64_t i = 0; i < moved.size(); ++i) moved.setReal(i, tensor.real(i) * (1 + share * moved.real(i)));
+      tensor = moved;
+    }
+  }
+  return trial;
+}
+
+double roundingOf(DType floats) {
+  return floats == DType::F32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
+}
+
+/// A share of each tensor's largest element. A gradient that should be zero is all rounding, so a small tensor is
+/// judged by the others of its kind.
+Limits limitsFor(const Run& expected, DType floats) {
+  const double tolerance = floats == DType::F32 ? 3e-5 : 1e-11;
+  const auto kindOf = [](const std::string& name) { return name.substr(0, name.find('/')); };
+  Limits ofKind;
+  for (const auto& [name, values] : expected.readings) {
+    ofKind[kindOf(name)] = std::max(ofKind[kindOf(name)], largestOf(values));
+  }
+  Limits limits;
+  for (const auto& [name, values] : expected.readings) {
+    limits[name] = tolerance * std::max({largestOf(values), 0.05 * ofKind[kindOf(name)], 1e-4});
+  }
+  for (const auto& [name, largest] : expected.largestWeights) limits[name] += 2 * roundingOf(floats) * largest;
+  return limits;
+}
+
+std::string faultsOf(const Readings& actual, const Readings& expected, const Limits& limits) {
+  if (keysOf(actual) != keysOf(expected)) return "other tensors have trained";
+  std::string faults;
+  for (const auto& [name, values] : expected) {
+    const double error = distance(actual.at(name), values);
+    if (error <= limits.at(name)) continue;
+    faults += fmt::format("{} is up to {:.3g} and off by {:.3g}, but may be by {:.3g}\n", name, largestOf(values),
+                          error, limits.at(name));
+  }
+  return faults;
+}
+
+}  // namespace
+
+TrialResult runTrial(const Trial& trial) try {
+  const Run actual = trainOnUsefulMesh(trial);
+  const Trial plain = onOracle(trial, actual.accumulate);
+  const Run expected = train(plain);
+  Limits limits = limitsFor(expected, trial.floats);
+  TrialResult result{.fault = faultsOf(actual.readings, expected.readings, limits), .reached = actual.reached};
+
+  // A ReLU's input may be within rounding of zero, or a step may overshoot. Then the oracle itself moves as far.
+  constexpr int kNudges = 12;
+  const Limits tight = limits;
+  for (int attempt = 0; attempt < kNudges && !result.fault.empty(); ++attempt) {
+    for (const auto& [name, values] : train(nudged(plain, 4 * roundingOf(trial.floats), attempt)).readings) {
+      limits[name] = std::max(limits[name], tight.at(name) + 2 * distance(values, expected.readings.at(name)));
+    }
+    result.fault = faultsOf(actual.readings, expected.readings, limits);
+    result.isIllConditioned = result.fault.empty();
+  }
+  return result;
+} catch (const std::exception& error) {
+  return {.fault = error.what()};
+}
+
+}  // namespace onnxfit::test
