@@ -15,6 +15,7 @@
 #include "passes/fuse_attention.h"
 #include "passes/fuse_lookups.h"
 #include "passes/hoist_slices.h"
+#include "passes/keep_weights.h"
 #include "passes/precision.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
@@ -54,10 +55,13 @@ Graph runPasses(Graph graph, const Backend& backend, std::initializer_list<Pass>
   return graph;
 }
 
+Graph simplifyForward(const Graph& graph) { return keepWeights(graph, simplify(graph)); }
+
 }  // namespace
 
 Graph revealStructure(Graph graph, const Backend& backend) {
-  return runPasses(std::move(graph), backend, {{"simplify", simplify, kRequired}, {"recognise", recognise, kRequired}});
+  return runPasses(std::move(graph), backend,
+                   {{"simplify", simplifyForward, kRequired}, {"recognise", recognise, kRequired}});
 }
 
 Graph splitLayers(Graph graph, const Distribution& distribution, const Backend& backend) {
@@ -73,7 +77,7 @@ Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& 
                    {
                        {"import", withoutDeadNodes, kRequired},
                        {"store", [&](const Graph& imported) { return storeInLayouts(imported, layouts); }, kRequired},
-                       {"simplify", simplify},
+                       {"simplify", simplifyForward},
                        {"recognise", recognise},
                        {"hoist-slices", hoistSlices},
                    });

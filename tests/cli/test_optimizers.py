@@ -64,3 +64,17 @@ def test_a_globs_rate_follows_the_schedule(onnxfit, rng):
 def test_refusals(onnxfit, rng, options, message):
     with pytest.raises(Refused, match=message):
         onnxfit.train(linear(rng), classified(rng), loss="cross-entropy", **options)
+
+
+@pytest.mark.parametrize("cut", ["a product over nothing", "a constant choice"])
+def test_a_weight_decays_though_its_gradient_simplifies_to_zero(onnxfit, cut):
+    ones = np.ones((3, 3), np.float32)
+    weights = {"idle": ones, "busy": 2 * ones, "in": ones[:, :0], "out": ones[:0], "never": np.array(False)}
+    nodes = [node("MatMul", ["x", "idle"], ["a"]), node("MatMul", ["x", "busy"], ["b"])]
+    if cut == "a constant choice":
+        nodes.append(node("Where", ["never", "a", "b"], ["y"]))
+    else:
+        nodes += [node("MatMul", ["a", "in"], ["c"]), node("MatMul", ["c", "out"], ["d"]), node("Add", ["b", "d"], ["y"])]
+    model = make_model(nodes, [declare("x", ["n", 3])], [declare("y", ["n", 3])], weights)
+    tuned = onnxfit.train(model, {"x": ones, "labels": ones}, loss="mse", lr=0.5, weight_decay=0.5)
+    np.testing.assert_array_equal(weights_of(tuned)["idle"], 0.75 * ones)

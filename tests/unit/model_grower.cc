@@ -24,7 +24,7 @@ class ModelGrower : GraphGrower {
   GrownModel run() {
     values_ = {oneIn(3) ? lookups() : leaf(joined({kBatch}, sizes(upTo(3))), DType::F32)};
     Values branches;
-    for (int64_t left = upTo(6); left > 0; --left) {
+    for (int64_t left = oneIn(4) ? upTo(7) : upTo(3); left > 0; --left) {
       const Value x = oneIn(5) ? pick() : values_.back();
       if (x != values_.back()) branches.push_back(values_.back());
       values_.push_back(shrunk(oneIn(4) ? next(x) : layer(x)));

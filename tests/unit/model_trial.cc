@@ -119,8 +119,14 @@ Trial onOracle(Trial trial, int64_t accumulate) {
   return trial;
 }
 
-/// Moves every weight and input by about this share of itself.
-Trial nudged(Trial trial, double share, uint64_t seed) {
+double roundingOf(DType floats) {
+  return floats == DType::F32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
+}
+
+/// In these floats, with every weight and input moved by a few of their last bits.
+Trial nudged(Trial trial, DType floats, uint64_t seed) {
+  const double share = 4 * roundingOf(floats);
+  trial.floats = floats;
   Random random(seed);
   for (NamedTensors* tensors : {&trial.model.weights, &trial.model.data}) {
     for (auto& [name, tensor] : *tensors) {
@@ -131,10 +137,6 @@ Trial nudged(Trial trial, double share, uint64_t seed) {
     }
   }
   return trial;
-}
-
-double roundingOf(DType floats) {
-  return floats == DType::F32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
 }
 
 /// A share of each tensor's largest element. A gradient that should be zero is all rounding, so a small tensor is
@@ -179,7 +181,7 @@ TrialResult runTrial(const Trial& trial) try {
   constexpr int kNudges = 12;
   const Limits tight = limits;
   for (int attempt = 0; attempt < kNudges && !result.fault.empty(); ++attempt) {
-    for (const auto& [name, values] : train(nudged(plain, 4 * roundingOf(trial.floats), attempt)).readings) {
+    for (const auto& [name, values] : train(nudged(plain, trial.floats, attempt)).readings) {
       limits[name] = std::max(limits[name], tight.at(name) + 2 * distance(values, expected.readings.at(name)));
     }
     result.fault = faultsOf(actual.readings, expected.readings, limits);
