@@ -69,18 +69,45 @@ Values statesOf(Graph& graph, const std::vector<TrainedWeight>& weights) {
   return values;
 }
 
+/// The gradient alone does not show this. In a batch of one, a tensor that is added to activations before a Gather has
+/// a table's gradient too.
+bool isOnlyLookedUp(Value weight, const std::vector<std::vector<const Node*>>& users) {
+  return std::ranges::all_of(users[weight.id()], [&](const Node* user) {
+    return user != nullptr && (isView(user->op) ? isOnlyLookedUp(user->result(), users) : user->op == Op::Gather);
+  });
+}
+
+/// A weight's gradient, which is null if the loss does not depend on it.
+struct Slope {
+  Value weight;
+  Value gradient;
+  std::optional<Table> table;
+};
+
+std::vector<Slope> slopesOf(Value loss, const std::vector<TrainedWeight>& weights) {
+  const Values values = statesOf(loss.graph(), weights);
+  const std::vector<std::vector<const Node*>> users = findUsers(loss.graph());
+  std::vector<Slope> slopes;
+  for (Value gradient : gradients(loss, values)) {
+    const Value weight = values[slopes.size()];
+    const bool canBeTable = gradient && isOnlyLookedUp(weight, users);
+    slopes.push_back({weight, gradient, canBeTable ? Table::withGradient(gradient) : std::nullopt});
+  }
+  return slopes;
+}
+
 /// Adds the weight's gradient up over micro-batches and replicas: as a list of rows if that costs less, or else whole.
-Optimizer::Parameter summedGradient(const TrainedWeight& weight, Value value, Value slope, StepPhase phase,
-                                    LossScope scope, bool updatesSparsely) {
-  Graph& graph = value.graph();
+Optimizer::Parameter summedGradient(const TrainedWeight& weight, const Slope& slope, StepPhase phase, LossScope scope,
+                                    bool updatesSparsely) {
+  Graph& graph = slope.weight.graph();
   Optimizer::Parameter parameter{.name = weight.name,
-                                 .weight = value,
+                                 .weight = slope.weight,
                                  .decays = weight.decays,
                                  .rateFactor = weight.rateFactor,
                                  .isFixed = fixedRowMask(graph, weight),
                                  .isSharded = weight.shardsUpdate,
                                  .splitOver = weight.splitOver,
-                                 .table = Table::withGradient(slope)};
+                                 .table = slope.table};
   const std::optional<Table>& table = parameter.table;
   const auto placedAs = [&](Value x, const char* as) { return scope == LossScope::OneDevice ? x : placed(x, as); };
   const auto addend = [&](Value x) { return scope == LossScope::OneReplica ? placed(x, "addend") : x; };
@@ -98,7 +125,7 @@ Optimizer::Parameter summedGradient(const TrainedWeight& weight, Value value, Va
     if (updatesSparsely) parameter.timesLookedUp = table->timesListed(list.indices);
     return parameter;
   }
-  const Value sum = accumulated(kGradientPrefix + weight.name, addend(slope), phase, weight.shardsAccumulator);
+  const Value sum = accumulated(kGradientPrefix + weight.name, addend(slope.gradient), phase, weight.shardsAccumulator);
   parameter.gradient = placedAs(sum, weight.shardsUpdate ? "shard" : "whole");
   if (table && updatesSparsely) {
     parameter.timesLookedUp = accumulated(kLookupsPrefix + weight.name, addend(table->timesLookedUp()), phase);
@@ -125,14 +152,13 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
   const Value count = outputNamed(graph, kCountOutput);
   const Value share = select(equal(count, 0.0), 0.0, 1.0 / count);
 
-  const Values values = statesOf(graph, weights);
-  const Values slopes = gradients(phase == StepPhase::Whole ? lossSum * share : lossSum, values);
+  const std::vector<Slope> slopes = slopesOf(phase == StepPhase::Whole ? lossSum * share : lossSum, weights);
 
   std::vector<Optimizer::Parameter> parameters;
   for (size_t i = 0; i < weights.size(); ++i) {
-    if (!slopes[i]) continue;
+    if (!slopes[i].gradient) continue;
     graph.setOrigin(fmt::format("the gradient of \"{}\"", weights[i].name));
-    parameters.push_back(summedGradient(weights[i], values[i], slopes[i], phase, scope, optimizer.updatesSparsely()));
+    parameters.push_back(summedGradient(weights[i], slopes[i], phase, scope, optimizer.updatesSparsely()));
     Value& gradient = parameters.back().gradient;
     if (phase != StepPhase::Whole) gradient = gradient * cast(share, gradient.dtype());
   }
@@ -147,9 +173,9 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
 }
 
 void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<TrainedWeight>& weights) {
-  const Values slopes = gradients(outputNamed(graph, kLossSumOutput), statesOf(graph, weights));
+  const std::vector<Slope> slopes = slopesOf(outputNamed(graph, kLossSumOutput), weights);
   for (size_t i = 0; i < weights.size(); ++i) {
-    const std::optional<Table> table = slopes[i] ? Table::withGradient(slopes[i]) : std::nullopt;
+    const std::optional<Table>& table = slopes[i].table;
     if (table && !weights[i].shardsAccumulator) {
       weights[i].accumulatedRows = table->capacityFor(microBatches * table->lookupCount());
     }

@@ -140,3 +140,16 @@ def test_a_tied_table_has_one_gradient(onnxfit, rng):
     arrays = {"ids": np.arange(2), "labels": np.arange(2)}
     memory = onnxfit.plan(lookup(rng, 20_000, 64, tied=True), arrays, loss="cross-entropy", threads=1)["memory"]
     assert memory["activations"] < 1.5 * memory["weights"]
+
+
+@pytest.mark.parametrize("batches", [{"batch_size": 1}, {"batch_size": 3, "accumulate": 2}], ids=str)
+def test_what_is_added_before_a_gather_is_no_table_even_in_a_batch_of_one(onnxfit, rng, batches):
+    nodes = [node("Add", ["x", "positions"], ["placed"]), node("Gather", ["placed", "last"], ["y"], axis=1)]
+    weights = {"positions": rng.normal(size=(6, 2)), "last": np.array(5)}
+    model = make_model(nodes, [declare("x", ["n", 6, 2], np.float64)], [declare("y", ["n", 2], np.float64)], weights)
+    arrays = {"x": rng.normal(size=(3, 6, 2)), "labels": rng.normal(size=(3, 2))}
+    options = {"loss": "mse", "lr": 0.1, "weight_decay": 0.5} | batches
+    dense = weights_of(onnxfit.train(model, arrays, **options))["positions"]
+    assert (dense != weights["positions"]).all()
+    sparse = weights_of(onnxfit.train(model, arrays, **options, sparse_updates=True))["positions"]
+    np.testing.assert_allclose(sparse, dense, rtol=1e-12)

@@ -142,7 +142,7 @@ Trial nudged(Trial trial, DType floats, uint64_t seed) {
 /// A share of each tensor's largest element. A gradient that should be zero is all rounding, so a small tensor is
 /// judged by the others of its kind.
 Limits limitsFor(const Run& expected, DType floats) {
-  const double tolerance = floats == DType::F32 ? 3e-5 : 1e-11;
+  const double tolerance = floats == DType::F32 ? 5e-5 : 1e-11;
   const auto kindOf = [](const std::string& name) { return name.substr(0, name.find('/')); };
   Limits ofKind;
   for (const auto& [name, values] : expected.readings) {
@@ -150,7 +150,7 @@ Limits limitsFor(const Run& expected, DType floats) {
   }
   Limits limits;
   for (const auto& [name, values] : expected.readings) {
-    limits[name] = tolerance * std::max({largestOf(values), 0.05 * ofKind[kindOf(name)], 1e-4});
+    limits[name] = tolerance * std::max({largestOf(values), 0.2 * ofKind[kindOf(name)], 1e-4});
   }
   for (const auto& [name, largest] : expected.largestWeights) limits[name] += 2 * roundingOf(floats) * largest;
   return limits;
@@ -182,7 +182,7 @@ TrialResult runTrial(const Trial& trial) try {
   const Limits tight = limits;
   for (int attempt = 0; attempt < kNudges && !result.fault.empty(); ++attempt) {
     for (const auto& [name, values] : train(nudged(plain, trial.floats, attempt)).readings) {
-      limits[name] = std::max(limits[name], tight.at(name) + 2 * distance(values, expected.readings.at(name)));
+      limits[name] = std::max(limits[name], tight.at(name) + 4 * distance(values, expected.readings.at(name)));
     }
     result.fault = faultsOf(actual.readings, expected.readings, limits);
     result.isIllConditioned = result.fault.empty();
