@@ -74,7 +74,11 @@ def test_a_weight_decays_though_its_gradient_simplifies_to_zero(onnxfit, cut):
     if cut == "a constant choice":
         nodes.append(node("Where", ["never", "a", "b"], ["y"]))
     else:
-        nodes += [node("MatMul", ["a", "in"], ["c"]), node("MatMul", ["c", "out"], ["d"]), node("Add", ["b", "d"], ["y"])]
+        nodes += [
+            node("MatMul", ["a", "in"], ["c"]),
+            node("MatMul", ["c", "out"], ["d"]),
+            node("Add", ["b", "d"], ["y"]),
+        ]
     model = make_model(nodes, [declare("x", ["n", 3])], [declare("y", ["n", 3])], weights)
     tuned = onnxfit.train(model, {"x": ones, "labels": ones}, loss="mse", lr=0.5, weight_decay=0.5)
     np.testing.assert_array_equal(weights_of(tuned)["idle"], 0.75 * ones)

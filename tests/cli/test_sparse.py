@@ -144,10 +144,10 @@ def test_a_tied_table_has_one_gradient(onnxfit, rng):
 
 @pytest.mark.parametrize("batches", [{"batch_size": 1}, {"batch_size": 3, "accumulate": 2}], ids=str)
 def test_what_is_added_before_a_gather_is_no_table_even_in_a_batch_of_one(onnxfit, rng, batches):
-    nodes = [node("Add", ["x", "positions"], ["placed"]), node("Gather", ["placed", "last"], ["y"], axis=1)]
-    weights = {"positions": rng.normal(size=(6, 2)), "last": np.array(5)}
-    model = make_model(nodes, [declare("x", ["n", 6, 2], np.float64)], [declare("y", ["n", 2], np.float64)], weights)
-    arrays = {"x": rng.normal(size=(3, 6, 2)), "labels": rng.normal(size=(3, 2))}
+    nodes = [node("Add", ["x", "positions"], ["placed"]), node("Gather", ["placed", "some"], ["y"], axis=1)]
+    weights = {"positions": rng.normal(size=(6, 2)), "some": np.array([5, 1])}
+    model = make_model(nodes, [declare("x", ["n", 6, 2], np.float64)], [declare("y", None, np.float64)], weights)
+    arrays = {"x": rng.normal(size=(3, 6, 2)), "labels": rng.normal(size=(3, 2, 2))}
     options = {"loss": "mse", "lr": 0.1, "weight_decay": 0.5} | batches
     dense = weights_of(onnxfit.train(model, arrays, **options))["positions"]
     assert (dense != weights["positions"]).all()

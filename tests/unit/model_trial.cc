@@ -156,6 +156,16 @@ Limits limitsFor(const Run& expected, DType floats) {
   return limits;
 }
 
+/// Adam passes the rounding of a first moment on to its weight, magnified, and LAMB magnifies it again.
+void allowForMoments(const Run& actual, const Run& expected, const TrainOptions& options, Limits& limits) {
+  const double trust = options.optimizer == "lamb" ? 1 / options.weight_decay : 1;
+  const double gain = trust * options.lr / (options.eps.value() * (1 - options.beta1));
+  for (const auto& [name, values] : expected.readings) {
+    if (!name.starts_with("onnxfit::m/")) continue;
+    limits.at("change" + name.substr(name.find('/'))) += gain * distance(actual.readings.at(name), values);
+  }
+}
+
 std::string faultsOf(const Readings& actual, const Readings& expected, const Limits& limits) {
   if (keysOf(actual) != keysOf(expected)) return "other tensors have trained";
   std::string faults;
@@ -175,6 +185,7 @@ TrialResult runTrial(const Trial& trial) try {
   const Trial plain = onOracle(trial, actual.accumulate);
   const Run expected = train(plain);
   Limits limits = limitsFor(expected, trial.floats);
+  allowForMoments(actual, expected, trial.options, limits);
   TrialResult result{.fault = faultsOf(actual.readings, expected.readings, limits), .reached = actual.reached};
 
   // A ReLU's input may be within rounding of zero, or a step may overshoot. Then the oracle itself moves as far.
