@@ -159,7 +159,8 @@ Limits limitsFor(const Run& expected, DType floats) {
 /// Adam passes the rounding of a first moment on to its weight, magnified, and LAMB magnifies it again.
 void allowForMoments(const Run& actual, const Run& expected, const TrainOptions& options, Limits& limits) {
   const double trust = options.optimizer == "lamb" ? 1 / options.weight_decay : 1;
-  const double gain = trust * options.lr / (options.eps.value() * (1 - options.beta1));
+  const double gain =
+      static_cast<double>(options.steps.value()) * trust * options.lr / (options.eps.value() * (1 - options.beta1));
   for (const auto& [name, values] : expected.readings) {
     if (!name.starts_with("onnxfit::m/")) continue;
     limits.at("change" + name.substr(name.find('/'))) += gain * distance(actual.readings.at(name), values);

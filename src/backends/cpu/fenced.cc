@@ -4,6 +4,8 @@
 #include <cstring>
 #include <new>
 
+#include "backends/cpu/kernels.h"
+
 namespace onnxfit::cpu {
 namespace {
 
@@ -30,8 +32,14 @@ class FencedKernel final : public Kernel {
  public:
   FencedKernel(std::unique_ptr<Kernel> kernel, const KernelSpec& spec)
       : kernel_(std::move(kernel)), firstResult_(spec.resultSlot()) {
+    const auto packing = familyOf(spec.node)->packing;
     for (const Values& values : {spec.node.operands, spec.node.results()}) {
-      for (Value value : values) reaches_.emplace_back(value.type(), spec.strides[reaches_.size()]);
+      for (Value value : values) {
+        // A packed tensor has no gaps, and its strides are those of its blocks.
+        const size_t slot = reaches_.size();
+        const bool isPacked = packing != nullptr && packing(spec.node, slot);
+        reaches_.emplace_back(value.type(), isPacked ? rowMajorStrides(value.shape()) : spec.strides[slot]);
+      }
     }
   }
 
