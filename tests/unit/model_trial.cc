@@ -12,7 +12,7 @@
 namespace onnxfit::test {
 namespace {
 
-/// By "kind/name". A weight's is its change.
+/// By "kind/name". A weight's is its change, and the others have each step's values in turn.
 using Readings = std::map<std::string, std::vector<double>>;
 using Limits = std::map<std::string, double>;
 
@@ -67,6 +67,11 @@ Run trainRank(const TrainingSetup& setup, Communicator& communicator, int thread
     const StepReport report = trainer.step();
     run.readings["loss/steps"].push_back(report.loss);
     run.readings["gradient norm/steps"].push_back(report.gradient_norm.value_or(0));
+    for (const TrainedWeight& weight : setup.weights()) {
+      for (const std::string& name : setup.optimizer().stateNames(weight.name)) {
+        std::ranges::copy(session.read(name, weight.type).reals(), back_inserter(run.readings[name]));
+      }
+    }
   }
   for (const StoredTensor& tensor : setup.tensors()) {
     if (!tensor.isState()) continue;
@@ -74,11 +79,6 @@ Run trainRank(const TrainingSetup& setup, Communicator& communicator, int thread
     run.largestWeights["change/" + tensor.name] = largestOf(values);
     for (int64_t i = 0; i < tensor.value.size(); ++i) values[i] -= tensor.value.real(i);
     run.readings["change/" + tensor.name] = values;
-  }
-  for (const TrainedWeight& weight : setup.weights()) {
-    for (const std::string& name : setup.optimizer().stateNames(weight.name)) {
-      run.readings[name] = session.read(name, weight.type).reals();
-    }
   }
   run.reached = whatRan(setup, session);
   return run;
