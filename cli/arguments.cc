@@ -58,7 +58,8 @@ void declareFiles(Declarations& add, CommonOptions& options) {
 void declareMachine(Declarations& add, CommonOptions& options) {
   add.heading("Machine");
   add.value("--threads", "N", options.threads, "For this process, shared by its replicas (all usable cores)");
-  add.value("--device", "NAME", options.device, "cpu, or reference for the slow scalar oracle (cpu)");
+  add.value("--device", "NAME", options.device,
+            "cpu; cuda, which has not yet run on a GPU; or reference, the slow scalar oracle (cpu)");
   add.value("--precision", "NAME", options.precision, "fp32, or bf16 for large products and their activations (fp32)");
   add.value("--replicas", "N", options.replicas, "Data-parallel copies (1, or as many as mpirun or srun started)");
   add.value("--bucket-mb", "X", options.bucket_mb, "The size of a merged collective in MiB; 0 merges none (25)");

@@ -22,3 +22,18 @@ endif()
 # Without MPI, replicas can only be threads of one process.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
+
+# Without these, `--device cuda` says that its module is missing. Without NCCL, it works on one GPU.
+set(ONNXFIT_CUDA_FOUND OFF)
+if(ONNXFIT_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+if(ONNXFIT_CUDA AND TARGET CUDA::cuda_driver AND TARGET CUDA::nvrtc AND TARGET CUDA::cublasLt)
+  find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
+    set(ONNXFIT_CUDA_FOUND ON)
+  endif()
+endif()

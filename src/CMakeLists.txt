@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/src/comm/mpi/")
+list(FILTER sources EXCLUDE REGEX "/src/(comm/mpi|backends/cuda/module)/")
 add_library(onnxfit STATIC ${sources})
 add_library(onnxfit::onnxfit ALIAS onnxfit)
 
@@ -24,4 +24,7 @@ set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Releas
 
 if(MPI_CXX_FOUND)
   add_subdirectory(comm/mpi)
+endif()
+if(ONNXFIT_CUDA_FOUND)
+  add_subdirectory(backends/cuda/module)
 endif()

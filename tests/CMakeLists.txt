@@ -21,3 +21,7 @@ if(MPI_CXX_FOUND)
   add_mpi_test(3 "*InEveryDType:*LongAndShortPieces*:*MergedOrApart:*GatherTexts*")
   add_mpi_test(4 "*ChunksWithoutPadding:*OverlapAndFinish*")
 endif()
+
+if(ONNXFIT_CUDA_FOUND)
+  add_subdirectory(cuda)
+endif()

@@ -12,6 +12,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 BINARY = os.environ.get("ONNXFIT", str(Path(__file__).resolve().parents[1] / "build/bin/onnxfit"))
+# For the commands that name no device themselves.
+DEVICE = os.environ.get("ONNXFIT_TEST_DEVICE")
 
 node = helper.make_node
 
@@ -90,7 +92,12 @@ class Onnxfit:
         self.launcher = []  # What goes in front of the command, such as mpirun.
 
     def __call__(self, *arguments, **options):
-        command = [*self.launcher, BINARY, *map(str, arguments), *flags(options)]
+        launcher = self.launcher
+        if DEVICE and arguments and arguments[0] in ("train", "eval", "run"):
+            options = {"device": DEVICE, **options}
+            if options["device"] == "cuda" and options.get("replicas", 1) > 1:
+                launcher = launcher or mpirun(options["replicas"])
+        command = [*launcher, BINARY, *map(str, arguments), *flags(options)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600, check=False)
         self.stdout, self.stderr = done.stdout, done.stderr
         if done.returncode == 2:

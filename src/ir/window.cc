@@ -13,7 +13,9 @@ SlidingWindow::SlidingWindow(const Node& node)
       strides(node.attributes.ints("strides")),
       dilations(node.attributes.ints("dilations")),
       padding(node.attributes.ints("padding")) {
-  if (node.op == Op::ConvInputGrad || node.op == Op::SumPoolGrad) std::swap(inputShape, outputShape);
+  if (node.op == Op::ConvInputGrad || node.op == Op::MaxPoolGrad || node.op == Op::SumPoolGrad) {
+    std::swap(inputShape, outputShape);
+  }
   if (node.attributes.has("window")) {
     window = node.attributes.ints("window");
   } else {

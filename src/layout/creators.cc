@@ -136,6 +136,16 @@ WeightLayout settle(const Unsettled& state, const WeightLayouts& settled) {
 
 }  // namespace
 
+std::optional<Creator> matrixOrTableCreator(const Node& node, size_t operand) {
+  const Box whole = Box::whole(node.operands[operand].shape());
+  // Packing a panel is a plain copy if the rows are contiguous, and a transposition if not.
+  if (node.op == Op::MatMul) return Creator{Creator::Kind::Product, Packing::rowMajor(whole)};
+  if ((node.op != Op::Gather && node.op != Op::ScatterAdd) || operand != 0) return std::nullopt;
+  const int64_t axis = node.attributes.integer("axis");
+  const Ints order = joined(joined({axis}, range(0, axis)), range(axis + 1, whole.rank()));
+  return Creator{Creator::Kind::Lookup, Packing::inOrder(whole, order)};
+}
+
 WeightLayouts chooseLayouts(const Graph& graph, const std::set<std::string>& states, const CreatorRule& creatorOf) {
   Search search(graph, states, creatorOf);
   std::vector<std::pair<std::string, Unsettled>> waiting;

@@ -24,6 +24,9 @@ struct Creator {
 
 using CreatorRule = std::function<std::optional<Creator>(const Node&, size_t operand)>;
 
+/// What every back end wants of a matmul's factors, and of a table whose rows are looked up.
+std::optional<Creator> matrixOrTableCreator(const Node& node, size_t operand);
+
 /// A layout for each of these States that the graph reads. The graph should have its backward pass.
 ///
 /// The search goes forward from a State through the nodes that can be unwound, and maps each creator's packing back.

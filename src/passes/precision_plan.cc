@@ -15,6 +15,11 @@ bool isFactor(const Node& node, size_t position) { return position < 2 && isLarg
 bool isAttention(Op op) { return op == Op::Attention || op == Op::AttentionGrad; }
 bool isTilewise(Op op) { return isElementwise(op) || op == Op::ReduceSum || op == Op::Fused; }
 
+bool isSum(Value value) {
+  if (value.op() == Op::Fused) value = value.node().attributes.graph("body").outputs[value.index()].value;
+  return value.op() == Op::ReduceSum;
+}
+
 /// The gradient of an extremum finds the winners by equality, perhaps among values that were computed again. So if one
 /// follows a product, the first and the second computation must not be rounded at different places.
 bool hasExtremumAfterProduct(const Graph& graph) {
@@ -69,11 +74,12 @@ std::vector<bool> findResultsOfProducts(const Graph& graph) {
       if (operand.dtype() != DType::F32 || operand.op() == Op::Broadcast) continue;
       (isResult[storageOf(operand).id()] ? hasRoundedSource : hasExactSource) = true;
     }
-    const bool passesOn = isTilewise(node->op) || node->op == Op::MatMul || node->op == Op::Concat;
+    const bool passesOn =
+        isTilewise(node->op) || node->op == Op::MatMul || node->op == Op::Concat || isLargeProduct(*node);
     for (Value result : node->results()) {
       const bool isStatistic = node->op == Op::Attention && result.index() > 0;
       const bool follows = isAttention(node->op) ? !isStatistic : passesOn && hasRoundedSource && !hasExactSource;
-      isResult[result.id()] = follows && result.dtype() == DType::F32;
+      isResult[result.id()] = follows && !isSum(result) && result.dtype() == DType::F32;
     }
   }
   return isResult;

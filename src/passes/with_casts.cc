@@ -4,6 +4,7 @@
 
 #include "ir/builder.h"
 #include "ir/rewrite.h"
+#include "passes/mark_rounded.h"
 
 namespace onnxfit {
 
@@ -15,6 +16,7 @@ bool isLargeProduct(const Node& node) {
     const std::vector<const Node*>& body = node.attributes.graph("body").nodes();
     return body.size() > 2 && isLargeProduct(*body[2]);
   }
+  if (isConvolution(node.op)) return isRounded(node);
   if (node.op != Op::MatMul || node.types[0].dtype != DType::F32 || node.types[0].rank() != 2) return false;
   return std::min({node.operands[0].dim(0), node.operands[0].dim(1), node.operands[1].dim(1)}) >= kShortestSide;
 }
@@ -22,7 +24,7 @@ bool isLargeProduct(const Node& node) {
 const Node& withCasts(const Node& node, const Values& operands, const std::vector<WantedResult>& results) {
   const Graph alone = node.op == Op::Fused ? Graph() : isolate(node);
   const Graph& work = node.op == Op::Fused ? node.attributes.graph("body") : alone;
-  const size_t factors = isLargeProduct(node) ? 2 : 0;
+  const size_t factors = isLargeProduct(node) && !isConvolution(node.op) ? 2 : 0;
 
   const auto body = std::make_shared<Graph>();
   Values inner;  // By the id of a value of `work`.

@@ -27,7 +27,7 @@ class Planner {
     for (Value root : program.graph.roots()) lastRead_[storageOf(root)] = static_cast<int>(schedule.size());
   }
 
-  MemoryPlan run() {
+  MemoryPlan run(const std::map<int, int>& heldUntil) {
     for (const Node* node : program_.graph.nodes()) {
       if (isLeaf(node->op)) placeLeaf(*node);
     }
@@ -39,6 +39,9 @@ class Planner {
     }
     for (int id = 0; id < program_.graph.valueCount(); ++id) {
       plan_.bufferOf[id] = plan_.bufferOf[program_.views[id].storage.id()];
+    }
+    for (Buffer& buffer : plan_.buffers) {
+      if (heldUntil.contains(buffer.lastStep)) buffer.lastStep = heldUntil.at(buffer.lastStep);
     }
     packArena();
     return std::move(plan_);
@@ -162,8 +165,9 @@ class Planner {
 
 }  // namespace
 
-MemoryPlan planMemory(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite) {
-  return Planner(program, schedule, canOverwrite).run();
+MemoryPlan planMemory(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite,
+                      const std::map<int, int>& heldUntil) {
+  return Planner(program, schedule, canOverwrite).run(heldUntil);
 }
 
 }  // namespace onnxfit

@@ -34,6 +34,8 @@ using OverwriteRule = std::function<bool(const Node&, size_t operand, size_t res
 
 /// Places every tensor. Tensors share the arena when their lifetimes do not meet, a result takes over the memory of
 /// an operand that dies, and an update is written straight into its State once nothing reads the old value.
-MemoryPlan planMemory(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite);
+/// `heldUntil` names steps whose dying tensors keep their memory up to a later one.
+MemoryPlan planMemory(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite,
+                      const std::map<int, int>& heldUntil = {});
 
 }  // namespace onnxfit

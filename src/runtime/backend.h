@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -7,12 +8,16 @@
 
 namespace onnxfit {
 
+class Communicator;
+
 /// A node with its tensors' strides: all that a back end needs to make a kernel.
 struct KernelSpec {
   const Node& node;
   std::vector<Ints> strides;  ///< Of the operands, then of the results.
   /// For each result, whether it shares its memory with each operand.
   std::vector<std::vector<bool>> overwrites;
+  /// Like the strides: how many bytes each tensor starts after an address that is a multiple of kAlignment.
+  Ints offsets;
 
   size_t resultSlot(size_t result = 0) const { return node.operands.size() + result; }
 };
@@ -39,9 +44,23 @@ class Kernel {
   virtual void run(const KernelArguments& arguments) = 0;
 };
 
+/// A collective node, on the terms of `Communicator::start` and `finish`.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  /// The scratch memory is the node's staging buffer.
+  virtual void start(const KernelArguments& arguments) = 0;
+  virtual void finish() = 0;
+};
+
+/// Runs the kernels and collectives of a whole run again, on the same addresses.
+using Replay = std::function<void()>;
+
 using DeviceMemory = std::shared_ptr<std::byte>;
 
-/// A device: its memory, its kernels, and what it would like from the passes.
+/// A device: its memory, its kernels, and what it would like from the passes. It works in the order of the calls, but
+/// may lag behind them. Only `download` and `wait` catch up, and they throw the error of a kernel that has failed.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -51,16 +70,33 @@ class Backend {
   virtual void upload(std::byte* to, Bytes from) = 0;
   virtual void download(std::span<std::byte> to, const std::byte* from) = 0;
   virtual void copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  /// A hint that these tensors will be uploaded after the work that is under way. It replaces the last such hint.
+  virtual void expectUploads(const NamedTensors& /*tensors*/) {}
+  /// Hands the device the kernels that the back end has held back, in the hope of joining them with later ones.
+  virtual void submit() {}
+  virtual void wait() {}
+  /// Whether the host has time to spare while a run is under way.
+  virtual bool isAsynchronous() const { return false; }
 
   /// False for a back end that should see the graph as it was imported, without the optional passes.
   virtual bool wantsOptimisation() const = 0;
-  /// A composite without a kernel is decomposed. Any other node without one runs on the oracle.
+  /// A composite without a kernel is decomposed. Any other node without one runs on the oracle, or is refused.
   virtual bool hasKernel(const Node& node) const = 0;
   virtual bool canFuse(const Node& node) const = 0;
   virtual bool canOverwrite(const Node& node, size_t operand, size_t result) const = 0;
   virtual LayoutRules layoutRules() const = 0;
+  /// Whether, with `--precision bf16`, the device would take a convolution or an attention node in bfloat16 too.
+  virtual bool wantsRounded(const Node& /*node*/) const { return false; }
+  /// Whether many nodes like this one cost less if they stand together in the schedule.
+  virtual bool launchesTogether(const Node& /*node*/) const { return false; }
 
   virtual std::unique_ptr<Kernel> compile(const KernelSpec& spec) = 0;
+  /// By default the communicator moves the tensors, which must then be in host memory.
+  virtual std::unique_ptr<Exchange> prepare(const KernelSpec& collective, Communicator& communicator);
+  /// Called by all ranks at once, before each run that has collectives.
+  virtual void connect(Communicator& /*communicator*/) {}
+  /// Notes the calls that `run` makes instead of doing them. A device that cannot does not call it, and returns null.
+  virtual Replay record(const std::function<void()>& /*run*/) { return {}; }
 
   /// Called around the kernels of each run.
   virtual void beginRun() {}

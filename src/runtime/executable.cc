@@ -82,8 +82,9 @@ void Executable::addCall(const Node& node) {
       {nullptr, isCollective(node.op) ? memory.buffers[memory.stagingOf.at(&node)].offset : memory.arenaBytes});
   if (isCollective(node.op)) {
     if (communicator_ == nullptr) fail("a graph with collectives needs a communicator");
-    if (!transfers_.contains(&node)) transfers_[&node] = communicator_->prepare(node);
-    call.transfer = transfers_[&node].get();
+    std::unique_ptr<Exchange>& exchange = exchanges_[&node];
+    if (!exchange) exchange = workspace_.backend().prepare(program_.specOf(node), *communicator_);
+    call.exchange = exchange.get();
   }
   calls_.push_back(call);
 }
@@ -98,20 +99,12 @@ void Executable::runStep(const Program::Step& step, const Call& call) {
   const KernelArguments arguments{&arguments_[call.firstArgument], arguments_[call.lastArgument]};
   switch (step.kind) {
     case Program::Step::Kind::Kernel: return step.kernel->run(arguments);
-    case Program::Step::Kind::Start: return communicator_->start(*call.transfer, arguments.tensors, arguments.scratch);
-    case Program::Step::Kind::Finish: return communicator_->finish(*call.transfer);
+    case Program::Step::Kind::Start: return call.exchange->start(arguments);
+    case Program::Step::Kind::Finish: return call.exchange->finish();
   }
 }
 
-void Executable::run() {
-  if (boundArena_ != workspace_.arena()) {
-    std::ranges::transform(addresses_, arguments_.begin(), [&](Address address) { return resolve(address); });
-    boundArena_ = workspace_.arena();
-  }
-  timedRuns_ += timed_ ? 1 : 0;
-  const RunScope scope(workspace_.backend());
-  const bool communicates = !transfers_.empty();
-  if (communicates) communicator_->checkIn(fingerprint_);
+void Executable::runSteps() {
   // After a kernel has failed, the collectives still run, because the other replicas are waiting in them.
   std::exception_ptr failure;
   for (size_t i = 0; i < calls_.size(); ++i) {
@@ -121,19 +114,43 @@ void Executable::run() {
     if (timed_) call.start = Clock::now();
     try {
       runStep(step, call);
+      if (timed_ && step.kernel) workspace_.backend().wait();
     } catch (...) {
       if (!step.kernel) throw;
       failure = std::current_exception();
     }
-    if (communicates) communicator_->progress();
+    if (!exchanges_.empty()) communicator_->progress();
     if (!timed_) continue;
     call.end = Clock::now();
     call.seconds += std::chrono::duration<double>(call.end - call.start).count();
   }
+  workspace_.backend().submit();
   if (failure) std::rethrow_exception(failure);
-  // Otherwise a replica could go on with what a failed one sent.
+}
+
+void Executable::run(const std::function<void()>& meanwhile) {
+  Backend& backend = workspace_.backend();
+  if (boundArena_ != workspace_.arena()) {
+    std::ranges::transform(addresses_, arguments_.begin(), [&](Address address) { return resolve(address); });
+    boundArena_ = workspace_.arena();
+    replay_ = {};
+  }
+  timedRuns_ += timed_ ? 1 : 0;
+  const RunScope scope(backend);
+  const bool communicates = !exchanges_.empty();
+  if (communicates) {
+    communicator_->checkIn(fingerprint_);
+    backend.connect(*communicator_);
+  }
+  // Libraries set themselves up in the first run, in ways that cannot be recorded.
+  if (hasRun_ && !timed_ && !replay_) replay_ = backend.record([this] { runSteps(); });
+  (replay_ && !timed_) ? replay_() : runSteps();
+  hasRun_ = true;
+  if (meanwhile) meanwhile();
+  // Otherwise a State could take what a failed run has left, or a replica go on with what a failed one sent.
+  if (communicates || !lateUpdates_.empty()) backend.wait();
   if (communicates) communicator_->checkIn(fingerprint_);
-  for (const auto& [state, value, bytes] : lateUpdates_) workspace_.backend().copy(state, resolve(value), bytes);
+  for (const auto& [state, value, bytes] : lateUpdates_) backend.copy(state, resolve(value), bytes);
 }
 
 void Executable::readOutput(size_t position, Tensor& into) const {
@@ -142,12 +159,12 @@ void Executable::readOutput(size_t position, Tensor& into) const {
   workspace_.backend().download({into.data(), into.bytes().size()}, resolve(port.address));
 }
 
-NamedTensors Executable::operator()(const NamedTensors& inputs) {
+NamedTensors Executable::operator()(const NamedTensors& inputs, const std::function<void()>& meanwhile) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (!inputs.contains(inputs_[i].name)) fail("input \"{}\" is missing", inputs_[i].name);
     setInput(i, inputs.at(inputs_[i].name).bytes());
   }
-  run();
+  run(meanwhile);
   NamedTensors results;
   for (size_t i = 0; i < outputs_.size(); ++i) readOutput(i, results[outputs_[i].name] = Tensor(outputs_[i].type));
   return results;

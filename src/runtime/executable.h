@@ -35,11 +35,12 @@ class Executable {
 
   /// All executables share the arena: set every input, run, and read the outputs before using another.
   void setInput(size_t position, Bytes elements);
-  void run();
+  /// `meanwhile` is called once the device has all its work, which it may still be doing.
+  void run(const std::function<void()>& meanwhile = {});
   void readOutput(size_t position, Tensor& into) const;
 
   /// Sets the inputs by name, runs, and returns all outputs. Unlike the above, this allocates.
-  NamedTensors operator()(const NamedTensors& inputs);
+  NamedTensors operator()(const NamedTensors& inputs, const std::function<void()>& meanwhile = {});
 
   const Graph& graph() const { return program_.graph(); }
   int64_t arenaBytes() const { return program_.memory.arenaBytes + program_.scratchBytes; }
@@ -63,7 +64,7 @@ class Executable {
   struct Call {
     size_t firstArgument;  ///< Its operands, its results, and then its scratch or staging memory.
     size_t lastArgument;
-    Transfer* transfer;
+    Exchange* exchange;
     double seconds = 0;
     Clock::time_point start;  ///< In the last timed run, like the next.
     Clock::time_point end;
@@ -82,6 +83,7 @@ class Executable {
   void bindLeavesAndRoots();
   void addCall(const Node& node);
   void runStep(const Program::Step& step, const Call& call);
+  void runSteps();
 
   Workspace& workspace_;
   Communicator* communicator_;
@@ -90,12 +92,14 @@ class Executable {
   std::vector<Port> inputs_;
   std::vector<Port> outputs_;
   std::vector<Call> calls_;
-  std::map<const Node*, TransferPtr> transfers_;
+  std::map<const Node*, std::unique_ptr<Exchange>> exchanges_;
   uint64_t fingerprint_ = 0;
   std::vector<Address> addresses_;
   std::vector<std::byte*> arguments_;
   const std::byte* boundArena_ = nullptr;
   std::vector<LateUpdate> lateUpdates_;
+  bool hasRun_ = false;
+  Replay replay_;
   bool timed_ = false;
   int64_t timedRuns_ = 0;
 };

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ir/verify.h"
+#include "plan/gather_updates.h"
 
 namespace onnxfit {
 namespace {
@@ -18,34 +19,38 @@ LayoutRules withCollectives(LayoutRules rules) {
   return rules;
 }
 
-KernelSpec specOf(const Node& node, const LaidOutGraph& laidOut, const MemoryPlan& memory) {
+}  // namespace
+
+Program::Program(const Graph& source, Backend& backend)
+    : laidOut(assignLayouts(source, withCollectives(backend.layoutRules()))) {
+  verify(graph());
+  const auto [order, heldUntil] =
+      gatherUpdates(laidOut, schedule(laidOut), std::bind_front(&Backend::launchesTogether, &backend));
+  memory = planMemory(laidOut, order, std::bind_front(&Backend::canOverwrite, &backend), heldUntil);
+  std::set<const Node*> started;
+  for (const Node* node : order) {
+    if (isCollective(node->op)) {
+      steps.push_back({started.insert(node).second ? Step::Kind::Start : Step::Kind::Finish, node});
+    } else if (std::ranges::any_of(node->types, [](const TensorType& type) { return type.size() > 0; })) {
+      steps.push_back({Step::Kind::Kernel, node, backend.compile(specOf(*node))});
+      scratchBytes = std::max(scratchBytes, steps.back().kernel->scratchBytes());
+    }
+  }
+}
+
+KernelSpec Program::specOf(const Node& node) const {
   KernelSpec spec{node};
   for (const Values& values : {node.operands, node.results()}) {
-    for (Value value : values) spec.strides.push_back(laidOut.viewOf(value).strides);
+    for (Value value : values) {
+      spec.strides.push_back(laidOut.viewOf(value).strides);
+      spec.offsets.push_back(laidOut.viewOf(value).offset * byteSize(value.dtype()));
+    }
   }
   for (Value result : node.results()) {
     std::vector<bool>& shared = spec.overwrites.emplace_back();
     for (Value operand : node.operands) shared.push_back(memory.bufferOf[operand.id()] == memory.bufferOf[result.id()]);
   }
   return spec;
-}
-
-}  // namespace
-
-Program::Program(const Graph& source, Backend& backend)
-    : laidOut(assignLayouts(source, withCollectives(backend.layoutRules()))) {
-  verify(graph());
-  const Schedule order = schedule(laidOut);
-  memory = planMemory(laidOut, order, std::bind_front(&Backend::canOverwrite, &backend));
-  std::set<const Node*> started;
-  for (const Node* node : order) {
-    if (isCollective(node->op)) {
-      steps.push_back({started.insert(node).second ? Step::Kind::Start : Step::Kind::Finish, node});
-    } else if (std::ranges::any_of(node->types, [](const TensorType& type) { return type.size() > 0; })) {
-      steps.push_back({Step::Kind::Kernel, node, backend.compile(specOf(*node, laidOut, memory))});
-      scratchBytes = std::max(scratchBytes, steps.back().kernel->scratchBytes());
-    }
-  }
 }
 
 std::vector<const Node*> Program::collectives() const {

@@ -17,6 +17,7 @@ struct Program {
   Program(const Graph& source, Backend& backend);
 
   const Graph& graph() const { return laidOut.graph; }
+  KernelSpec specOf(const Node& node) const;
   /// In the order in which they start.
   std::vector<const Node*> collectives() const;
 

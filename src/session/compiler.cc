@@ -4,6 +4,7 @@
 
 #include "autodiff/gradients.h"
 #include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
 #include "base/error.h"
 #include "parallel/micro_batches.h"
@@ -20,8 +21,9 @@ std::unique_ptr<Backend> makeBackend(const CommonOptions& options, int threads, 
     reject("--precision must be fp32 or bf16, not \"{}\"", options.precision);
   }
   if (options.device == "cpu") return makeCpuBackend(threads, layouts.ofActivations);
+  if (options.device == "cuda") return makeCudaBackend(layouts.ofActivations);
   if (options.device == "reference") return makeReferenceBackend();
-  reject("--device \"{}\" is not available. Use cpu.", options.device);
+  reject("--device \"{}\" is not available. Use cpu or cuda.", options.device);
 }
 
 }  // namespace
@@ -68,8 +70,9 @@ Graph Compiler::compile(const Recipe& recipe, const Batch& batch, NamedTensors* 
     return leaf == Op::State ? placeState(name, type) : batch.placementOf(name);
   };
   const auto homeOf = [&](const std::string& state) { return distribution_.stages.homeOf(weightOf(state)); };
-  graph = optimiseStep(distribute(std::move(graph), distribution_, placeLeaf, homeOf, *backend_), *backend_);
-  return usesBFloat16_ && !recipe.needsFloat32 ? lowerPrecision(std::move(graph), *backend_) : std::move(graph);
+  graph = distribute(std::move(graph), distribution_, placeLeaf, homeOf, *backend_);
+  if (!usesBFloat16_ || recipe.needsFloat32) return optimiseStep(std::move(graph), *backend_);
+  return lowerPrecision(optimiseStep(allowRounding(std::move(graph), *backend_), *backend_), *backend_);
 }
 
 Graph Compiler::survey(const Recipe& recipe, const Batch& batch) const {

@@ -15,6 +15,7 @@
 #include "passes/fuse_attention.h"
 #include "passes/fuse_lookups.h"
 #include "passes/hoist_slices.h"
+#include "passes/mark_rounded.h"
 #include "passes/precision.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
@@ -114,6 +115,12 @@ Graph distribute(Graph graph, const Distribution& distribution, const PlaceLeaf&
                        {"merge-tensor", merging(mesh.tensorGroups()), kRequired, mesh.devices > 1},
                        {"merge", merging(std::nullopt), kRequired},
                    });
+}
+
+Graph allowRounding(Graph graph, const Backend& backend) {
+  const auto wantsRounded = std::bind_front(&Backend::wantsRounded, &backend);
+  const auto mark = [&](const Graph& step) { return markRounded(step, wantsRounded); };
+  return runPasses(std::move(graph), backend, {{"mark-rounded", mark}});
 }
 
 Graph optimiseStep(Graph graph, const Backend& backend) {

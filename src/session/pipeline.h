@@ -28,6 +28,9 @@ Graph recompute(Graph graph, bool segments, const Backend& backend);
 Graph distribute(Graph graph, const Distribution& distribution, const PlaceLeaf& placeLeaf, const HomeOf& homeOf,
                  const Backend& backend);
 
+/// For `--precision bf16`: marks the convolutions and attention nodes that the back end would round.
+Graph allowRounding(Graph graph, const Backend& backend);
+
 /// Turns a whole step into the kernels that the back end has.
 Graph optimiseStep(Graph graph, const Backend& backend);
 

@@ -1,6 +1,7 @@
 #include "session/profile.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "session/kernel_cost.h"
@@ -62,7 +63,9 @@ std::string table(std::string_view subject, const Costs& costs, size_t mostRows,
 }  // namespace
 
 std::string profileTables(const std::vector<const Executable*>& executables, int64_t steps, const Backend& backend,
-                          const cpu::Limits& limits) {
+                          const cpu::Limits& ofHost) {
+  // A GPU's limits are not measured, so their column stays empty.
+  const cpu::Limits limits = backend.isAsynchronous() ? cpu::Limits{INFINITY, INFINITY} : ofHost;
   constexpr size_t kMostNodes = 20;
   constexpr size_t kMostKernels = 40;
   const auto perStep = [&](auto amount) { return static_cast<double>(amount) / static_cast<double>(steps); };
@@ -85,10 +88,13 @@ std::string profileTables(const std::vector<const Executable*>& executables, int
       if (!hasKernel) oracle.add(cost);
     }
   }
-  return fmt::format("The limits are {:.1f} GFLOP/s and {:.1f} GB/s. A step runs at {:.1f}% of them.\n",
-                     limits.operationsPerSecond / 1e9, limits.bytesPerSecond / 1e9,
-                     100 * total.secondsAtLimit / total.seconds) +
-         table("ONNX node", byNode, kMostNodes, total.seconds) +
+  const std::string heading =
+      backend.isAsynchronous()
+          ? "Each kernel was launched and awaited on its own, so a step without --profile is faster.\n"
+          : fmt::format("The limits are {:.1f} GFLOP/s and {:.1f} GB/s. A step runs at {:.1f}% of them.\n",
+                        limits.operationsPerSecond / 1e9, limits.bytesPerSecond / 1e9,
+                        100 * total.secondsAtLimit / total.seconds);
+  return heading + table("ONNX node", byNode, kMostNodes, total.seconds) +
          table("kernel", byKernel, kMostKernels, total.seconds) + row("in copies", copies, total.seconds) +
          row("on the scalar oracle", oracle, total.seconds) +
          row("all", {total.calls, total.seconds, total.operations}, total.seconds);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "session/padding_probe.h"
@@ -76,6 +77,19 @@ void Trainer::prefetch(std::span<const int64_t> examples) const {
   }
 }
 
+void Trainer::sendNextBatchAhead() {
+  Backend& backend = session_.compiler().backend();
+  if (!backend.isAsynchronous() || isFed() || isDone() || state_.position.example == 0) return;
+  const Ints examples = order_->slice(state_.position.example, setup_.fullBatchSize());
+  try {
+    const auto first = std::span(examples).first(setup_.microBatches(std::ssize(examples))[0].count);
+    ahead_ = padding_.ofData.cut(batcher_.batch(data_, first), padding_.ofData.lengthFor(examples));
+    backend.expectUploads(ahead_->arrays);
+  } catch (const UserError&) {
+    // A fault in the next batch must not cost this step. It comes again when that batch is due.
+  }
+}
+
 void Trainer::takeBatchesFrom(Feed feed) {
   nextBatch_ = std::move(feed.next);
   totalSteps_ = feed.totalSteps;
@@ -145,13 +159,15 @@ StepReport Trainer::step() {
 
   Totals totals;
   for (const auto& [recipe, first, count] : parts) {
-    Batch batch = batchOf(first, count);
+    Batch batch = ahead_ ? *std::exchange(ahead_, std::nullopt) : batchOf(first, count);
     if (pairs) pairs->annotate(batch, first);
     Executable& executable = session_.executable(recipe, batch);
     if (isTimed) executable.startTiming();
     NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step);
     inputs.merge(batch.inputs(random, first));
-    totals.add(within(data_.path(), [&] { return executable(inputs); }));
+    const bool looksAhead = !pairs && first + count == std::ssize(examples);
+    const auto meanwhile = [&] { looksAhead ? sendNextBatchAhead() : void(); };
+    totals.add(within(data_.path(), [&] { return executable(inputs, meanwhile); }));
     if (isTimed && trace_) trace_->addRun(executable);
   }
   if (isTimed && trace_) traceStep(start);

@@ -69,6 +69,8 @@ class Trainer {
   std::span<const int64_t> takeExamples();
   std::span<const int64_t> takeExamples(FedBatch batch, StepReport& report);
   void prefetch(std::span<const int64_t> examples) const;
+  /// Makes the next step's first batch, and has it copied to a device that is still busy with this step.
+  void sendNextBatchAhead();
   std::optional<Evaluation> evaluateIfDue();
   void traceStep(Trace::Clock::time_point start);
 
@@ -86,7 +88,8 @@ class Trainer {
   std::function<Evaluation()> evaluate_;
   std::optional<ExampleOrder> order_;  // Of the current epoch.
   Ints examples_;                      // Of the current step.
-  std::optional<Trace> trace_;         // Until it is written.
+  std::optional<Batch> ahead_;
+  std::optional<Trace> trace_;  // Until it is written.
 };
 
 }  // namespace onnxfit

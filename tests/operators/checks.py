@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from harness import Refused, declare, node, run_onnxruntime
+from harness import DEVICE, Refused, declare, node, run_onnxruntime
 from onnx import TensorProto, numpy_helper
 
 NARROW_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -106,7 +106,8 @@ def assert_gradients(onnxfit, model, inputs, outputs, settings=()):
         # The suite's inputs sit on ties and kinks on purpose, where there is no slope to compare.
         nudged = inputs | {name: inputs[name] + 1e-3 * rng.uniform(0.1, 1, inputs[name].shape) for name in names}
         try:
-            gradients = onnxfit.gradients(with_loss(model, nudged, projections), data, train=names, **options)
+            tested = options | {"device": DEVICE or "reference"}
+            gradients = onnxfit.gradients(with_loss(model, nudged, projections), data, train=names, **tested)
         except Refused as error:
             if "depends on no weight" in str(error):
                 return assert_flat(onnxfit, model, nudged, projections, names, data)

@@ -46,12 +46,7 @@ std::optional<Creator> creatorOf(const Node& node, size_t operand, int threads) 
         Packing::inOrder(whole, isActivation ? channelsLastOrder(whole.rank()) : range(0, whole.rank()));
     return Creator{Creator::Kind::Convolution, packingOf(node, operand, threads).value_or(plain)};
   }
-  // Packing a panel is a plain copy if the rows are contiguous, and a transposition if not.
-  if (node.op == Op::MatMul) return Creator{Creator::Kind::Product, Packing::rowMajor(whole)};
-  if ((node.op != Op::Gather && node.op != Op::ScatterAdd) || operand != 0) return std::nullopt;
-  const int64_t axis = node.attributes.integer("axis");
-  const Ints order = joined(joined({axis}, range(0, axis)), range(axis + 1, whole.rank()));
-  return Creator{Creator::Kind::Lookup, Packing::inOrder(whole, order)};
+  return matrixOrTableCreator(node, operand);
 }
 
 class CpuBackend final : public HostBackend {

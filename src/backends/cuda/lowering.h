@@ -1,0 +1,65 @@
+// From nodes to routines. Each family of primitives has a file.
+#pragma once
+
+#include "backends/cuda/loop.h"
+#include "backends/cuda/plans.h"
+#include "ir/index_check.h"
+
+namespace onnxfit::cuda {
+
+/// What a kernel leaves in device memory when an index is out of range.
+struct Fault {
+  int64_t check = 0;  ///< Counting from 1.
+  int64_t index = 0;
+};
+
+/// What all routines of a back end share.
+struct Context {
+  LibraryPlans plans;
+  std::vector<IndexCheck> checks;
+};
+
+/// A node whose routine is being written. A tensor may be stored in bfloat16 where the node has float32.
+struct Site {
+  const Node& node;
+  std::vector<Strided> in;
+  std::vector<Strided> out;
+  bool overwritesFirstOperand;
+  Routine& routine;
+  Context& context;
+
+  /// The one that the node computes in.
+  DType dtype() const { return node.operands[0].dtype(); }
+};
+
+bool canLower(const Node& node);
+/// Rejects a node that has no kernel, by name.
+Routine lower(const KernelSpec& spec, Context& context);
+
+/// For a Fused node that is one primitive between conversions, that primitive. Otherwise the node itself.
+const Node& coreOf(const Node& node);
+/// The shape that it passes over, if the node is a group of elementwise primitives and sums, or one of them.
+std::optional<Shape> loopShapeOf(const Node& node);
+
+/// Statements that compute an elementwise graph from x0, x1, ... The result of the node with id 7 is v7.
+std::string statementsOf(const Graph& body);
+
+void lowerGroup(const Site& site);
+void lowerMovement(const Site& site);
+void lowerRandom(const Site& site);
+void lowerIndexing(const Site& site);
+void lowerAlongAxes(const Site& site);
+void lowerRows(const Site& site);
+void lowerMatMul(const Site& site);
+void lowerConvolution(const Site& site);
+void lowerPool(const Site& site);
+void lowerAttention(const Site& site);
+
+/// Whether cuDNN can do this Attention or AttentionGrad.
+bool hasAttentionPlan(const Node& node, LibraryPlans& plans);
+
+/// These two work along the middle axis of three. The order is stable.
+void argSort(Routine& routine, const Strided& order, const Strided& keys, bool descending);
+void cumSum(Routine& routine, const Strided& sums, const Strided& terms);
+
+}  // namespace onnxfit::cuda
