@@ -12,7 +12,7 @@ function(add_mock name library version)
   add_dependencies(onnxfit_mocks mock_${name})
 endfunction()
 
-add_mock(driver cuda 1 mock/grid.cc mock/numbers.cc)
+add_mock(driver cuda 1 mock/grid.cc mock/numbers.cc mock/unsupported.cc)
 add_mock(nvrtc nvrtc ${CUDAToolkit_VERSION_MAJOR})
 target_compile_definitions(mock_nvrtc PRIVATE
   HOST_COMPILER="${CMAKE_CXX_COMPILER}" INTRINSICS="${CMAKE_CURRENT_SOURCE_DIR}/mock/intrinsics.h")

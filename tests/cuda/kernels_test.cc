@@ -74,6 +74,11 @@ Tensor edgeValues(DType dtype) {
   return Tensor::ofReals({dtype, {std::ssize(values)}}, values);
 }
 
+/// The same value, from a node that all its readers fuse with. That spares the compiler hundreds of kernels.
+Value shared(TestGraph& t, NamedTensors& leaves, Value x, Value unused) {
+  return select(broadcast(listed(t, leaves, Tensor::scalar(DType::Bool, 1)), x.shape()), x, unused);
+}
+
 /// Element by element, since edge values would hide the others behind the largest.
 void expectEachMatchesOracle(const Graph& graph, const NamedTensors& leaves) {
   const std::unique_ptr<Backend> backend = makeCudaBackend();
@@ -100,12 +105,12 @@ TEST(Cuda, ArithmeticInEveryDType) {
   for (const DType dtype : kAllDTypes) {
     const Value row = listed(t, leaves, edgeValues(dtype));
     const Shape square = {row.size(), row.size()};
-    const Value a = broadcast(unsqueeze(row, 1), square);
     const Value b = broadcast(unsqueeze(row, 0), square);
+    const Value a = shared(t, leaves, broadcast(unsqueeze(row, 1), square), b);
     for (int number = static_cast<int>(Op::Neg); number <= static_cast<int>(Op::LessEqual); ++number) {
       const auto op = static_cast<Op>(number);
       const bool isMeaningless = isFloat(dtype) ? op >= Op::And && op <= Op::Xor : op >= Op::Exp && op <= Op::Round;
-      if (!isMeaningless) t.out(op < Op::Add ? apply(op, {row}) : apply(op, {a, b}));
+      if (!isMeaningless) t.out(op < Op::Add ? apply(op, {a}) : apply(op, {a, b}));
     }
     t.out(select(less(a, b), a, b));
   }
@@ -116,9 +121,9 @@ TEST(Cuda, CastsBetweenAllDTypes) {
   TestGraph t;
   NamedTensors leaves;
   for (const DType from : kAllDTypes) {
-    const Value x = listed(t, leaves, edgeValues(from));
-    // The maximum lets one group make all the casts.
-    for (const DType to : kAllDTypes) t.out(apply(Op::Cast, {maximum(x, x)}, {}, {{to, x.shape()}}));
+    const Value values = listed(t, leaves, edgeValues(from));
+    const Value x = shared(t, leaves, values, reverse(values, 0));
+    for (const DType to : kAllDTypes) t.out(apply(Op::Cast, {x}, {}, {{to, x.shape()}}));
   }
   expectEachMatchesOracle(t.graph, leaves);
 }

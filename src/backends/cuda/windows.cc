@@ -86,7 +86,7 @@ OperationGraph::Tensor describe(const Strided& x) {
           stridesInOrder(shape, channelsLastOrder(std::ssize(shape)))};
 }
 
-/// The shape of the input with all its padding, if padding both ends alike would give another result. Few of cuDNN's
+/// The shape that the windows cover, padding included, if padding both ends alike would give another. Few of cuDNN's
 /// engines can do that, so they get the zeros written out.
 std::optional<Shape> unevenlyPadded(const SlidingWindow& geometry) {
   Shape padded = geometry.inputShape;
@@ -96,7 +96,7 @@ std::optional<Shape> unevenlyPadded(const SlidingWindow& geometry) {
                            (geometry.window[axis] - 1) * geometry.dilations[axis] + 1;
     const int64_t spare = padded[axis + 2] + 2 * geometry.padding[axis] - needed;
     isEven &= spare >= 0 && spare < geometry.strides[axis];
-    padded[axis + 2] = std::max(needed, padded[axis + 2] + geometry.padding[axis]);
+    padded[axis + 2] = needed;
   }
   return isEven ? std::nullopt : std::optional(padded);
 }
@@ -104,7 +104,7 @@ std::optional<Shape> unevenlyPadded(const SlidingWindow& geometry) {
 bool convolveWithCudnn(const Site& site) {
   const Op op = site.node.op;
   const SlidingWindow geometry(site.node);
-  const std::vector<Strided> given = {site.in[0], site.in[1], site.out[0]};
+  std::vector<Strided> given = {site.in[0], site.in[1], site.out[0]};
   const int64_t rank = given[0].rank();
   if (!isFloat(site.dtype()) || rank > 5 || given[0].size() == 0 || given[1].size() == 0) return false;
 
@@ -127,6 +127,12 @@ bool convolveWithCudnn(const Site& site) {
   std::vector<Strided> parts;  // Where the given elements are in that.
   for (size_t i = 0; i < given.size(); ++i) {
     if (padded && i == input) {
+      Shape covered = given[i].shape;
+      for (int64_t axis = 2; axis < rank; ++axis) {
+        covered[axis] = std::clamp<int64_t>((*padded)[axis] - geometry.padding[axis - 2], 0, covered[axis]);
+      }
+      if (i == 2 && covered != given[i].shape) fill(routine, given[i], "0");
+      given[i] = given[i].corner(covered);
       whole.push_back(routine.temporary(dtype, *padded, channelsLastOrder(rank)));
       parts.push_back(whole[i].sliced(joined({0, 0}, geometry.padding), Ints(rank, 1), given[i].shape));
       if (i < 2) fill(routine, whole[i], "0");

@@ -71,6 +71,8 @@ void checkProblem(const Operation& operation, const Layout& a, const Layout& b, 
 }  // namespace
 
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "mock error"; }
+/// The real cuDNN asks this.
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return hand(handle, 0); }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return delete &as<int>(handle), kSuccess; }
 

@@ -12,7 +12,8 @@ void check(nvrtcResult result) {
 
 std::vector<std::string> optionsFor(int architecture) {
   // A value that two kernels compute must have the same bits in both, so neither may contract a product and a sum.
-  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--fmad=false"};
+  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--fmad=false",
+          "--device-as-default-execution-space", "--disable-warnings"};
 }
 
 }  // namespace
