@@ -21,7 +21,7 @@ constexpr const char* kHidden = "-1e6f";
 /// In float32, a bias this large swallows the product. A row that is masked entirely then weighs all its keys alike.
 constexpr const char* kSwallows = "1e8f";
 
-/// The shapes that cuDNN sees.
+/// The shapes that cuDNN sees, if all heads share their bias.
 struct Shapes {
   explicit Shapes(const Node& node) {
     const Value q = node.operands[0];
@@ -34,7 +34,8 @@ struct Shapes {
     values = heads(keyCount, node.operands[2].dim(3));
     results = heads(q.dim(2), values[3]);
     rows = heads(q.dim(2), 1);
-    scores = bias = heads(q.dim(2), keys[2]);
+    scores = heads(q.dim(2), keys[2]);
+    bias = replaced(scores, 1, 1);
   }
 
   Shape queries, keys, values, results, rows, scores, bias;
@@ -140,11 +141,7 @@ LibraryCall* planFor(const Node& node, const Shapes& shapes, LibraryPlans& plans
 class Lowerer {
  public:
   explicit Lowerer(const Site& site) : site_(site), routine_(site.routine), shapes_(site.node) {
-    const Loop terms = loopOverBias();
-    Shapes shared = shapes_;
-    for (const int axis : {0, 1}) shared.bias[axis] = terms.shape[axis];
-    // Only the plan with a bias for every head is known to exist.
-    if (planFor(site.node, shared, site.context.plans) != nullptr) shapes_ = shared;
+    shapes_.bias[1] = loopOverBias().shape[1];
     stageFactors();
   }
 
@@ -180,7 +177,7 @@ class Lowerer {
  private:
   Strided scratch(const Shape& shape) { return routine_.temporary(DType::BF16, shape); }
 
-  /// A loop that computes `bias`, and leaves out the examples and heads that share it.
+  /// A loop that computes `bias`, once for all heads if they share it.
   Loop loopOverBias() const {
     const Attributes& attributes = site_.node.attributes;
     Loop loop{.reads = {site_.in.begin() + static_cast<int64_t>(firstAttentionTerm(site_.node.op)), site_.in.end()},
@@ -190,9 +187,7 @@ class Lowerer {
       loop.body = statementsOf(body) + fmt::format("const f32 bias = v{};", body.outputs[0].value.node().id);
     }
     loop.shape = replaced(site_.in[0].shape, 3, site_.in[1].shape[2]);
-    for (const int axis : {0, 1}) {
-      if (std::ranges::all_of(loop.reads, [&](const Strided& x) { return x.strides[axis] == 0; })) loop.shape[axis] = 1;
-    }
+    if (std::ranges::all_of(loop.reads, [](const Strided& x) { return x.strides[1] == 0; })) loop.shape[1] = 1;
     for (Strided& read : loop.reads) read = read.corner(loop.shape);
     return loop;
   }
@@ -221,7 +216,6 @@ class Lowerer {
     addLoop(routine_, {loop.shape, loop.reads, loop.body, {}, {{shift_, "bias"}}, {3}, Op::Max});
 
     Strided padded = scratch(shapes_.bias);
-    loop.shape = joined(sublist(padded.shape, 0, 2), sublist(loop.shape, 2, 4));
     if (padded.shape != loop.shape) fill(routine_, padded, kHidden);
     const std::string shift = fmt::format("x{}", loop.reads.size());
     loop.reads.push_back(shift_);
