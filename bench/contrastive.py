@@ -21,9 +21,10 @@ from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "build/python"))
 
-from onnxfit.prepare import prepare
 from step import BINARIES
 from workloads import Batch, model_inputs, pretrained_minilm
+
+from onnxfit.prepare import prepare
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 BATCH_SIZE, RATE, TEMPERATURE = 32, 1e-4, 0.05

@@ -1,7 +1,7 @@
 """What the back end asks of NVIDIA's libraries, and what it says of a machine that lacks something."""
 
-import ctypes.util
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,7 +48,7 @@ def test_a_machine_that_will_not_do(onnxfit, rng, monkeypatch, variable, value, 
         onnxfit.train(linear(rng), classified(rng), **OPTIONS)
 
 
-@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
+@pytest.mark.skipif(b"libcuda.so.1" in Path("/etc/ld.so.cache").read_bytes(), reason="this machine has a driver")
 def test_no_driver(onnxfit, rng, monkeypatch):
     monkeypatch.delenv("LD_LIBRARY_PATH")
     with pytest.raises(Refused, match="found no NVIDIA driver"):

@@ -2,11 +2,20 @@
 
 import numpy as np
 import pytest
-from harness import Refused, mpirun
+from harness import Refused, declare, make_model, mpirun
 from machines import need_gpus
-from models import encoder, texts
-from replica_models import EXACT, OPTIMIZERS, TEN_STEPS, assert_same_run, assert_same_weights, convnet, launch_for, tagger
-from split_models import decoder
+from models import encoder, floats, texts
+from replica_models import (
+    EXACT,
+    OPTIMIZERS,
+    TEN_STEPS,
+    assert_same_run,
+    assert_same_weights,
+    convnet,
+    launch_for,
+    tagger,
+)
+from split_models import Sketch, decoder
 
 CUDA = {"device": "cuda"}
 # Three batches of one shape: the first runs launch by launch, and the others as a graph.
@@ -61,6 +70,29 @@ def test_ranks_match_one_oracle(onnxfit, subject, spread):
     need_gpus(int(launch_for(spread)[-1]))
     options = THREE_STEPS | OPTIMIZERS["lamb" if subject is tagger else "sgd"] | EXACT | {"batch_size": 6}
     assert_same_run(onnxfit, *subject(), options, [spread | CUDA], tolerance=1e-7, launcher=launch_for)
+
+
+def test_bf16_stays_close_to_float32(onnxfit):
+    s = Sketch(np.float32)
+    x = s("Relu", s("Conv", "x", s.weight("first", 32, 3, 3, 3), pads=[1] * 4))
+    x = s("Add", x, s("Tanh", s("Conv", s("Mul", x, 0.1), s.weight("second", 32, 32, 1, 1))))
+    tokens = s("Transpose", s("Reshape", s("Mul", x, 0.1), [0, 32, 16]), perm=[0, 2, 1])
+    q, k, v = (
+        s("Transpose", s("Reshape", s.linear(n, tokens, 32, 32), [0, 0, 2, 16]), perm=[0, 2, 1, 3]) for n in "qkv"
+    )
+    scores = s("Mul", s("MatMul", q, s("Transpose", k, perm=[0, 1, 3, 2])), 0.25)
+    weights = s("Softmax", s("Add", scores, np.triu(np.full((16, 16), -np.inf, np.float32), 1)))
+    mixed = s("Reshape", s("Transpose", s("MatMul", weights, v), perm=[0, 2, 1, 3]), [0, 0, 32])
+    s("MatMul", mixed, s.weight("out", 32, 40), name="y")
+    model = make_model(s.nodes, [declare("x", ["n", 3, 4, 4])], [declare("y", ["n", 16, 40])], s.weights)
+    data = {"x": floats(s.rng, 2, 3, 4, 4), "labels": s.rng.integers(40, size=(2, 16))}
+
+    options = {"loss": "cross-entropy", "train": ["first", "second", "q", "k", "v", "out"]}
+    expected = onnxfit.gradients(model, data, **options | EXACT)
+    actual = onnxfit.gradients(model, data, **options | CUDA, precision="bf16", profile=True)
+    assert "attention_grad" in onnxfit.stdout
+    for name in options["train"]:
+        assert 1e-4 < np.linalg.norm(actual[name] - expected[name]) / np.linalg.norm(expected[name]) < 5e-2, name
 
 
 def test_replicas_need_a_launcher(onnxfit):

@@ -140,6 +140,8 @@ class CudaBackend final : public Backend {
   bool canFuse(const Node& node) const override { return loopShapeOf(node).has_value(); }
 
   bool canOverwrite(const Node& node, size_t operand, size_t result) const override {
+    // The compiler may reorder a load and a store of different types.
+    if (node.operands[operand].dtype() != node.types[result].dtype) return false;
     if (loopShapeOf(node) || node.op == Op::CheckIndex || node.op == Op::Softmax || node.op == Op::SoftmaxGrad)
       return true;
     const bool takesFirst = node.op == Op::ScatterAdd || node.op == Op::Scatter || node.op == Op::CrossEntropyGrad;
