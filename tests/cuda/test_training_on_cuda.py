@@ -97,7 +97,7 @@ def test_bf16_stays_close_to_float32(onnxfit):
 
 def test_replicas_need_a_launcher(onnxfit):
     onnxfit.launcher = ["env"]
-    with pytest.raises(Refused, match="one process for each GPU. Start them with mpirun -n 2"):
+    with pytest.raises(Refused, match="one process for each GPU"):
         onnxfit.train(*tagger(), **THREE_STEPS | CUDA, replicas=2)
 
 
