@@ -93,9 +93,9 @@ class Onnxfit:
 
     def __call__(self, *arguments, **options):
         launcher = self.launcher
-        if DEVICE and arguments and arguments[0] in ("train", "eval", "run"):
+        if DEVICE and arguments and arguments[0] in ("train", "eval", "run", "plan"):
             options = {"device": DEVICE, **options}
-            if options["device"] == "cuda" and options.get("replicas", 1) > 1:
+            if options["device"] == "cuda" and options.get("replicas", 1) > 1 and arguments[0] != "plan":
                 launcher = launcher or mpirun(options["replicas"])
         command = [*launcher, BINARY, *map(str, arguments), *flags(options)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600, check=False)

@@ -17,6 +17,8 @@ from replica_models import (
 )
 from split_models import Sketch, decoder
 
+from onnxfit import Model, UserError
+
 CUDA = {"device": "cuda"}
 # Three batches of one shape: the first runs launch by launch, and the others as a graph.
 THREE_STEPS = TEN_STEPS | {"steps": 3, "batch_size": 7}
@@ -108,3 +110,16 @@ def test_one_ranks_bad_index_stops_all(onnxfit):
     onnxfit.launcher = mpirun(2)
     with pytest.raises(Refused, match="13 is outside the 13 rows"):
         onnxfit.train(model, data, **THREE_STEPS | CUDA)
+
+
+def test_a_python_model_survives_a_bad_batch(onnxfit):
+    model, data = tagger()
+    bad = data | {"input_ids": data["input_ids"] + 13}
+    results = []
+    for device in ("cpu", "cuda"):
+        subject = Model(onnxfit.model_file(model), loss="cross-entropy", device=device)
+        subject.fit(data, batch_size=7, steps=3, lr=0.02)
+        with pytest.raises(UserError, match="outside the 13 rows"):
+            subject.predict(bad)
+        results.append(subject.predict(data)["y"])
+    np.testing.assert_allclose(*results, rtol=1e-7)

@@ -37,7 +37,7 @@ void Uploader::sendAhead(const NamedTensors& tensors) {
   std::map<const std::byte*, Sent> places;
   int64_t total = 0;
   for (const auto& [name, tensor] : tensors) {
-    if (places.try_emplace(tensor.data(), tensor, total).second)
+    if (places.try_emplace(tensor.data(), Sent{tensor, total}).second)
       total += roundUp(std::ssize(tensor.bytes()), kBoundary);
   }
   if (total > aheadBytes_) {
