@@ -34,3 +34,7 @@ target_link_libraries(onnxfit_race_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgCo
 target_compile_options(onnxfit_race_tests PRIVATE -O0 -g1 -fsanitize=thread)
 target_link_options(onnxfit_race_tests PRIVATE -fsanitize=thread)
 target_precompile_headers(onnxfit_race_tests PRIVATE <algorithm> <ranges> <fmt/format.h> <gmock/gmock.h>)
+
+if(ONNXFIT_CUDA_FOUND)
+  add_subdirectory(cuda)
+endif()

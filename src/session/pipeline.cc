@@ -16,6 +16,7 @@
 #include "passes/fuse_lookups.h"
 #include "passes/hoist_slices.h"
 #include "passes/keep_weights.h"
+#include "passes/mark_rounded.h"
 #include "passes/precision.h"
 #include "passes/recognise.h"
 #include "passes/simplify.h"
@@ -118,6 +119,12 @@ Graph distribute(Graph graph, const Distribution& distribution, const PlaceLeaf&
                        {"merge-tensor", merging(mesh.tensorGroups()), kRequired, mesh.devices > 1},
                        {"merge", merging(std::nullopt), kRequired},
                    });
+}
+
+Graph allowRounding(Graph graph, const Backend& backend) {
+  const auto wantsRounded = std::bind_front(&Backend::wantsRounded, &backend);
+  const auto mark = [&](const Graph& step) { return markRounded(step, wantsRounded); };
+  return runPasses(std::move(graph), backend, {{"mark-rounded", mark}});
 }
 
 Graph optimiseStep(Graph graph, const Backend& backend) {

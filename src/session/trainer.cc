@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "session/diagnosis.h"
@@ -75,6 +76,19 @@ void Trainer::prefetch(std::span<const int64_t> examples) const {
   for (size_t i = 0; i + 1 < bounds.size(); ++i) {
     const Split shares = Split::balanced(bounds[i + 1] - bounds[i], batcher_.replicas);
     data_.prefetch(examples.subspan(bounds[i] + shares.bounds[batcher_.replica], shares.unitsOf(batcher_.replica)));
+  }
+}
+
+void Trainer::sendNextBatchAhead() {
+  Backend& backend = session_.compiler().backend();
+  if (!backend.isAsynchronous() || isFed() || isDone() || state_.position.example == 0) return;
+  const Ints examples = order_->slice(state_.position.example, setup_.fullBatchSize());
+  try {
+    const auto first = std::span(examples).first(setup_.microBatches(std::ssize(examples))[0].count);
+    ahead_ = padding_.ofData.cut(batcher_.batch(data_, first), padding_.ofData.lengthFor(examples));
+    backend.expectUploads(ahead_->arrays);
+  } catch (const UserError&) {
+    // A fault in the next batch must not cost this step. It comes again when that batch is due.
   }
 }
 
@@ -160,12 +174,15 @@ StepReport Trainer::step() {
   const NamedTensors statistics = parts.size() > 1 ? session_.snapshot(statistics_) : NamedTensors();
   Totals totals;
   for (const TrainingSetup::MicroBatch& part : parts) {
-    const Batch batch = batchOf(part);
+    const Batch batch = ahead_ ? *std::exchange(ahead_, std::nullopt) : batchOf(part);
     Executable& executable = session_.executable(part.recipe, batch);
     if (isTimed) executable.startTiming();
     NamedTensors inputs = setup_.optimizer().stepInputs(report.lr, step - before.skipped);
     inputs.merge(batch.inputs(random, part.first));
-    totals.add(within(data_.path(), [&] { return executable(inputs); }));
+    const auto meanwhile = [&] {
+      if (!pairs && &part == &parts.back()) sendNextBatchAhead();
+    };
+    totals.add(within(data_.path(), [&] { return executable(inputs, meanwhile); }));
     if (isTimed && trace_) trace_->addRun(executable);
   }
   if (isTimed && trace_) traceStep(start);
@@ -174,6 +191,7 @@ StepReport Trainer::step() {
     session_.rollBack(statistics);
     if (!totals.isSkipped) {
       state_.position = before;
+      ahead_.reset();
       rejectFault(session_, setup_, {step, totals, heldBack.value_or(""), data_, examples, random, batchOf});
     }
     ++state_.position.skipped;
