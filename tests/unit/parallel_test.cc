@@ -144,10 +144,12 @@ std::string scheduleOfShardedStep() {
   graph.outputs = {{kLossSumOutput, total(x)}, {kCountOutput, full(graph, {DType::F32, {}}, 8)}};
   appendTrainingStep(graph, StepPhase::Whole, weights, Optimizer({.optimizer = "sgd"}), LossScope::AllReplicas);
   const std::unique_ptr<Backend> backend = makeCpuBackend(1);
-  const Program program(mergeCollectives(partition(graph, specFor(0, 2)), 4096), *backend);
+  // Fused, as in a real step: the pieces of a guarded update would each take memory, and so be put off.
+  const Program program(optimiseStep(mergeCollectives(partition(graph, specFor(0, 2)), 4096), *backend), *backend);
   std::string letters;
   for (const auto& [kind, node, kernel] : program.steps) {
-    if (node->op == Op::MatMul) letters += 'm';
+    const auto& work = node->op == Op::Fused ? node->attributes.graph("body").nodes() : std::vector{node};
+    letters.append(std::ranges::count(work, Op::MatMul, &Node::op), 'm');
     if (node->op == Op::ReduceScatter) letters += kind == Program::Step::Kind::Start ? 'S' : 'F';
   }
   return letters;
