@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <random>
 #include <system_error>
 
 #include "base/error.h"
@@ -15,6 +16,11 @@ namespace onnxfit {
 namespace {
 
 std::string lastError() { return std::generic_category().message(errno); }
+
+/// A process's id would not do: threads share it, and so do containers that write to one folder.
+std::string partialPathFor(const std::string& path) {
+  return fmt::format("{}.{:08x}.partial", path, std::random_device()());
+}
 
 }  // namespace
 
@@ -37,15 +43,13 @@ MappedFile::~MappedFile() { munmap(const_cast<std::byte*>(bytes_.data()), bytes_
 
 void MappedFile::releasePages() const { madvise(const_cast<std::byte*>(bytes_.data()), bytes_.size(), MADV_DONTNEED); }
 
-AtomicFile::AtomicFile(std::string path)
-    : path_(std::move(path)), partialPath_(fmt::format("{}.{}.partial", path_, getpid())) {
+AtomicFile::AtomicFile(std::string path) : path_(std::move(path)), partialPath_(partialPathFor(path_)) {
   struct stat status {};
   // Renaming over a device would replace the device itself.
   if (path_.empty() || (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
     reject("cannot write \"{}\": it is a folder or a device. Give the path of a file.", path_);
   }
   // Whatever has this name already is not opened: a link would lead the bytes elsewhere, and a pipe would block.
-  unlink(partialPath_.c_str());
   descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {
     reject("cannot write {}: {}. Choose a folder that exists and that you may write to.", path_, lastError());

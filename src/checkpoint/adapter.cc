@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 
-#include <algorithm>
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/limits.h"

@@ -1,9 +1,9 @@
 #include "reference/oracle.h"
 
-#include <map>
-
 #include <algorithm>
+#include <map>
 #include <unordered_set>
+
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/random.h"

@@ -1,6 +1,7 @@
 #include "report/history.h"
 
 #include <algorithm>
+
 #include "base/json.h"
 
 namespace onnxfit {

@@ -1,8 +1,8 @@
 #include "train/weights.h"
 
 #include <algorithm>
-
 #include <bit>
+
 #include "base/glob.h"
 #include "base/measures.h"
 #include "onnx/inlining.h"

@@ -128,9 +128,7 @@ def test_nothing_is_written_through_a_link_beside_the_output(capped, stored, rng
     (stored.folder / "w").write_bytes(stored.elements)
     out = stored.folder / "tuned.onnx"
     (stored.folder / "tuned.onnx.data").symlink_to("../secret")
-    # The unfinished files' names hold the process's id, which `exec` keeps.
-    plant = 'for name in "$0" "$0.data"; do ln -s ../secret "$name.$$.partial"; done; exec "$@"'
-    capped.launcher = ["sh", "-c", plant, out, *capped.launcher]
+    out.symlink_to("../secret")
     tuned = capped.train(stored.save("w"), classified(rng), loss="cross-entropy", out=out, threads=1)
     assert (tmp_path / "secret").read_bytes() == stored.elements
     assert tuned.graph.initializer[0].raw_data != stored.elements

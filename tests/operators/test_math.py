@@ -121,6 +121,11 @@ def test_slope_at_kinks_and_extremes(onnxfit, op, x, expected):
     np.testing.assert_allclose(slope(onnxfit, op, x), expected, atol=1e-6)
 
 
+def test_a_product_of_integers_wraps(onnxfit):
+    a, b = np.int64([[2**62 + 3, 2**62]]), np.int64([[4], [2]])
+    assert onnxfit.run(*single("MatMul", [a, b]))["y"].tolist() == [[12 - 2**63]]
+
+
 def test_shift_by_the_whole_width_gives_zero(onnxfit):
     x, distance = np.uint64([2**64 - 1] * 3), np.uint64([63, 64, 2**63])
     assert onnxfit.run(*single("BitShift", [x, distance], direction="LEFT"))["y"].tolist() == [2**63, 0, 0]

@@ -229,6 +229,20 @@ TEST_F(Checkpoints, IgnoreAndThenClearWhatAKilledSaveLeft) {
                                                     "step-", "notes.partial"));
 }
 
+TEST_F(Checkpoints, TwoWritersOfOneFileEachLeaveItWhole) {
+  fs::create_directories(folder);
+  AtomicFile first(folder / "file");
+  first.write(asBytes("first"));
+  AtomicFile second(folder / "file");
+  second.write(asBytes("sec"));
+  first.commit();
+  EXPECT_EQ(textOf(folder / "file"), "first");
+  second.write(asBytes("ond"));
+  second.commit();
+  EXPECT_EQ(textOf(folder / "file"), "second");
+  EXPECT_THAT(namesIn(folder), ElementsAre("file"));
+}
+
 TEST_F(Checkpoints, SurviveAKillBetweenTheRenamesOfAReplacement) {
   save(2);
   fs::rename(saved, folder / "step-00000007.replaced");

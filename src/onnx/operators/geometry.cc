@@ -1,6 +1,7 @@
 #include "onnx/operators/geometry.h"
 
 #include <algorithm>
+
 #include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
