@@ -191,7 +191,9 @@ StepReport Trainer::step() {
     session_.rollBack(statistics);
     if (!totals.isSkipped) {
       state_.position = before;
+      // The diagnosis makes this step's batches again, in the memory of the one that was sent ahead.
       ahead_.reset();
+      session_.compiler().backend().expectUploads({});
       rejectFault(session_, setup_, {step, totals, heldBack.value_or(""), data_, examples, random, batchOf});
     }
     ++state_.position.skipped;

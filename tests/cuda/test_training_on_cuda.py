@@ -16,6 +16,7 @@ from replica_models import (
     tagger,
 )
 from split_models import Sketch, decoder
+from test_nonfinite import STEPS, spoiled, without_third_step
 
 from onnxfit import Model, UserError
 
@@ -58,6 +59,14 @@ def test_an_index_out_of_range_ends_the_run(onnxfit):
     data["input_ids"][20, 1] = 13
     with pytest.raises(Refused, match="13 is outside the 13 rows"):
         onnxfit.train(model, data, **THREE_STEPS | CUDA)
+
+
+def test_a_replayed_step_that_meets_a_nan_is_named_or_skipped(onnxfit, rng):
+    model, data, message = spoiled(rng, "gradient")
+    with pytest.raises(Refused, match=message):
+        onnxfit.train(model, data, **STEPS | CUDA)
+    expected = onnxfit.train(model, without_third_step(data), **STEPS, device="cpu")
+    assert_same_weights(onnxfit.train(model, data, **STEPS | CUDA, skip_nonfinite=True), expected, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

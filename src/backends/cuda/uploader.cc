@@ -34,6 +34,7 @@ void Uploader::upload(std::byte* to, Bytes from) {
 
 void Uploader::sendAhead(const NamedTensors& tensors) {
   forget();
+  if (tensors.empty()) return;
   std::map<const std::byte*, Sent> places;
   int64_t total = 0;
   for (const auto& [name, tensor] : tensors) {
