@@ -31,7 +31,7 @@ file(GLOB racing CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/*.cc ${PROJECT
 add_executable(onnxfit_race_tests EXCLUDE_FROM_ALL ${racing} unit/support.cc unit/comm_test.cc unit/random_models_test.cc)
 target_include_directories(onnxfit_race_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_race_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
-target_compile_options(onnxfit_race_tests PRIVATE -O0 -g1 -fsanitize=thread)
+target_compile_options(onnxfit_race_tests PRIVATE -O0 -g1 -fsanitize=thread -fopenmp-simd)
 target_link_options(onnxfit_race_tests PRIVATE -fsanitize=thread)
 target_precompile_headers(onnxfit_race_tests PRIVATE <algorithm> <ranges> <fmt/format.h> <gmock/gmock.h>)
 
