@@ -120,6 +120,19 @@ TEST(AttentionKernel, MasksLongerThanATileOfTheirProgram) {
   }
 }
 
+TEST(AttentionKernel, ALoneKeysScoreHasNoGradientAtAll) {
+  const Spelling diagonal = {
+      "", [](const Scene& s) { return softmax(s.scores + s.penalty(equal(s.key(), s.query()), -INFINITY), 3); }};
+  for (const int64_t tokens : {1, 301}) {
+    const Graph fused = withGradients(optimiseForward(forwardGraph(diagonal, tokens, tokens, 19), *makeCpuBackend(1)));
+    const NamedTensors results = runOnCpu(fused, randomLeaves(fused));
+    for (const size_t queriesOrKeys : {1, 2}) {
+      const std::vector<double> slopes = results.at(fused.outputs[queriesOrKeys].name).reals();
+      EXPECT_EQ(std::ranges::count(slopes, 0.0), std::ssize(slopes));
+    }
+  }
+}
+
 TEST(FuseIntoAttention, StoresNoScoresWhereHeadsAreMergedWithExamples) {
   const auto forward = [] {
     TestGraph t;

@@ -308,6 +308,11 @@ class AttentionKernel final : public Kernel {
                           &statistics[i - top], weightedSums + query);
       for (const Part part : {kScores, kDScores}) clearOutside(block, part, i, scores.rows, seen, read);
     });
+    // A lone key's weight is 1 whatever its score, but dy . v - dy . y would leave rounding for q and k to magnify.
+    for (int64_t i = 0; i < strip.count; ++i) {
+      const KeyRange seen = block.visibleKeys(strip.first + i);
+      if (seen.size() == 1 && seen.within(block.keys) == seen) *block.score(kDScores, top + i, seen.begin) = 0;
+    }
     if (strip.keys.size() > 0) multiplyDown(block, strip, kDq, kDScores, top, kKeysDown, keyDepth_, {kDq, kDk, kDv});
   }
 
