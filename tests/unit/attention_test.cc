@@ -1,6 +1,7 @@
 // Attention as exporters spell it, through every pass and the CPU's kernel, against the oracle on the unfused graph.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
