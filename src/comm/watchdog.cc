@@ -59,7 +59,7 @@ void Watchdog::watch() noexcept {
       const Seconds rested = std::min<Seconds>(Clock::now() - start, 2 * kPulse);
       silence = listen() || previousHasLeft_ ? Seconds() : silence + rested;
       if (patience_.seconds > 0 && silence.count() > patience_.seconds) raiseAlarm(previous_);
-      if (isEnding || life_.showsLife()) say(isEnding ? kFarewell : kAlive);
+      if (untoldAlarm_ || isEnding || life_.showsLife()) say(isEnding ? kFarewell : kAlive);
     }
   } catch (const std::exception&) {
     // The transport has broken for good, as the replica's own thread will find.
@@ -84,12 +84,13 @@ bool Watchdog::listen() {
 
 void Watchdog::say(int64_t word) {
   if (said_ == kFarewell || !tell_->isDone()) return;
-  said_ = word;
+  said_ = std::exchange(untoldAlarm_, std::nullopt).value_or(word);
   tell_->post(kTag, &saidPiece_);
 }
 
 void Watchdog::raiseAlarm(int64_t stalled) {
   if (std::exchange(hasRaisedAlarm_, true)) return;
+  untoldAlarm_ = stalled;
   say(stalled);
   const std::string message = fmt::format(
       "rank {} has shown no sign of life for {} s (--timeout), so the job ends. With --checkpoint, --resume goes on "

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "base/life_signs.h"
@@ -28,6 +29,7 @@ class Watchdog {
   bool rest();
   /// Tells whether any word has come.
   bool listen();
+  /// Says nothing while the last word is under way. An alarm that had to wait for that takes this word's place.
   void say(int64_t word);
   void raiseAlarm(int64_t stalled);
 
@@ -43,6 +45,7 @@ class Watchdog {
   std::byte* heardPiece_ = reinterpret_cast<std::byte*>(&heard_);
   bool previousHasLeft_ = false;
   bool hasRaisedAlarm_ = false;
+  std::optional<int64_t> untoldAlarm_;
 
   std::mutex mutex_;
   std::condition_variable bell_;

@@ -1,10 +1,13 @@
+#include "comm/watchdog.h"
+
 #include <gmock/gmock.h>
 
-#include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <mutex>
 #include <thread>
 
+#include "comm/in_process.h"
 #include "comm/launch.h"
 
 namespace onnxfit::test {
@@ -12,27 +15,48 @@ namespace {
 
 using namespace std::chrono_literals;
 
+class Alarms {
+ public:
+  Patience after(double seconds) {
+    const auto record = [this](const std::string& message) {
+      const std::lock_guard lock(mutex_);
+      messages_.push_back(message);
+      bell_.notify_all();
+    };
+    return {seconds, record};
+  }
+
+  /// Shows no life meanwhile. It gives up in the end, so that a lost alarm fails a test instead of hanging it.
+  void await(size_t count) {
+    std::unique_lock lock(mutex_);
+    bell_.wait_for(lock, 20s, [&] { return messages_.size() >= count; });
+  }
+
+  const std::vector<std::string>& messages() const { return messages_; }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable bell_;
+  std::vector<std::string> messages_;
+};
+
 /// The alarms that three replicas raise while replica 1 does this and the others wait for it.
-std::vector<std::string> alarmsWhile(const std::function<void(const std::atomic<int>& alarms)>& work) {
-  std::mutex mutex;
-  std::vector<std::string> messages;
-  std::atomic<int> alarms = 0;
-  const auto onStall = [&](const std::string& message) {
-    const std::lock_guard lock(mutex);
-    messages.push_back(message);
-    ++alarms;
-    alarms.notify_all();
-  };
+std::vector<std::string> alarmsWhile(const std::function<void(Alarms&)>& work) {
+  Alarms alarms;
   const auto run = [&](Communicator& communicator, int /*threads*/) {
     if (communicator.rank() == 1) work(alarms);
     EXPECT_EQ(communicator.greatest(-communicator.rank()), 0);
   };
-  runReplicas(3, 0, run, {0.6, onStall});
-  return messages;
+  runReplicas(3, 0, run, alarms.after(0.6));
+  return alarms.messages();
+}
+
+auto threeThatStartWith(const std::string& words) {
+  return testing::AllOf(testing::SizeIs(3), testing::Each(testing::StartsWith(words)));
 }
 
 TEST(Watchdog, LeavesAloneAReplicaThatWorksAndThoseThatWait) {
-  const auto work = [](const std::atomic<int>& /*alarms*/) {
+  const auto work = [](Alarms& /*alarms*/) {
     for (const auto end = std::chrono::steady_clock::now() + 1200ms; std::chrono::steady_clock::now() < end;) {
       std::this_thread::sleep_for(10ms);
     }
@@ -41,10 +65,24 @@ TEST(Watchdog, LeavesAloneAReplicaThatWorksAndThoseThatWait) {
 }
 
 TEST(Watchdog, TellsAllOfAReplicaThatIsBlocked) {
-  const auto block = [](const std::atomic<int>& alarms) {
-    for (int seen = alarms; seen < 3; seen = alarms) alarms.wait(seen);
-  };
-  EXPECT_THAT(alarmsWhile(block), testing::Each(testing::StartsWith("rank 1 has shown no sign of life for 0.6 s")));
+  EXPECT_THAT(alarmsWhile([](Alarms& alarms) { alarms.await(3); }),
+              threeThatStartWith("rank 1 has shown no sign of life for 0.6 s"));
+}
+
+// Each replica starts to listen only once the one before it has raised the alarm. Only the first can lose patience.
+TEST(Watchdog, PassesOnAnAlarmThatFindsAPulseStillUnderWay) {
+  Alarms alarms;
+  const auto transports = connectInProcess(3);
+  std::vector<std::jthread> replicas(transports.size());
+  for (size_t rank = 0; rank < replicas.size(); ++rank) {
+    replicas[rank] = std::jthread([&, rank] {
+      alarms.await(rank);
+      const Watchdog watchdog(*transports[rank], alarms.after(rank == 0 ? 0.3 : 0));
+      alarms.await(rank + 1);
+    });
+  }
+  replicas.clear();
+  EXPECT_THAT(alarms.messages(), threeThatStartWith("rank 2 has shown no sign of life"));
 }
 
 }  // namespace
