@@ -19,7 +19,7 @@ foreach(folder base ir reference autodiff passes layout parallel plan comm runti
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cc)
   list(APPEND sources ${found})
 endforeach()
-list(FILTER sources EXCLUDE REGEX "/src/comm/(mpi|launch)")
+list(FILTER sources EXCLUDE REGEX "/src/(comm/(mpi|launch)|backends/cuda/)")
 add_library(kernels STATIC ${sources})
 target_precompile_headers(kernels PRIVATE <algorithm> <cmath> <functional> <map> <memory> <numeric> <optional> <ranges>
   <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)
