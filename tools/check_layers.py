@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
-    *("base", "ir", "reference", "onnx", "autodiff", "train", "passes"),
+    *("base", "ir", "reference", "onnx", "autodiff", "model", "train", "passes"),
     *("layout", "parallel", "plan", "comm", "runtime", "backends", "data", "checkpoint"),
     *("report", "session", "api"),
 ]

@@ -7,10 +7,10 @@
 
 #include "base/error.h"
 #include "comm/in_process.h"
+#include "model/separate.h"
 #include "onnx/reader.h"
 #include "session/commands.h"
 #include "session/feeds.h"
-#include "train/separate.h"
 
 namespace onnxfit {
 namespace {

@@ -7,7 +7,7 @@
 #include "ir/builder.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
-#include "ir/staged.h"
+#include "ir/place.h"
 
 namespace onnxfit {
 namespace {
@@ -182,7 +182,7 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
 }
 
 /// A {refusal} says why the value has no gradient at all.
-Value graftGradient(const Node& node, size_t position, Value dy) {
+Value straightThroughGradient(const Node& node, size_t position, Value dy) {
   if (node.attributes.has("refusal")) {
     reject("{}: {}, so freeze the weights before this node", node.origin, node.attributes.text("refusal"));
   }
@@ -221,7 +221,7 @@ Value operandGradient(const Node& node, size_t position, const Values& dResults)
   const Value x = in[0];
   const Attributes& attributes = node.attributes;
   switch (node.op) {
-    case Op::Graft: return graftGradient(node, position, dy);
+    case Op::StraightThrough: return straightThroughGradient(node, position, dy);
     case Op::Place: return staged(dy, attributes.integer("to"), attributes.integer("from"));
     case Op::Copy:
     case Op::Reshape: return reshape(dy, x.shape());

@@ -11,16 +11,27 @@
 
 namespace onnxfit {
 
+/// Our messages name options as flags. A front end whose users spell them otherwise, as Python's do, sets this once. It
+/// is given our own wording only, and never the names and paths that go into a message.
+inline std::string (*spellOptions)(std::string_view wording) = [](std::string_view text) { return std::string(text); };
+
+/// `fmt::format`, for text that a user will read.
+template <class... Args>
+std::string formatMessage(fmt::format_string<Args...> wording, Args&&... args) {
+  const fmt::string_view text = wording;
+  return fmt::vformat(spellOptions({text.data(), text.size()}), fmt::make_format_args(args...));
+}
+
 /// Reports a fault in what the user gave us.
 template <class... Args>
-[[noreturn]] void reject(fmt::format_string<Args...> message, Args&&... args) {
-  throw UserError(fmt::format(message, std::forward<Args>(args)...));
+[[noreturn]] void reject(fmt::format_string<Args...> wording, Args&&... args) {
+  throw UserError(formatMessage(wording, std::forward<Args>(args)...));
 }
 
 /// Reports a broken assumption of our own, or a failure of the machine.
 template <class... Args>
-[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
-  throw Error(fmt::format(message, std::forward<Args>(args)...));
+[[noreturn]] void fail(fmt::format_string<Args...> wording, Args&&... args) {
+  throw Error(formatMessage(wording, std::forward<Args>(args)...));
 }
 
 /// Runs `work`, and puts `place` in front of any fault of the user's that it reports.

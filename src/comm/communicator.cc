@@ -128,12 +128,12 @@ std::string Communicator::attempt(const std::function<void()>& work) {
   }
 }
 
-void Communicator::watched(const Patience& patience, const std::function<void()>& work) {
+void Communicator::watched(const Timeout& timeout, const std::function<void()>& work) {
   if (size() == 1 || !transport_->isThreadSafe()) return together(work);
   together([&] {
     // Each watchdog counts on the others, so none may start unless all do.
     checkIn(kStartOfWatch);
-    const Watchdog watchdog(*transport_, patience);
+    const Watchdog watchdog(*transport_, timeout);
     together(work);
   });
 }

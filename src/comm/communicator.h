@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "comm/patience.h"
+#include "comm/timeout.h"
 #include "ir/collective.h"
 
 namespace onnxfit {
@@ -47,7 +47,7 @@ class Communicator {
   /// The same, but the replicas go on after an Error. Returns its message, or else nothing.
   std::string attempt(const std::function<void()>& work);
   /// `together`, while the replicas watch each other for stalls. Calls must not nest.
-  void watched(const Patience& patience, const std::function<void()>& work);
+  void watched(const Timeout& timeout, const std::function<void()>& work);
 
   /// Checks in, and returns the greatest of the replicas' numbers.
   int64_t greatest(int64_t own);

@@ -79,7 +79,7 @@ std::vector<int> shareOf(const std::vector<int>& cores, int64_t replicas, int64_
   return {cores.begin() + count * replica / replicas, cores.begin() + count * (replica + 1) / replicas};
 }
 
-void runOnThreads(int64_t replicas, int threads, const Work& work, const Patience& patience) {
+void runOnThreads(int64_t replicas, int threads, const Work& work, const Timeout& timeout) {
   const auto threadsEach = static_cast<int>(std::max<int64_t>((threads > 0 ? threads : usableCores()) / replicas, 1));
   const std::vector<int> cores = replicas > 1 ? allowedCores() : std::vector<int>();
   std::deque<Communicator> communicators;
@@ -91,7 +91,7 @@ void runOnThreads(int64_t replicas, int threads, const Work& work, const Patienc
       const AffinityScope pinned(shareOf(cores, replicas, replica));
       work(communicators[replica], threadsEach);
     };
-    patience.onStall ? communicators[replica].watched(patience, runPinned) : communicators[replica].together(runPinned);
+    timeout.onStall ? communicators[replica].watched(timeout, runPinned) : communicators[replica].together(runPinned);
   };
 
   // No replica begins before all exist, or it would wait for ever for one whose thread the system refused. Unwinding
@@ -126,13 +126,13 @@ std::optional<Launch> findLaunch() {
 
 Communicator& jobCommunicator() { return membership().communicator; }
 
-void runReplicas(int64_t replicas, int threads, const Work& work, const Patience& patience) {
+void runReplicas(int64_t replicas, int threads, const Work& work, const Timeout& timeout) {
   if (findLaunch()) return runInJob(replicas, threads, work);
   if (replicas < 1 || replicas > kMostReplicasInProcess) {
     reject("--replicas must be between 1 and {} in one process, counting each part of a split model, not {}",
            kMostReplicasInProcess, replicas);
   }
-  runOnThreads(replicas, threads, work, patience);
+  runOnThreads(replicas, threads, work, timeout);
 }
 
 }  // namespace onnxfit

@@ -23,9 +23,9 @@ Communicator& jobCommunicator();
 /// Under a launcher this process is one replica, and `replicas` must be the size of the job. Otherwise replica 0 runs
 /// on the calling thread and the others on threads of their own, each pinned to its share of the cores.
 /// `threads` is for the whole process, 0 meaning its share of the machine, and each replica is told its own part.
-/// `patience` is for threads, since processes watch each other for longer than this call. A thread cannot be ended
+/// `timeout` is for threads, since processes watch each other for longer than this call. A thread cannot be ended
 /// from outside, so only `onStall` can do anything about one that stalls.
 void runReplicas(int64_t replicas, int threads, const std::function<void(Communicator&, int threads)>& work,
-                 const Patience& patience = {});
+                 const Timeout& timeout = {});
 
 }  // namespace onnxfit

@@ -26,7 +26,7 @@ class Message {
 enum class Direction : uint8_t { Send, Receive };
 
 /// What a message is for. Each kind is counted on its own.
-enum class Traffic : uint8_t { RollCall, Scatter, Gather, Pulse };
+enum class Traffic : uint8_t { RollCall, Scatter, Gather, Heartbeat };
 constexpr uint64_t tagFor(Traffic kind, uint64_t count) { return 4 * count + static_cast<uint64_t>(kind); }
 
 class Transport {

@@ -14,9 +14,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-constexpr Seconds kPulse{0.1};
+constexpr Seconds kHeartbeat{0.1};
 constexpr Seconds kPauseWhileEnding{1e-4};
-constexpr uint64_t kTag = tagFor(Traffic::Pulse, 0);
+constexpr uint64_t kTag = tagFor(Traffic::Heartbeat, 0);
 constexpr std::array<int64_t, 1> kPieces = {sizeof(int64_t)};
 
 // Any other word is the rank of a replica that has stalled.
@@ -25,9 +25,9 @@ constexpr int64_t kFarewell = -2;
 
 }  // namespace
 
-Watchdog::Watchdog(Transport& transport, Patience patience)
+Watchdog::Watchdog(Transport& transport, Timeout timeout)
     : transport_(transport),
-      patience_(std::move(patience)),
+      timeout_(std::move(timeout)),
       previous_((transport.rank() + transport.size() - 1) % transport.size()),
       tell_(transport.open(Direction::Send, (transport.rank() + 1) % transport.size(), kPieces)),
       hear_(transport.open(Direction::Receive, previous_, kPieces)) {
@@ -56,9 +56,9 @@ void Watchdog::watch() noexcept {
       const Clock::time_point start = Clock::now();
       const bool isEnding = rest();
       // The time for which the whole job was suspended does not count.
-      const Seconds rested = std::min<Seconds>(Clock::now() - start, 2 * kPulse);
+      const Seconds rested = std::min<Seconds>(Clock::now() - start, 2 * kHeartbeat);
       silence = listen() || previousHasLeft_ ? Seconds() : silence + rested;
-      if (patience_.seconds > 0 && silence.count() > patience_.seconds) raiseAlarm(previous_);
+      if (timeout_.seconds > 0 && silence.count() > timeout_.seconds) raiseAlarm(previous_);
       if (untoldAlarm_ || isEnding || life_.showsLife()) say(isEnding ? kFarewell : kAlive);
     }
   } catch (const std::exception&) {
@@ -68,7 +68,7 @@ void Watchdog::watch() noexcept {
 
 bool Watchdog::rest() {
   std::unique_lock lock(mutex_);
-  bell_.wait_for(lock, isEnding_ ? kPauseWhileEnding : kPulse);
+  bell_.wait_for(lock, isEnding_ ? kPauseWhileEnding : kHeartbeat);
   return isEnding_;
 }
 
@@ -92,11 +92,11 @@ void Watchdog::raiseAlarm(int64_t stalled) {
   if (std::exchange(hasRaisedAlarm_, true)) return;
   untoldAlarm_ = stalled;
   say(stalled);
-  const std::string message = fmt::format(
+  const std::string message = formatMessage(
       "rank {} has shown no sign of life for {} s (--timeout), so the job ends. With --checkpoint, --resume goes on "
       "from the last one, on any number of ranks.",
-      stalled, patience_.seconds);
-  if (patience_.onStall) patience_.onStall(message);
+      stalled, timeout_.seconds);
+  if (timeout_.onStall) timeout_.onStall(message);
   transport_.abandon(message);
 }
 

@@ -6,18 +6,18 @@
 #include <thread>
 
 #include "base/life_signs.h"
-#include "comm/patience.h"
+#include "comm/timeout.h"
 #include "comm/transport.h"
 
 namespace onnxfit {
 
 /// Finds a replica that has died or stalled, however long the others' honest work takes. The replicas form a ring.
-/// Each has a thread that sends a pulse to the next for as long as the replica's own thread shows life, and that
+/// Each has a thread that sends a heartbeat to the next for as long as the replica's own thread shows life, and that
 /// raises the alarm if none comes from the one before. An alarm travels on round the ring.
 class Watchdog {
  public:
   /// Watches over the calling thread. Every replica must make one at the same point, and destroy it at the same point.
-  Watchdog(Transport& transport, Patience patience);
+  Watchdog(Transport& transport, Timeout timeout);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   /// Takes leave of both neighbours, so that no message stays under way.
@@ -25,7 +25,7 @@ class Watchdog {
 
  private:
   void watch() noexcept;
-  /// Sleeps until the next pulse is due, and tells whether the watch is to end.
+  /// Sleeps until the next heartbeat is due, and tells whether the watch is to end.
   bool rest();
   /// Tells whether any word has come.
   bool listen();
@@ -34,7 +34,7 @@ class Watchdog {
   void raiseAlarm(int64_t stalled);
 
   Transport& transport_;
-  Patience patience_;
+  Timeout timeout_;
   LifeSigns life_;
   int64_t previous_;
   std::unique_ptr<Message> tell_;

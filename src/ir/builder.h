@@ -71,7 +71,7 @@ Value sign(Value x);
 Value softplus(Value x);
 
 /// `value`, differentiated as if it were `carrier`.
-inline Value graft(Value value, Value carrier) { return apply(Op::Graft, {value, carrier}); }
+inline Value straightThrough(Value value, Value carrier) { return apply(Op::StraightThrough, {value, carrier}); }
 
 Value reshape(Value x, const Shape& shape);
 inline Value flat(Value x) { return reshape(x, {x.size()}); }

@@ -24,7 +24,7 @@ Value geluGate(Value x, bool tanhForm) {
   return 0.5 * (1.0 + (tanhForm ? tanh(kSqrtTwoOverPi * (x + kGeluCubic * x * x * x)) : erf(x * kSqrtHalf)));
 }
 
-Value geluSlope(Value x, bool tanhForm) {
+Value geluDerivative(Value x, bool tanhForm) {
   const Value gate = geluGate(x, tanhForm);
   if (tanhForm) return gate + x * gate * (1.0 - gate) * (2 * kSqrtTwoOverPi) * (1.0 + 3 * kGeluCubic * x * x);
   return gate + x * exp(-0.5 * x * x) * (kSqrtTwoOverPi / 2);
@@ -127,7 +127,7 @@ Values decompose(const Node& composite, const Values& operands) {
   const Attributes& attributes = composite.attributes;
   switch (composite.op) {
     case Op::Gelu: return {in[0] * geluGate(in[0], attributes.integer("tanh") != 0)};
-    case Op::GeluGrad: return {in[1] * geluSlope(in[0], attributes.integer("tanh") != 0)};
+    case Op::GeluGrad: return {in[1] * geluDerivative(in[0], attributes.integer("tanh") != 0)};
     case Op::Softmax: return {exp(in[0] - rowMax(in[0])) / rowSum(exp(in[0] - rowMax(in[0])))};
     case Op::SoftmaxGrad: return {in[0] * (in[1] - rowSum(in[0] * in[1]))};
     case Op::CrossEntropy: return decomposeCrossEntropy(in[0], in[1]);

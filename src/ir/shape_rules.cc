@@ -453,7 +453,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::Send, "send", kAny, send},
     {Op::Receive, "receive", 0, receive, kDeclared},
     {Op::Place, "place", 1, alike},
-    {Op::Graft, "graft", 2, alike},
+    {Op::StraightThrough, "straight_through", 2, alike},
     {Op::Softmax, "softmax", 1, softmax},
     {Op::SoftmaxGrad, "softmax_grad", 2, softmax},
     {Op::CrossEntropy, "cross_entropy", 2, crossEntropy},

@@ -83,7 +83,7 @@ std::vector<AxisRule> axisRules(const Node& node) {
   if (isElementwise(node.op)) return sharedAxes(node, axesExcept(node, {}));
   switch (node.op) {
     case Op::Copy:
-    case Op::Graft:
+    case Op::StraightThrough:
     case Op::CheckIndex: return sharedAxes(node, axesExcept(node, {}));
     case Op::Transpose: return transposeRules(node);
     case Op::Broadcast: return broadcastRules(node);

@@ -19,8 +19,8 @@ struct AxisRule {
 /// None for Reshape, which `Split::reshaped` follows, and for a primitive that must see whole operands.
 std::vector<AxisRule> axisRules(const Node& node);
 
-/// The sets of operands in which a node is linear. Given an addend of each operand in one set, and the others whole, it
-/// gives an addend of its result.
+/// The sets of operands in which a node is linear. Given a partial sum of each operand in one set, and the others
+/// whole, it gives a partial sum of its result.
 std::vector<Ints> linearOperands(const Node& node);
 
 }  // namespace onnxfit

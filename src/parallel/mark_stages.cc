@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/place.h"
 #include "ir/rewrite.h"
-#include "ir/staged.h"
 
 namespace onnxfit {
 namespace {
@@ -48,7 +48,7 @@ Graph mark(const Graph& graph, const HomeOf& homeOf, const std::function<int64_t
 
 Graph markStages(const Graph& forward, const StagePlan& plan) {
   return mark(forward, std::bind_front(&StagePlan::homeOf, &plan), [&](const Node& node, const Ints& given) {
-    if (node.op == Op::Graft && given[0] != kAnyStage) return given[0];
+    if (node.op == Op::StraightThrough && given[0] != kAnyStage) return given[0];
     return !isView(node.op) && plan.pinned.contains(node.origin) ? plan.pinned.at(node.origin)
                                                                  : std::ranges::max(given);
   });

@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "ir/builder.h"
 #include "ir/composites.h"
+#include "ir/place.h"
 #include "ir/rewrite.h"
-#include "ir/staged.h"
 #include "parallel/axis_rules.h"
 
 namespace onnxfit {
@@ -83,8 +83,8 @@ class Partitioner {
     if (isView(node.op) && showsShardedState(node.result())) return;
     if (sumsShard(node)) {
       const Placement shard = placementOf(node.operands[0]);
-      const Value addend = reshape(total(fetch(node.operands[0], shard)), node.types[0].shape);
-      return record(node.result(), Placement::summed(shard.group), addend);
+      const Value partialSum = reshape(total(fetch(node.operands[0], shard)), node.types[0].shape);
+      return record(node.result(), Placement::summed(shard.group), partialSum);
     }
     const Strategy strategy = choose(node);
     if (std::ranges::any_of(strategy.operands, &Placement::isSplit) || isCollective(node.op))
@@ -105,13 +105,15 @@ class Partitioner {
   }
 
   void addPlace(const Node& node) {
-    const std::string& as = node.attributes.text("as");
+    const PlaceMode mode = placeModeOf(node);
     const Value operand = node.operands[0];
-    if (as == "gate") gate_ = operand;
-    if (as == "own") return record(node.result(), Placement::whole(), total(forms_[operand.id()][0].local));
-    const Placement placement = as == "shard" ? Placement::shard(spec_.shardGroup) : Placement::whole();
-    if (as == "addend") readyAt_[node.id] = operand.node().id;
-    record(node.result(), as == "addend" ? Placement::summed(all_) : placement, fetch(operand, placement));
+    if (mode == PlaceMode::Gate) gate_ = operand;
+    if (mode == PlaceMode::Local)
+      return record(node.result(), Placement::whole(), total(forms_[operand.id()][0].local));
+    const Placement placement = mode == PlaceMode::Shard ? Placement::shard(spec_.shardGroup) : Placement::whole();
+    if (mode == PlaceMode::PartialSum) readyAt_[node.id] = operand.node().id;
+    record(node.result(), mode == PlaceMode::PartialSum ? Placement::summed(all_) : placement,
+           fetch(operand, placement));
   }
 
   /// The sum of a tensor of one element is a Reshape.
@@ -123,7 +125,7 @@ class Partitioner {
   Strategy choose(const Node& node) const {
     Placements given;
     for (Value operand : node.operands) given.push_back(placementOf(operand));
-    // What moves a tensor along another axis of the mesh is the same for any part or addend of it.
+    // What moves a tensor along another axis of the mesh is the same for any part or partial sum of it.
     if (isStaged(node) || (isCollective(node.op) && spec_.mesh.splitsModel())) return {given, given};
     // The largest operand costs the most to move.
     Ints bySize = range(0, std::ssize(given));

@@ -116,8 +116,8 @@ class TensorSplitter {
     return local_.add(node.op, operands, attributes, strategy.localTypes(node, device_));
   }
 
-  /// The sum of the devices' addends. Each has all of its gradient.
-  Value closed(Value addend) const { return graft(allReduce(addend, group_), addend); }
+  /// The sum of the devices' partial sums. Each has all of its gradient.
+  Value closed(Value partialSum) const { return straightThrough(allReduce(partialSum, group_), partialSum); }
 
   /// A whole value, for work of which each device does a part, and so finds only a part of the gradient.
   Value opened(Value value) {
@@ -127,7 +127,7 @@ class TensorSplitter {
     if (isView(value.op()) && value.op() != Op::Slice && !formOf(value).placement.isSplit()) {
       return local_.addLike(value.node(), {opened(value.operand(0))}).result();
     }
-    return graft(local, allReduce(local, group_));
+    return straightThrough(local, allReduce(local, group_));
   }
 
   Value whole(Value value) {

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "ir/barrier.h"
+#include "ir/place.h"
 #include "ir/rewrite.h"
-#include "ir/staged.h"
 #include "parallel/micro_batches.h"
 #include "parallel/timetable.h"
 
@@ -123,7 +123,7 @@ class StageTaker {
 
     Values operands;
     for (Value operand : node.operands) {
-      // Without the barrier, the additions of all micro-batches would fuse, and wait for all their addends.
+      // Without the barrier, the additions of all micro-batches would fuse, and wait for all their terms.
       const bool isEarlier = isInTimetable(operand.node()) && of(operand.node()).microBatch < of(node).microBatch;
       operands.push_back(isEarlier && node.op == Op::Add ? behindBarrier(copier_[operand]) : copier_[operand]);
     }

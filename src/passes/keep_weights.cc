@@ -35,7 +35,7 @@ Graph keepWeights(const Graph& original, Graph simplified) {
   for (const auto& [name, type] : weightsBehind(original.outputs[0].value)) {
     if (!kept.contains(name)) carrier = carrier + cast(total(0.0 * state(simplified, name, type)), loss.dtype());
   }
-  if (carrier != loss) loss = graft(loss, carrier);
+  if (carrier != loss) loss = straightThrough(loss, carrier);
   return simplified;
 }
 

@@ -23,9 +23,9 @@ Value matchNormalisation(Value y) {
   const Value x = centred.operand(0);
   const Value deviation = unbroadcast(y.operand(1));
   if (averagedOverRows(unbroadcast(centred.operand(1))) != x || deviation.op() != Op::Sqrt) return {};
-  return eitherOrder(deviation.operand(0), Op::Add, [&](Value variance, Value addend) {
+  return eitherOrder(deviation.operand(0), Op::Add, [&](Value variance, Value term) {
     const Value squares = averagedOverRows(variance);
-    const std::optional<double> epsilon = uniformValue(addend);
+    const std::optional<double> epsilon = uniformValue(term);
     if (!epsilon || !squares || squares.op() != Op::Mul || squares.node().operands != Values{centred, centred}) {
       return Value();
     }
@@ -34,7 +34,7 @@ Value matchNormalisation(Value y) {
   });
 }
 
-/// Moves a factor or addend that is the same for every row into a norm that has none yet.
+/// Moves a scale or bias that is the same for every row into a norm that has none yet.
 Value absorb(Op op, Value normalised, Value other) {
   const Value norm = normalised.op() == Op::Reshape ? normalised.operand(0) : normalised;
   const Value row = unbroadcast(other);

@@ -89,7 +89,7 @@ void addChunks(const Graph& graph, const Region& region, const Split& rows, Grap
       }
       for (Value result : target.add(node.op, operands, node.attributes, types).results()) {
         Values& chunks = chunksOf[node.firstValueId + result.index()];
-        // Without the barrier, all the additions would fuse, and wait for all their addends.
+        // Without the barrier, all the additions would fuse, and wait for all their terms.
         const bool adds = rule.results[result.index()] == AxisRule::kSummed && chunk > 0;
         chunks.push_back(adds ? behindBarrier(chunks.back()) + result : result);
       }

@@ -43,7 +43,7 @@ void Cost::check() const {
     if (readsData) limit *= kDataFoldingFactor;
     if (needed <= static_cast<double>(limit)) return;
     reject("working out its shapes and settings would take more than {} {}. {}", limit, unit,
-           readsData ? "Use a smaller --batch-size, or export the model without this part."
+           readsData ? formatMessage("Use a smaller --batch-size, or export the model without this part.")
                      : "Export the model with its constants folded.");
   };
   require(elements, kMostFoldedElements, "elements");

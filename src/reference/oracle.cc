@@ -107,7 +107,7 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
   if (isCollective(node.op)) return evaluateAlone(node, operands);
   switch (node.op) {
     case Op::Place:
-    case Op::Graft: return {operands[0]};
+    case Op::StraightThrough: return {operands[0]};
     case Op::Constant: return {node.attributes.tensor("value")};
     case Op::CheckIndex: return {checkIndices(node, operands[0])};
     case Op::Unique: return unique(node, operands[0]);

@@ -5,12 +5,12 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "model/head.h"
+#include "model/separate.h"
 #include "onnx/editor.h"
 #include "onnx/reader.h"
 #include "onnx/writer.h"
 #include "session/task.h"
-#include "train/head.h"
-#include "train/separate.h"
 
 namespace onnxfit {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "checkpoint/adapter.h"
+#include "model/lora.h"
+#include "model/weights.h"
 #include "onnx/metadata.h"
 #include "onnxfit/onnxfit.h"
-#include "train/lora.h"
-#include "train/weights.h"
 
 namespace onnxfit {
 

@@ -62,7 +62,7 @@ Graph Compiler::forward(const Recipe& recipe, const Batch& batch, NamedTensors* 
 Graph Compiler::compile(const Recipe& recipe, const Batch& batch, NamedTensors* knownInputs) const {
   Graph graph = forward(recipe, batch, knownInputs);
   if (recipe.complete) recipe.complete(graph);
-  graph = dropGrafts(std::move(graph), *backend_);
+  graph = dropStraightThroughs(std::move(graph), *backend_);
   if (recipe.recomputation != Recomputation::None) {
     graph = recompute(std::move(graph), /*segments=*/recipe.recomputation == Recomputation::All, *backend_);
   }

@@ -34,7 +34,7 @@ Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
       const Evaluation own = task.evaluate(session, batcher, data, padding);
       if (communicator.rank() == rank()) result = own;
     };
-    runReplicas(distribution.replicas(), options.threads, evaluateReplica, patienceOf(options, observer));
+    runReplicas(distribution.replicas(), options.threads, evaluateReplica, timeoutOf(options, observer));
   });
   return result;
 }

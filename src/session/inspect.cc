@@ -1,9 +1,9 @@
 // The commands that only describe: `inspect` and `operators`.
+#include "model/separate.h"
+#include "model/weights.h"
 #include "onnx/lowering.h"
 #include "onnx/reader.h"
 #include "onnxfit/onnxfit.h"
-#include "train/separate.h"
-#include "train/weights.h"
 
 namespace onnxfit {
 namespace {

@@ -52,15 +52,15 @@ int64_t rank() { return findLaunch().value_or(Launch{0, 1}).rank; }
 
 void together(const std::function<void()>& work) { findLaunch() ? jobCommunicator().together(work) : work(); }
 
-Patience patienceOf(const CommonOptions& options, const Observer& observer) {
+Timeout timeoutOf(const CommonOptions& options, const Observer& observer) {
   if (options.timeout != 0 && !(options.timeout >= 1)) reject("--timeout must be at least 1 second, or 0 for none");
   return {options.timeout, observer.stall};
 }
 
 void runJob(const CommonOptions& options, const Observer& observer, const std::function<void()>& work) {
   together([&] {
-    const Patience patience = patienceOf(options, observer);
-    findLaunch() ? jobCommunicator().watched(patience, work) : work();
+    const Timeout timeout = timeoutOf(options, observer);
+    findLaunch() ? jobCommunicator().watched(timeout, work) : work();
   });
 }
 

@@ -9,7 +9,7 @@
 namespace onnxfit {
 
 /// Checks `--timeout`.
-Patience patienceOf(const CommonOptions& options, const Observer& observer);
+Timeout timeoutOf(const CommonOptions& options, const Observer& observer);
 /// `together`, for a command whose processes watch each other for `--timeout`.
 void runJob(const CommonOptions& options, const Observer& observer, const std::function<void()>& work);
 

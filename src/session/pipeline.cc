@@ -84,12 +84,13 @@ Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& 
                    });
 }
 
-Graph dropGrafts(Graph graph, const Backend& backend) {
-  const bool hasGrafts = std::ranges::count(graph.nodes(), Op::Graft, &Node::op) > 0;
+Graph dropStraightThroughs(Graph graph, const Backend& backend) {
+  const bool hasStraightThroughs = std::ranges::count(graph.nodes(), Op::StraightThrough, &Node::op) > 0;
   const auto drop = [](const Graph& step) {
-    return rewrite(step, [](const Node& node) { return node.op == Op::Graft ? Values{node.operands[0]} : Values(); });
+    return rewrite(
+        step, [](const Node& node) { return node.op == Op::StraightThrough ? Values{node.operands[0]} : Values(); });
   };
-  return runPasses(std::move(graph), backend, {{"drop-grafts", drop, kRequired, hasGrafts}});
+  return runPasses(std::move(graph), backend, {{"drop-straight-through", drop, kRequired, hasStraightThroughs}});
 }
 
 Graph recompute(Graph graph, bool segments, const Backend& backend) {

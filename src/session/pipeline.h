@@ -19,7 +19,7 @@ Graph splitLayers(Graph graph, const Distribution& distribution, const Backend& 
 Graph optimiseForward(Graph graph, const Backend& backend, const WeightLayouts& layouts = {});
 
 /// Removes the nodes that only guided autodiff.
-Graph dropGrafts(Graph graph, const Backend& backend);
+Graph dropStraightThroughs(Graph graph, const Backend& backend);
 
 /// Makes the backward pass compute cheap values again instead of keeping them, and perhaps whole segments too.
 Graph recompute(Graph graph, bool segments, const Backend& backend);

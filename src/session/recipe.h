@@ -1,9 +1,9 @@
 // From a model and a batch to a graph.
 #pragma once
 
+#include "model/weights.h"
 #include "onnx/importer.h"
 #include "session/batch.h"
-#include "train/weights.h"
 
 namespace onnxfit {
 

@@ -196,7 +196,7 @@ void run(const RunOptions& options, const Observer& observer) {
       NamedTensors own = runReplica(session, options, inputs, file, onRankZero(observer, communicator.rank()));
       if (communicator.rank() == 0) outputs = std::move(own);
     };
-    runReplicas(distribution.replicas(), options.threads, computeOutputs, patienceOf(options, observer));
+    runReplicas(distribution.replicas(), options.threads, computeOutputs, timeoutOf(options, observer));
     if (rank() == 0) writeOutputs(model, std::move(outputs), options.out);
   });
 }

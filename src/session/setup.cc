@@ -4,6 +4,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "model/dropout.h"
+#include "model/head.h"
+#include "model/padding_rows.h"
+#include "model/separate.h"
 #include "onnx/collectives.h"
 #include "onnx/reader.h"
 #include "session/feeds.h"
@@ -14,11 +18,7 @@
 #include "session/provenance.h"
 #include "session/ragged_inputs.h"
 #include "session/standings.h"
-#include "train/dropout.h"
-#include "train/head.h"
-#include "train/padding_rows.h"
 #include "train/schedule.h"
-#include "train/separate.h"
 
 namespace onnxfit {
 namespace {

@@ -118,7 +118,7 @@ TrainResult train(const TrainOptions& options, const Observer& givenObserver) {
       // A split model may not fit rank 0's memory.
       collectWeights(session, tuned, {}, setup.distribution().mesh.splitsModel() ? mainOutputOf(options) : "");
     };
-    runReplicas(setup.distribution().mesh.ranks(), options.threads, trainReplica, patienceOf(options, givenObserver));
+    runReplicas(setup.distribution().mesh.ranks(), options.threads, trainReplica, timeoutOf(options, givenObserver));
     if (rank() != 0) return;
     const Tuning tuning{setup.tensors(), setup.adaptation(), setup.metadata()};
     const auto write = [&](const TrainOptions& paths) { writeTuned(tuned, tuning, paths, observer); };

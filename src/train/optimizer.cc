@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "ir/builder.h"
+#include "ir/place.h"
 
 namespace onnxfit {
 namespace {
@@ -43,7 +43,7 @@ Operand gated(const Parameter& parameter, double coefficient, double neutral) {
 /// The part of the weight or of a moment that the update works on.
 Value partOf(const Parameter& parameter, Value whole) {
   if (parameter.listedRows) return parameter.table->take(whole, parameter.listedRows);
-  return parameter.isSharded ? placed(whole, "shard") : whole;
+  return parameter.isSharded ? placed(whole, PlaceMode::Shard) : whole;
 }
 
 /// The part of a State that starts at zero, as the last step left it.
@@ -58,8 +58,8 @@ Value setMoment(const Parameter& parameter, std::string_view kind, Value value) 
   return value;
 }
 
-Value decayingSum(const Parameter& parameter, std::string_view kind, double keep, Value addend) {
-  return setMoment(parameter, kind, gated(parameter, keep, 1) * oldMoment(parameter, kind) + addend);
+Value decayingSum(const Parameter& parameter, std::string_view kind, double keep, Value term) {
+  return setMoment(parameter, kind, gated(parameter, keep, 1) * oldMoment(parameter, kind) + term);
 }
 
 Value runningSquare(const Parameter& parameter, std::string_view kind, double keep, Value x) {
@@ -128,8 +128,6 @@ void checkOptions(const OptimizerOptions& options) {
 }
 
 }  // namespace
-
-Value placed(Value x, const std::string& as) { return apply(Op::Place, {x}, {{"as", as}}); }
 
 Optimizer::Rule Optimizer::ruleNamed(const std::string& name) {
   const std::vector<Rule> rules = {

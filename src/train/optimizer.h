@@ -80,9 +80,4 @@ class Optimizer {
   Rule rule_;
 };
 
-/// A Place node, which tells the partitioner that replicas hold `x` "whole", as a "shard" or as an "addend". Of a
-/// scalar, each may also keep its "own": what it has computed towards the sum, without hearing from the others.
-/// A "gate" is whole, and needed as soon as the first gradient is.
-Value placed(Value x, const std::string& as);
-
 }  // namespace onnxfit

@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "base/error.h"
-#include "train/glob_setting.h"
+#include "model/glob_setting.h"
 
 namespace onnxfit {
 namespace {

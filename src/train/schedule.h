@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/weights.h"
+#include "model/weights.h"
 
 namespace onnxfit {
 

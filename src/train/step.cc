@@ -4,7 +4,7 @@
 
 #include "autodiff/gradients.h"
 #include "base/error.h"
-#include "ir/builder.h"
+#include "ir/place.h"
 
 namespace onnxfit {
 namespace {
@@ -19,12 +19,12 @@ Value outputNamed(const Graph& graph, std::string_view name) {
   return std::ranges::find(graph.outputs, name, &NamedValue::name)->value;
 }
 
-/// `addend` plus what the earlier micro-batches left, which the last one clears.
-Value accumulated(const std::string& name, Value addend, StepPhase phase, bool isSharded = false) {
-  if (phase == StepPhase::Whole) return addend;
-  Graph& graph = addend.graph();
-  const Value old = state(graph, name, addend.type());
-  const Value sum = isSharded ? placed(old, "shard") + placed(addend, "shard") : old + addend;
+/// `term` plus what the earlier micro-batches left, which the last one clears.
+Value accumulated(const std::string& name, Value term, StepPhase phase, bool isSharded = false) {
+  if (phase == StepPhase::Whole) return term;
+  Graph& graph = term.graph();
+  const Value old = state(graph, name, term.type());
+  const Value sum = isSharded ? placed(old, PlaceMode::Shard) + placed(term, PlaceMode::Shard) : old + term;
   graph.updates.push_back({name, phase == StepPhase::Accumulate ? sum : fullLike(sum, 0)});
   return sum;
 }
@@ -53,8 +53,8 @@ Value fixedRowMask(Graph& graph, const TrainedWeight& weight) {
 /// Batch-norm statistics would otherwise drift apart.
 void averageUpdatesOverReplicas(Graph& graph) {
   for (NamedValue& update : graph.updates) {
-    const Value replicas = placed(full(graph, {update.value.dtype(), {}}, 1), "addend");
-    update.value = placed(update.value, "addend") / replicas;
+    const Value replicas = placed(full(graph, {update.value.dtype(), {}}, 1), PlaceMode::PartialSum);
+    update.value = placed(update.value, PlaceMode::PartialSum) / replicas;
   }
 }
 
@@ -79,39 +79,41 @@ bool isOnlyLookedUp(Value weight, const std::vector<std::vector<const Node*>>& u
 }
 
 /// A weight's gradient, which is null if the loss does not depend on it.
-struct Slope {
+struct WeightGradient {
   Value weight;
   Value gradient;
   std::optional<Table> table;
 };
 
-std::vector<Slope> slopesOf(Value loss, const std::vector<TrainedWeight>& weights) {
+std::vector<WeightGradient> gradientsOf(Value loss, const std::vector<TrainedWeight>& weights) {
   const Values values = statesOf(loss.graph(), weights);
   const std::vector<std::vector<const Node*>> users = findUsers(loss.graph());
-  std::vector<Slope> slopes;
+  std::vector<WeightGradient> all;
   for (Value gradient : gradients(loss, values)) {
-    const Value weight = values[slopes.size()];
+    const Value weight = values[all.size()];
     const bool canBeTable = gradient && isOnlyLookedUp(weight, users);
-    slopes.push_back({weight, gradient, canBeTable ? Table::withGradient(gradient) : std::nullopt});
+    all.push_back({weight, gradient, canBeTable ? Table::withGradient(gradient) : std::nullopt});
   }
-  return slopes;
+  return all;
 }
 
 /// Adds the weight's gradient up over micro-batches and replicas: as a list of rows if that costs less, or else whole.
-Optimizer::Parameter summedGradient(const TrainedWeight& weight, const Slope& slope, StepPhase phase, LossScope scope,
-                                    bool updatesSparsely) {
-  Graph& graph = slope.weight.graph();
+Optimizer::Parameter summedGradient(const TrainedWeight& weight, const WeightGradient& own, StepPhase phase,
+                                    LossScope scope, bool updatesSparsely) {
+  Graph& graph = own.weight.graph();
   Optimizer::Parameter parameter{.name = weight.name,
-                                 .weight = slope.weight,
+                                 .weight = own.weight,
                                  .decays = weight.decays,
                                  .rateFactor = weight.rateFactor,
                                  .isFixed = fixedRowMask(graph, weight),
                                  .isSharded = weight.shardsUpdate,
                                  .splitOver = weight.splitOver,
-                                 .table = slope.table};
+                                 .table = own.table};
   const std::optional<Table>& table = parameter.table;
-  const auto placedAs = [&](Value x, const char* as) { return scope == LossScope::OneDevice ? x : placed(x, as); };
-  const auto addend = [&](Value x) { return scope == LossScope::OneReplica ? placed(x, "addend") : x; };
+  const auto placedAs = [&](Value x, PlaceMode mode) { return scope == LossScope::OneDevice ? x : placed(x, mode); };
+  const auto partialSum = [&](Value x) {
+    return scope == LossScope::OneReplica ? placed(x, PlaceMode::PartialSum) : x;
+  };
 
   // Replicas with graphs of their own need not agree on a list's length.
   const bool canList = table && scope != LossScope::OneReplica;
@@ -122,14 +124,15 @@ Optimizer::Parameter summedGradient(const TrainedWeight& weight, const Slope& sl
     if (!canList) fail("\"{}\" is a table in only some micro-batches", weight.name);
     const RowList list = accumulated(graph, weight, *table, capacity, phase);
     parameter.listedRows = list.indices;
-    parameter.gradient = placedAs(list.rows, "whole");
+    parameter.gradient = placedAs(list.rows, PlaceMode::Whole);
     if (updatesSparsely) parameter.timesLookedUp = table->timesListed(list.indices);
     return parameter;
   }
-  const Value sum = accumulated(kGradientPrefix + weight.name, addend(slope.gradient), phase, weight.shardsAccumulator);
-  parameter.gradient = placedAs(sum, weight.shardsUpdate ? "shard" : "whole");
+  const Value sum =
+      accumulated(kGradientPrefix + weight.name, partialSum(own.gradient), phase, weight.shardsAccumulator);
+  parameter.gradient = placedAs(sum, weight.shardsUpdate ? PlaceMode::Shard : PlaceMode::Whole);
   if (table && updatesSparsely) {
-    parameter.timesLookedUp = accumulated(kLookupsPrefix + weight.name, addend(table->timesLookedUp()), phase);
+    parameter.timesLookedUp = accumulated(kLookupsPrefix + weight.name, partialSum(table->timesLookedUp()), phase);
   }
   return parameter;
 }
@@ -147,7 +150,7 @@ void recordFaults(Graph& graph, const std::vector<TrainedWeight>& weights, const
     for (size_t i = 0; i < weights.size(); ++i) {
       const Value faults = weights[i].stage == stage ? guard.faultsOf(weights[i].name) : Value();
       if (!faults) continue;
-      const Value own = scope == LossScope::OneDevice ? faults : placed(faults, "own");
+      const Value own = scope == LossScope::OneDevice ? faults : placed(faults, PlaceMode::Local);
       record = select(less(0.0, own), static_cast<double>(i + 1), record);
     }
     graph.updates.push_back({name, record});
@@ -156,7 +159,7 @@ void recordFaults(Graph& graph, const std::vector<TrainedWeight>& weights, const
 
 Value isSoundSoFar(const Graph& graph, size_t statistics, bool isUrgent) {
   const Value lossSum = outputNamed(graph, kLossSumOutput);
-  Value isSound = allFinite(isUrgent ? placed(lossSum, "gate") : lossSum);
+  Value isSound = allFinite(isUrgent ? placed(lossSum, PlaceMode::Gate) : lossSum);
   for (size_t i = 0; i < statistics; ++i) isSound = isSound & allFinite(graph.updates[i].value);
   return isSound;
 }
@@ -185,13 +188,13 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
     guard.emplace(isSoundSoFar(graph, statistics, scope != LossScope::OneDevice && !optimizer.holdsGradients()));
   }
 
-  const std::vector<Slope> slopes = slopesOf(phase == StepPhase::Whole ? lossSum * share : lossSum, weights);
+  const std::vector<WeightGradient> all = gradientsOf(phase == StepPhase::Whole ? lossSum * share : lossSum, weights);
 
   std::vector<Optimizer::Parameter> parameters;
   for (size_t i = 0; i < weights.size(); ++i) {
-    if (!slopes[i].gradient) continue;
+    if (!all[i].gradient) continue;
     graph.setOrigin(fmt::format("the gradient of \"{}\"", weights[i].name));
-    parameters.push_back(summedGradient(weights[i], slopes[i], phase, scope, optimizer.updatesSparsely()));
+    parameters.push_back(summedGradient(weights[i], all[i], phase, scope, optimizer.updatesSparsely()));
     Value& gradient = parameters.back().gradient;
     if (phase != StepPhase::Whole) gradient = gradient * cast(share, gradient.dtype());
   }
@@ -221,9 +224,9 @@ std::vector<std::string> faultRecordsOf(const std::vector<TrainedWeight>& weight
 bool isFaultRecord(const std::string& state) { return state.starts_with(kFaultPrefix); }
 
 void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<TrainedWeight>& weights) {
-  const std::vector<Slope> slopes = slopesOf(outputNamed(graph, kLossSumOutput), weights);
+  const std::vector<WeightGradient> all = gradientsOf(outputNamed(graph, kLossSumOutput), weights);
   for (size_t i = 0; i < weights.size(); ++i) {
-    const std::optional<Table>& table = slopes[i].table;
+    const std::optional<Table>& table = all[i].table;
     if (table && !weights[i].shardsAccumulator) {
       weights[i].accumulatedRows = table->capacityFor(microBatches * table->lookupCount());
     }
@@ -231,7 +234,7 @@ void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<Trained
 }
 
 void sumOutputsOverReplicas(Graph& graph) {
-  for (NamedValue& output : graph.outputs) output.value = placed(output.value, "addend");
+  for (NamedValue& output : graph.outputs) output.value = placed(output.value, PlaceMode::PartialSum);
 }
 
 bool isGradientAccumulator(const std::string& state) {

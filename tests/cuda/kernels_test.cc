@@ -58,7 +58,7 @@ int expectMatchesOracleInBFloat16(const Graph& graph) {
 /// Adds an output, and its gradient in each of these along a random direction.
 void addWithGradients(TestGraph& t, Value y, const Values& operands) {
   t.out(y);
-  for (Value slope : gradients(total(y * t.in(y.shape(), y.dtype())), operands)) t.out(slope);
+  for (Value gradient : gradients(total(y * t.in(y.shape(), y.dtype())), operands)) t.out(gradient);
 }
 
 Value listed(TestGraph& t, NamedTensors& leaves, const Tensor& values) {
@@ -308,7 +308,7 @@ Graph attention(int64_t queries, int64_t keys, double fill, bool isGuarded, bool
   // No loss reads a padded token, unless its result is zero.
   const Value counts = isGuarded ? y : select(lessEqual(3.0, iota(t.graph, y.shape(), 2)), y, 0.0);
   const Values trained(sources.begin(), sources.end() - (hasLearnedBias ? 0 : 1));
-  for (Value slope : gradients(total(counts * t.in(y.shape())), trained)) t.out(slope);
+  for (Value gradient : gradients(total(counts * t.in(y.shape())), trained)) t.out(gradient);
   return std::move(t.graph);
 }
 

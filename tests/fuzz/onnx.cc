@@ -1,4 +1,9 @@
 // The reader, every walk and edit of the file's own graph, and the writer.
+#include "model/dropout.h"
+#include "model/head.h"
+#include "model/lora.h"
+#include "model/separate.h"
+#include "model/weights.h"
 #include "onnx/bag_loop.h"
 #include "onnx/collectives.h"
 #include "onnx/editor.h"
@@ -6,11 +11,6 @@
 #include "onnx/reader.h"
 #include "onnx/writer.h"
 #include "support.h"
-#include "train/dropout.h"
-#include "train/head.h"
-#include "train/lora.h"
-#include "train/separate.h"
-#include "train/weights.h"
 
 namespace onnxfit::fuzz {
 namespace {

@@ -83,9 +83,9 @@ Graph withGradients(Graph graph) {
     if (node->op == Op::Input && isFloat(node->types[0].dtype)) inputs.push_back(node->result());
   }
   const Value y = graph.outputs[0].value;
-  const Values slopes = gradients(total(y * input(graph, "dy", y.type())), inputs);
+  const Values grads = gradients(total(y * input(graph, "dy", y.type())), inputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    graph.outputs.push_back({"d" + inputs[i].node().attributes.text("name"), slopes[i]});
+    graph.outputs.push_back({"d" + inputs[i].node().attributes.text("name"), grads[i]});
   }
   return graph;
 }
@@ -128,8 +128,8 @@ TEST(AttentionKernel, ALoneKeysScoreHasNoGradientAtAll) {
     const Graph fused = withGradients(optimiseForward(forwardGraph(diagonal, tokens, tokens, 19), *makeCpuBackend(1)));
     const NamedTensors results = runOnCpu(fused, randomLeaves(fused));
     for (const size_t queriesOrKeys : {1, 2}) {
-      const std::vector<double> slopes = results.at(fused.outputs[queriesOrKeys].name).reals();
-      EXPECT_EQ(std::ranges::count(slopes, 0.0), std::ssize(slopes));
+      const std::vector<double> grads = results.at(fused.outputs[queriesOrKeys].name).reals();
+      EXPECT_EQ(std::ranges::count(grads, 0.0), std::ssize(grads));
     }
   }
 }

@@ -6,7 +6,7 @@
 #include "autodiff/gradients.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
-#include "ir/staged.h"
+#include "ir/place.h"
 #include "reference/collectives.h"
 #include "reference/oracle.h"
 #include "support.h"
@@ -126,11 +126,11 @@ std::vector<Case> cases() {
          const Node& node = apply(Op::CrossEntropy, {in({3, 4}), reshape(in.indices({2, -100, 0}), {3, 1})}).node();
          return node.result(0) * node.result(1);
        }},
-      // Differences see the value, so this carrier has the value's slope.
-      {"graft",
+      // Differences see the value, so this carrier has the value's gradient.
+      {"straight_through",
        [](Inputs in) {
          const Value x = in();
-         return graft(sin(x), sin(x) + 1.0);
+         return straightThrough(sin(x), sin(x) + 1.0);
        }},
       {"staged", [](Inputs in) { return staged(in(), 0, 1); }},
       {"layer_norm",
@@ -178,7 +178,7 @@ TEST_P(Gradient, MatchesCentralDifferences) {
   }
   Random random(1);
   const Value loss = total(y * constant(t.graph, randomTensor(random, y.type())));
-  const Values slopes = gradients(loss, inputs);
+  const Values grads = gradients(loss, inputs);
 
   NamedTensors leaves = randomLeaves(t.graph);
   const auto valueOf = [&](Value value) {
@@ -186,7 +186,7 @@ TEST_P(Gradient, MatchesCentralDifferences) {
   };
   constexpr double kStep = 1e-6;
   for (size_t which = 0; which < inputs.size(); ++which) {
-    const std::vector<double> slope = (slopes[which] ? valueOf(slopes[which]) : Tensor(inputs[which].type())).reals();
+    const std::vector<double> gradient = (grads[which] ? valueOf(grads[which]) : Tensor(inputs[which].type())).reals();
     Tensor& x = leaves.at(inputs[which].node().attributes.text("name"));
     for (int64_t i = 0; i < x.size(); ++i) {
       const double at = x.real(i);
@@ -196,7 +196,7 @@ TEST_P(Gradient, MatchesCentralDifferences) {
       };
       const double difference = (lossAt(at + kStep) - lossAt(at - kStep)) / (2 * kStep);
       x.setReal(i, at);
-      ASSERT_NEAR(slope[i], difference, 1e-7 * (1 + std::abs(difference))) << "input " << which << " at " << i;
+      ASSERT_NEAR(gradient[i], difference, 1e-7 * (1 + std::abs(difference))) << "input " << which << " at " << i;
     }
   }
 }
@@ -241,7 +241,7 @@ TEST(CollectiveGradients, AreThoseOfTheLossSummedOverReplicas) {
     const Value x = t.graph.nodes()[1]->result();
     std::vector<NamedTensors> leaves;
     for (int64_t replica = 0; replica < grouping.replicas; ++replica) leaves.push_back(randomLeaves(t.graph, replica));
-    const reference::Tensors slopes = onEveryReplica(gradients(loss, {x})[0], leaves);
+    const reference::Tensors grads = onEveryReplica(gradients(loss, {x})[0], leaves);
 
     constexpr double kStep = 1e-6;
     for (int64_t place = 0; place < grouping.replicas * x.size(); ++place) {
@@ -254,7 +254,7 @@ TEST(CollectiveGradients, AreThoseOfTheLossSummedOverReplicas) {
         own.setReal(i, own.real(i) - step);
         return sum;
       };
-      ASSERT_NEAR(slopes[replica].real(i), (lossAfter(kStep) - lossAfter(-kStep)) / (2 * kStep), 1e-7)
+      ASSERT_NEAR(grads[replica].real(i), (lossAfter(kStep) - lossAfter(-kStep)) / (2 * kStep), 1e-7)
           << nameOf(collective.op) << " at " << place;
     }
   }
@@ -267,7 +267,7 @@ TEST(CollectiveGradients, AreRefusedByNameForOtherOperators) {
             std::string::npos);
 }
 
-// A round trip through float32 is too coarse for differences, and its slope is plainly 1.
+// A round trip through float32 is too coarse for differences, and its gradient is plainly 1.
 TEST(CastGradient, ComesBackInTheOperandsDType) {
   TestGraph t;
   const Value x = t.in({2}, DType::F64);

@@ -22,9 +22,9 @@ class GraphGrower {
     const Value loss = total(square(values_.back())) + total(square(pick()));
     t_.out(loss);
     t_.out(pick());
-    const Values slopes = gradients(loss, {values_[1], values_[2]});
-    t_.graph.updates.push_back({"a", slopes[0] ? values_[1] - 0.01 * slopes[0] : values_[2]});
-    t_.graph.updates.push_back({"b", slopes[1] ? slopes[1] + like(values_[2]) : like(values_[2])});
+    const Values grads = gradients(loss, {values_[1], values_[2]});
+    t_.graph.updates.push_back({"a", grads[0] ? values_[1] - 0.01 * grads[0] : values_[2]});
+    t_.graph.updates.push_back({"b", grads[1] ? grads[1] + like(values_[2]) : like(values_[2])});
   }
 
  protected:

@@ -15,8 +15,8 @@ void outWithGradients(TestGraph& t, Value y) {
     if (node->op == Op::Input && isFloat(node->types[0].dtype)) inputs.push_back(node->result());
   }
   t.out(y);
-  for (Value slope : gradients(total(y * t.in(y.shape())), inputs)) {
-    if (slope) t.out(slope);
+  for (Value gradient : gradients(total(y * t.in(y.shape())), inputs)) {
+    if (gradient) t.out(gradient);
   }
 }
 
@@ -60,8 +60,8 @@ TEST(AttentionKernel, ForwardAndBackwardWithMaskedRows) {
                                broadcast(bias, {2, 3, sizes[0], sizes[1]})};
       const Value y = apply(Op::Attention, operands, {{"scale", 0.3}, {"guarded", 1}});
       t.out(y);
-      for (Value slope : gradients(total(y * t.in(y.shape())), {operands[0], operands[1], operands[2]}))
-        t.out(slope + 1.0);
+      for (Value gradient : gradients(total(y * t.in(y.shape())), {operands[0], operands[1], operands[2]}))
+        t.out(gradient + 1.0);
       expectCpuMatchesOracle(t.graph);
     }
   }

@@ -284,9 +284,9 @@ TEST(Creators, AConvolutionsMaskedWeightIsRepackedOnlyForTheOtherDirections) {
   const WeightLayouts layouts = chooseLayouts(t.graph, {"w", "mask"}, backend->layoutRules().creator);
   Graph step = storeInLayouts(t.graph, layouts);
   const Value w = state(step, "w", {DType::F32, layouts.at("w").storedShape()});
-  const Values slopes = gradients(step.outputs[0].value, {w, input(step, "x0", x.type())});
-  step.updates.push_back({"w", w - slopes[0]});
-  step.outputs.push_back({"dx", slopes[1]});
+  const Values grads = gradients(step.outputs[0].value, {w, input(step, "x0", x.type())});
+  step.updates.push_back({"w", w - grads[0]});
+  step.outputs.push_back({"dx", grads[1]});
   expectCpuMatchesOracle(step);
   const Program program(optimiseStep(std::move(step), *backend), *backend);
   const auto repacks = [&](const Program::Step& each) {

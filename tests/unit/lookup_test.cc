@@ -24,7 +24,7 @@ Value skewedIndices(TestGraph& t, const Shape& shape, int64_t rows) {
 
 void outWithGradients(TestGraph& t, Value y, const Values& tables) {
   t.out(y);
-  for (Value slope : gradients(total(y * t.in(y.shape())), tables)) t.out(slope);
+  for (Value gradient : gradients(total(y * t.in(y.shape())), tables)) t.out(gradient);
 }
 
 TEST(Unique, ListsTheDistinctIndicesAndTheirPlaces) {

@@ -59,7 +59,7 @@ TEST(Recompute, KeepsNothingBetweenABatchNormAndAHardSwish) {
     x = y * minimum(maximum(y * (1.0 / 6) + 0.5, 0.0), 1.0);
   }
   t.out(total(x));
-  for (Value slope : gradients(t.graph.outputs[0].value, weights)) t.out(slope);
+  for (Value gradient : gradients(t.graph.outputs[0].value, weights)) t.out(gradient);
   const Graph recomputed = recomputeCheapValues(t.graph);
   EXPECT_EQ(countNodes(recomputed, Op::BatchNorm), kLayers);
   expectSameResults(t.graph, recomputed, 1e-4);
@@ -89,8 +89,8 @@ Graph deepStep(int layers) {
     x = tanh(matmul(x, weights.back()));
   }
   t.out(total(x));
-  const Values slopes = gradients(t.graph.outputs[0].value, weights);
-  for (int i = 0; i < layers; ++i) t.graph.updates.push_back({"w" + std::to_string(i), weights[i] - slopes[i]});
+  const Values grads = gradients(t.graph.outputs[0].value, weights);
+  for (int i = 0; i < layers; ++i) t.graph.updates.push_back({"w" + std::to_string(i), weights[i] - grads[i]});
   return std::move(t.graph);
 }
 
@@ -106,7 +106,7 @@ Graph projectionStep(bool showsLogits) {
   const Values weights = {t.in({50, 4}), t.in({4, 300}), t.in({1, 300})};
   const Value logits = matmul(weights[0], weights[1]) + weights[2];
   t.out(total(crossEntropy(logits, t.in({50}, DType::I64)) * t.in({50})));
-  for (Value slope : gradients(t.graph.outputs[0].value, weights)) t.out(slope);
+  for (Value gradient : gradients(t.graph.outputs[0].value, weights)) t.out(gradient);
   t.out(showsLogits ? logits : argMax(logits, 1));
   return std::move(t.graph);
 }

@@ -140,8 +140,8 @@ TEST(StagedKernels, RowsAreRoundedAsTheyAreWritten) {
   TestGraph t;
   const Value x = t.in({300, 131});
   const Node& norm = apply(Op::LayerNorm, {x, t.in({1, 131}), t.in({1, 131})}, {{"epsilon", 1e-5}}).node();
-  const Node& slope = apply(Op::LayerNormGrad, {x, norm.operands[1], norm.result(1), norm.result(2), x * x}).node();
-  for (const Node* node : {&norm, &slope}) {
+  const Node& gradient = apply(Op::LayerNormGrad, {x, norm.operands[1], norm.result(1), norm.result(2), x * x}).node();
+  for (const Node* node : {&norm, &gradient}) {
     outWithCasts(t, *node, {}, {{0, kNarrow}, {1, kWide}, {2, kWide}});
     outWithCasts(t, *node, {}, {{0, kWide}, {1, kWide}, {2, kWide}, {0, kNarrow}});
   }
@@ -249,7 +249,7 @@ TEST_F(BFloat16Products, AGatedLayerAndItsGradientsHaveNoCastsButTheLeaves) {
   const Value normal = layerNorm(leaves[0], t.in({40}), t.in({40}), 1, 1e-5);
   const Value y = matmul(gelu(matmul(normal, leaves[1]), false) * matmul(normal, leaves[2]), leaves[3]) + leaves[0];
   t.out(total(y * y));
-  for (Value slope : gradients(t.graph.outputs[0].value, leaves)) t.out(slope);
+  for (Value gradient : gradients(t.graph.outputs[0].value, leaves)) t.out(gradient);
   const Graph graph = lowered(t.graph);
   EXPECT_EQ(countNodes(graph, Op::Cast), 3);
   expectKernelsMatchOracle(graph, kStep);

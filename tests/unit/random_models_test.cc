@@ -17,10 +17,10 @@ namespace {
 class LastWords {
  public:
   explicit LastWords(std::string words) {
-    constexpr unsigned kPatienceSeconds = 300;
+    constexpr unsigned kTimeoutSeconds = 300;
     words_ = std::move(words);
     for (const int signal : {SIGSEGV, SIGFPE, SIGABRT, SIGALRM}) previous_[signal] = std::signal(signal, speak);
-    alarm(kPatienceSeconds);
+    alarm(kTimeoutSeconds);
   }
   ~LastWords() {
     alarm(0);

@@ -32,7 +32,7 @@ TEST(SplitTensors, TakesAnMlpByColumnsThenRows) {
     %a = tanh %h
     %y = matmul %a, %down
     %s = all_reduce %y {grouping=[2,1,2], reduction="add"}
-    %g = graft %s, %y
+    %g = straight_through %s, %y
     output "y" = %g)")));
 }
 

@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 
 class Alarms {
  public:
-  Patience after(double seconds) {
+  Timeout after(double seconds) {
     const auto record = [this](const std::string& message) {
       const std::lock_guard lock(mutex_);
       messages_.push_back(message);
@@ -69,8 +69,8 @@ TEST(Watchdog, TellsAllOfAReplicaThatIsBlocked) {
               threeThatStartWith("rank 1 has shown no sign of life for 0.6 s"));
 }
 
-// Each replica starts to listen only once the one before it has raised the alarm. Only the first can lose patience.
-TEST(Watchdog, PassesOnAnAlarmThatFindsAPulseStillUnderWay) {
+// Each replica starts to listen only once the one before it has raised the alarm. Only the first can time out.
+TEST(Watchdog, PassesOnAnAlarmThatFindsAHeartbeatStillUnderWay) {
   Alarms alarms;
   const auto transports = connectInProcess(3);
   std::vector<std::jthread> replicas(transports.size());

@@ -17,7 +17,7 @@ Lowering loweringOf(const Node& node) {
     case Op::Pad:
     case Op::Concat:
     case Op::Place:
-    case Op::Graft: return lowerMovement;
+    case Op::StraightThrough: return lowerMovement;
     case Op::Gather:
     case Op::ScatterAdd:
     case Op::Scatter:

@@ -5,7 +5,7 @@
 
 namespace onnxfit::onnx {
 
-/// A square root whose slope at zero is zero instead of infinite, as that of PyTorch's norms is.
+/// A square root whose gradient at zero is zero instead of infinite, as that of PyTorch's norms is.
 inline Value normRoot(Value squares) {
   const Value isZero = equal(squares, 0.0);
   return select(isZero, 0.0, sqrt(select(isZero, 1.0, squares)));

@@ -51,7 +51,8 @@ Value averagePool(const OnnxNode& node) {
   return pool(Op::SumPool, x, geometry).result() / counts;
 }
 
-/// The p-norm of the elements that `add` sums. Its slope is 0 where they are all zero, as they often are after a ReLU.
+/// The p-norm of the elements that `add` sums. Its gradient is 0 where they are all zero, as they often are after a
+/// ReLU.
 template <class Add>
 Value norm(const OnnxNode& node, Add add) {
   const double p = node.opset() < 2 ? node.real("p", 2) : static_cast<double>(node.integer("p", 2));

@@ -93,7 +93,7 @@ Value combine(const Values& terms, Reduction reduction) {
 
 Value refusingGradient(Value x, std::string_view reduction) {
   const std::string reason = fmt::format(R"(the operator "{}" has no gradient. Only "add" has one)", reduction);
-  return apply(Op::Graft, {x, x}, {{"refusal", reason}});
+  return apply(Op::StraightThrough, {x, x}, {{"refusal", reason}});
 }
 
 /// A second input only names the tensors that share a layout, which we work out for ourselves.
@@ -136,7 +136,7 @@ Values allReduceWithinReplica(const OnnxNode& node) {
     if (reduction != Reduction::Add) {
       results.push_back(refusingGradient(reduction == Reduction::Local ? own : value, nameOf(reduction)));
     } else {
-      results.push_back(value == carrier ? value : graft(value, carrier));
+      results.push_back(value == carrier ? value : straightThrough(value, carrier));
     }
   }
   return results;

@@ -45,7 +45,7 @@ Value withLogarithmicTail(Value x, Value (*formula)(Value)) {
 }
 
 Value areaSine(Value x) {
-  // Unlike abs and sign, this keeps the slope at zero.
+  // Unlike abs and sign, this keeps the gradient at zero.
   const Value side = select(less(x, 0.0), -1.0, fullLike(x, 1));
   return side *
          withLogarithmicTail(side * x, [](Value a) { return log1p(a + square(a) / (1.0 + sqrt(1.0 + square(a)))); });

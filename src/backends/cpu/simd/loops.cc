@@ -25,7 +25,7 @@ HWY_INLINE Vector tanhGate(Vector x) {
 }
 
 template <bool kTanhForm>
-HWY_INLINE Vector geluSlope(Vector x) {
+HWY_INLINE Vector geluDerivative(Vector x) {
   if constexpr (kTanhForm) {
     const Vector gate = tanhGate(x);
     const Vector inner = polynomial(hn::Mul(x, x), 4 * kBellHeight, 12 * kBellHeight * kGeluCubic);
@@ -67,7 +67,7 @@ HWY_INLINE Vector applyToVectors(Vector a, [[maybe_unused]] Vector b) {
   if constexpr (kOp == Op::Max) return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
   if constexpr (kOp == Op::Min) return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
   if constexpr (kOp == Op::Gelu) return hn::Mul(a, kTanhForm ? tanhGate(a) : normalCdf(a, bell(a)));
-  if constexpr (kOp == Op::GeluGrad) return hn::Mul(b, geluSlope<kTanhForm>(a));
+  if constexpr (kOp == Op::GeluGrad) return hn::Mul(b, geluDerivative<kTanhForm>(a));
 }
 
 template <Op kOp, bool kTanhForm = false, int kScalarOperand = -1>

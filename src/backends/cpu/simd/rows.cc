@@ -133,9 +133,9 @@ void attentionGradOf(float* products, float* dWeights, const ScoreRows& scores, 
         scores.keys, [&](auto part) HWY_ATTR __attribute__((always_inline)) {
           const Vector score = scoreOf(part.load(products), scale, mask, part);
           const Vector weight = hn::Mul(expBounded(hn::Sub(score, largest)), factor);
-          const Vector slope = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
+          const Vector dScore = hn::Sub(onlyWhere(kept, part, part.load(dWeights)), weightedSum);
           part.store(onlyWhere(kept, part, weight), products);
-          part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), slope)), dWeights);
+          part.store(onlyWhere(mask.shown, part, hn::Mul(hn::Mul(weight, scale), dScore)), dWeights);
         });
   }
 }

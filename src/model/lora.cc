@@ -1,4 +1,4 @@
-#include "train/lora.h"
+#include "model/lora.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "model/tensor_uses.h"
 #include "onnx/editor.h"
-#include "train/tensor_uses.h"
 
 namespace onnxfit {
 namespace {

@@ -1,11 +1,11 @@
-#include "train/linear_layers.h"
+#include "model/linear_layers.h"
 
 #include <algorithm>
 
 #include "base/error.h"
+#include "model/head.h"
+#include "model/tensor_uses.h"
 #include "onnx/packed.h"
-#include "train/head.h"
-#include "train/tensor_uses.h"
 
 namespace onnxfit {
 namespace {

@@ -1,11 +1,11 @@
-#include "train/separate.h"
+#include "model/separate.h"
 
 #include <algorithm>
 
 #include "base/measures.h"
+#include "model/lift.h"
+#include "model/tensor_uses.h"
 #include "onnx/editor.h"
-#include "train/lift.h"
-#include "train/tensor_uses.h"
 
 namespace onnxfit {
 namespace {

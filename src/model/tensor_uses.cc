@@ -1,4 +1,4 @@
-#include "train/tensor_uses.h"
+#include "model/tensor_uses.h"
 
 #include "base/measures.h"
 #include "onnx/reader.h"

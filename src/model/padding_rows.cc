@@ -1,7 +1,7 @@
-#include "train/padding_rows.h"
+#include "model/padding_rows.h"
 
 #include "base/error.h"
-#include "train/glob_setting.h"
+#include "model/glob_setting.h"
 
 namespace onnxfit {
 namespace {
@@ -31,7 +31,7 @@ std::map<std::string, Ints> findPaddingRows(const StoredTensors& tensors, const 
     requireMatch(tensors, "--padding-row", parsed.glob);
     for (const StoredTensor& tensor : tensors) {
       if (!tensor.isState() || !tensor.matches(parsed.glob)) continue;
-      within(fmt::format("--padding-row \"{}\"", request),
+      within(formatMessage("--padding-row \"{}\"", request),
              [&] { rows[tensor.name].push_back(rowOf(tensor, parsed.number)); });
     }
   }

@@ -1,4 +1,4 @@
-#include "train/lora_targets.h"
+#include "model/lora_targets.h"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Low-rank adaptation: a layer x W becomes x W + (alpha / rank) x A' B', of which only A and B train.
 #pragma once
 
-#include "train/lora_targets.h"
+#include "model/lora_targets.h"
 
 namespace onnxfit {
 

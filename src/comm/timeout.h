@@ -6,7 +6,7 @@
 namespace onnxfit {
 
 /// How long a replica may show no sign of life.
-struct Patience {
+struct Timeout {
   double seconds = 0;  ///< 0: for ever.
   /// Optional. Gets a message that names the replica, on another thread, before the transport is abandoned.
   std::function<void(const std::string&)> onStall;

@@ -1,12 +1,12 @@
-#include "train/dropout.h"
+#include "model/dropout.h"
 
 #include <algorithm>
 #include <unordered_map>
 
 #include "base/error.h"
+#include "model/head.h"
 #include "onnx/editor.h"
 #include "onnx/inlining.h"
-#include "train/head.h"
 
 namespace onnxfit {
 namespace {

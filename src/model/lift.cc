@@ -1,9 +1,9 @@
-#include "train/lift.h"
+#include "model/lift.h"
 
 #include <algorithm>
 
+#include "model/tensor_uses.h"
 #include "onnx/editor.h"
-#include "train/tensor_uses.h"
 
 namespace onnxfit {
 namespace {

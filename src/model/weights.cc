@@ -1,13 +1,13 @@
-#include "train/weights.h"
+#include "model/weights.h"
 
 #include <algorithm>
 #include <bit>
 
 #include "base/glob.h"
 #include "base/measures.h"
+#include "model/tensor_uses.h"
 #include "onnx/inlining.h"
 #include "onnx/packed.h"
-#include "train/tensor_uses.h"
 
 namespace onnxfit {
 namespace {
@@ -140,7 +140,7 @@ StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) 
 
 void requireMatch(const StoredTensors& tensors, const std::string& flag, const std::string& glob) {
   if (std::ranges::none_of(tensors, [&](const StoredTensor& tensor) { return tensor.matches(glob); })) {
-    reject("{} \"{}\" matches no tensor of the model. `onnxfit inspect` lists their names.", flag, glob);
+    reject("{} \"{}\" matches no tensor of the model. `onnxfit inspect` lists their names.", spellOptions(flag), glob);
   }
 }
 

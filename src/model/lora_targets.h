@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/linear_layers.h"
+#include "model/linear_layers.h"
 
 namespace onnxfit {
 
