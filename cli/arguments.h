@@ -23,13 +23,4 @@ struct Command {
 /// Throws UserError for a command line that it cannot read.
 Command parseArguments(int argc, const char* const* argv);
 
-/// An option as a command declares it. Python takes its keywords from these.
-struct OptionDescription {
-  std::string flag;
-  std::string placeholder;  ///< Empty if it takes no value.
-  bool isRepeatable;
-};
-
-std::vector<OptionDescription> optionsOf(const std::string& command);
-
 }  // namespace onnxfit::cli

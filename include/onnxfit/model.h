@@ -20,7 +20,8 @@ struct Batches {
 /// The path of a data file, the arrays that such a file would hold, or batches of them.
 using Data = std::variant<std::string, Arrays, Batches>;
 
-/// An ONNX model with its weights and its optimizer's state, on one replica. Calls from several threads take turns.
+/// An ONNX model with its weights and its optimizer's state, on the ranks of one process. Calls from several
+/// threads take turns.
 /// An exception from the observer or from `Batches` ends the call, and leaves the model as of its last step.
 class Model {
  public:

@@ -1,69 +1,50 @@
-// onnxfit._native: the library, with options as command lines. The package's Python files make the public API of it.
+// onnxfit._native: the library. The package's Python files make the public API of it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "arguments.h"
 #include "arrays.h"
+#include "base/error.h"
 #include "gil.h"
+#include "keywords.h"
 #include "listener.h"
 #include "reports.h"
 
 namespace onnxfit::python {
 namespace {
 
-using CommandLine = std::vector<nb::bytes>;
 using Names = std::vector<std::string>;
 
-cli::Command parse(const CommandLine& words) {
-  std::vector<const char*> argv = {"onnxfit"};
-  for (const nb::bytes& word : words) argv.push_back(word.c_str());
-  return cli::parseArguments(static_cast<int>(argv.size()), argv.data());
+nb::object trainFiles(const nb::dict& keywords, nb::handle onStep, bool showsProgress) {
+  const auto options = fromKeywords<TrainOptions>(keywords);
+  Listener listener;
+  return listener.follow([&] { return train(options, listener.observer()); }, onStep, showsProgress);
 }
 
-TrainOptions parsePlan(const CommandLine& words) { return std::get<cli::PlanRequest>(parse(words).options).options; }
+/// Calls one of the other commands, without the GIL.
+template <class Command, class Result>
+Result execute(Result (*command)(const Command&, const Observer&), const nb::dict& keywords) {
+  const auto options = fromKeywords<Command>(keywords);
+  Listener listener;
+  return withoutGil([&] { return command(options, listener.observer()); });
+}
+
+Inspection inspectFile(const InspectOptions& options, const Observer& /*observer*/) { return inspect(options); }
 
 /// The reports that have many parts come back as the command's JSON.
-nb::object execute(const CommandLine& words, nb::handle onStep, bool showsProgress) {
-  const auto command = parse(words).options;
-  Listener listener;
-  const Observer observer = listener.observer();
-  if (const auto* options = std::get_if<TrainOptions>(&command)) {
-    return listener.follow([&] { return train(*options, observer); }, onStep, showsProgress);
-  }
-  if (const auto* options = std::get_if<EvalOptions>(&command)) {
-    return fromResult(withoutGil([&] { return evaluate(*options, observer); }));
-  }
-  if (const auto* request = std::get_if<cli::PlanRequest>(&command)) {
-    return fromString(withoutGil([&] { return cli::report(plan(request->options, observer), /*json=*/true); }));
-  }
-  if (const auto* options = std::get_if<InspectOptions>(&command)) {
-    return fromString(withoutGil([&] { return cli::report(inspect(*options), /*json=*/true); }));
-  }
-  if (const auto* options = std::get_if<MergeOptions>(&command)) {
-    withoutGil([&] { merge(*options, observer); });
-  } else {
-    withoutGil([&] { run(std::get<RunOptions>(command), observer); });
-  }
-  return nb::none();
-}
-
-nb::list optionsOf(const std::string& command) {
-  nb::list options;
-  for (const auto& [flag, placeholder, isRepeatable] : cli::optionsOf(command)) {
-    options.append(nb::make_tuple(flag, placeholder, isRepeatable));
-  }
-  return options;
+template <class Report>
+nb::object asJson(const Report& report) {
+  return fromString(cli::report(report, /*json=*/true));
 }
 
 /// Python's Model lets one thread in at a time.
 class NativeModel {
  public:
-  explicit NativeModel(const CommandLine& words) : NativeModel(parsePlan(words)) {}
+  explicit NativeModel(const nb::dict& keywords) : NativeModel(fromKeywords<TrainOptions>(keywords)) {}
 
   Names inputs() const { return model_.inputs(); }
   int64_t stepsFitted() const { return listener_.stepsHeard(); }
-  void setOptions(const CommandLine& words) { model_.setOptions(parsePlan(words)); }
+  void setOptions(const nb::dict& keywords) { model_.setOptions(fromKeywords<TrainOptions>(keywords)); }
 
   nb::object fit(nb::handle given, nb::handle givenHeldOut, nb::handle onStep, bool showsProgress) {
     const Data data = toData(given);
@@ -119,7 +100,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     const nb::object messages = nb::module_::import_("onnxfit._messages");
     const nb::object type = messages.attr(dynamic_cast<const UserError*>(&error) != nullptr ? "UserError" : "Error");
-    PyErr_SetObject(type.ptr(), messages.attr("with_keywords")(fromString(error.what())).ptr());
+    PyErr_SetObject(type.ptr(), fromString(error.what()).ptr());
   }
 }
 
@@ -130,13 +111,19 @@ NB_MODULE(_native, module) {
   // Daemon threads and tracebacks may hold a model until the interpreter has ended.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  module.def("execute", execute, nb::arg(), maybeNone, nb::arg())
-      .def("options_of", optionsOf)
+  spellOptions = spellAsKeywords;
+  module.def("train", trainFiles, nb::arg(), maybeNone, nb::arg())
+      .def("evaluate", [](const nb::dict& keywords) { return fromResult(execute(evaluate, keywords)); })
+      .def("run", [](const nb::dict& keywords) { execute(run, keywords); })
+      .def("merge", [](const nb::dict& keywords) { execute(merge, keywords); })
+      .def("plan", [](const nb::dict& keywords) { return asJson(execute(plan, keywords)); })
+      .def("inspect", [](const nb::dict& keywords) { return asJson(execute(inspectFile, keywords)); })
+      .def("options_of", describeOptions)
       .def("operators", supportedOperators)
       .def("rank", rank)
       .def("version", version);
   nb::class_<NativeModel>(module, "Model")
-      .def(nb::init<const CommandLine&>())
+      .def(nb::init<const nb::dict&>())
       .def("inputs", &NativeModel::inputs)
       .def("steps_fitted", &NativeModel::stepsFitted)
       .def("set_options", &NativeModel::setOptions)

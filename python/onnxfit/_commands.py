@@ -1,4 +1,4 @@
-"""The commands as functions, from files to files. Unlike a `Model`, they also run on replicas and under mpirun."""
+"""The commands as functions, from files to files. Unlike a `Model`, they also run under mpirun."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from onnxfit import _native
 from onnxfit._keywords import EvalOptions, RunOptions, TrainOptions, WeightOptions
-from onnxfit._options import StrPath, command_line
+from onnxfit._options import Keywords, StrPath, for_native
 from onnxfit._results import Evaluation, StepReport, TrainResult
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def words(command: str, model: StrPath, options: Mapping[str, object], **paths: StrPath | None) -> list[bytes]:
+def keywords(command: str, model: StrPath, options: Mapping[str, object], **paths: StrPath | None) -> Keywords:
     for name, path in paths.items():
         if not isinstance(path, str | os.PathLike | None):
             raise TypeError(f"`{name}` must be a path, not {type(path).__name__}. For data in memory, use a Model.")
-    return command_line(command, model, {**options, **paths})
+    return for_native(command, model, {**options, **paths})
 
 
 def train(
@@ -34,25 +34,23 @@ def train(
     **options: Unpack[TrainOptions],
 ) -> TrainResult:
     """Fine-tunes a model and writes `out`, `adapter_out` or both. `on_step` and `progress` are as for `Model.fit`."""
-    line = words("train", model, options, data=data, out=out, eval_data=eval_data)
-    result: TrainResult = _native.execute(line, on_step, bool(progress))
-    return result
+    given = keywords("train", model, options, data=data, out=out, eval_data=eval_data)
+    return _native.train(given, on_step, bool(progress))
 
 
 def evaluate(model: StrPath, data: StrPath, **options: Unpack[EvalOptions]) -> Evaluation:
     """Measures a model's loss and accuracy."""
-    result: Evaluation = _native.execute(words("eval", model, options, data=data), None, False)
-    return result
+    return _native.evaluate(keywords("eval", model, options, data=data))
 
 
 def run(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[RunOptions]) -> None:
     """Writes a model's outputs to `out`, an .npz file."""
-    _native.execute(words("run", model, options, data=data, out=out), None, False)
+    _native.run(keywords("run", model, options, data=data, out=out))
 
 
 def merge(model: StrPath, adapter: StrPath, out: StrPath) -> None:
     """Writes the model with a LoRA adapter merged into it."""
-    _native.execute(words("merge", model, {}, adapter=adapter, out=out), None, False)
+    _native.merge(keywords("merge", model, {}, adapter=adapter, out=out))
 
 
 def plan(
@@ -64,16 +62,12 @@ def plan(
     **options: Unpack[TrainOptions],
 ) -> dict[str, Any]:
     """The memory, collectives and layouts of `train` with the same options, as `onnxfit plan --json` gives them."""
-    return report(words("plan", model, options, data=data, out=out, eval_data=eval_data))
+    return dict(json.loads(_native.plan(keywords("plan", model, options, data=data, out=out, eval_data=eval_data))))
 
 
 def inspect(model: StrPath, **options: Unpack[WeightOptions]) -> dict[str, Any]:
     """The inputs, the outputs, and what would train and why, as `onnxfit inspect --json` gives them."""
-    return report(words("inspect", model, options))
-
-
-def report(line: list[bytes]) -> dict[str, Any]:
-    return dict(json.loads(_native.execute(line, None, False)))
+    return dict(json.loads(_native.inspect(keywords("inspect", model, options))))
 
 
 def operators() -> list[str]:

@@ -1,4 +1,4 @@
-"""The options' types, for editors and type checkers. A test keeps them equal to the commands' own table."""
+"""The options' types, for editors and type checkers. `./dev generate` writes this file."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from onnxfit._options import StrPath
 
 class CommonOptions(TypedDict, total=False):
     adapter: StrPath | None
+    batch_size: int | None
     threads: int | None
     device: str | None
     precision: str | None
@@ -19,7 +20,6 @@ class CommonOptions(TypedDict, total=False):
 
 
 class RunOptions(CommonOptions, total=False):
-    batch_size: int | None
     per_replica: bool | None
 
 
@@ -32,7 +32,6 @@ class EvalOptions(CommonOptions, total=False):
     class_weights: Sequence[float] | None
     pool: str | None
     temperature: float | None
-    batch_size: int | None
     keep_padding: bool | None
 
 
@@ -42,61 +41,55 @@ class WeightOptions(TypedDict, total=False):
 
 
 class TrainOptions(EvalOptions, WeightOptions, total=False):
-    """Each is the flag of the same name in `onnxfit train --help`. None stands for its default."""
-
     head: str | None
+    batch_norm: str | None
+    dropout: float | None
+    padding_row: Sequence[str] | None
     lora: int | None
     lora_alpha: float | None
     lora_target: Sequence[str] | None
     adapter_out: StrPath | None
-    batch_norm: str | None
-    padding_row: Sequence[str] | None
-    dropout: float | None
-
     optimizer: str | None
     lr: float | None
     lr_for: Sequence[str] | None
-    schedule: str | None
-    warmup: int | None
-    weight_decay: float | None
-    no_decay: Sequence[str] | None
-    clip_norm: float | None
-    skip_nonfinite: bool | None
-    sparse_updates: bool | None
     momentum: float | None
     nesterov: bool | None
     beta1: float | None
     beta2: float | None
     rho: float | None
     eps: float | None
+    weight_decay: float | None
+    no_decay: Sequence[str] | None
     no_bias_correction: bool | None
     max_weight_norm: float | None
-
+    clip_norm: float | None
+    skip_nonfinite: bool | None
+    sparse_updates: bool | None
+    schedule: str | None
+    warmup: int | None
     accumulate: int | None
     epochs: int | None
     steps: int | None
     seed: int | None
     no_shuffle: bool | None
-    eval_every: int | None
-    early_stopping: int | None
-    keep_best: bool | None
-    monitor: str | None
-
     recompute: str | None
     memory_limit: str | None
     layouts: str | None
-    shard: str | None
-    shard_min_elements: int | None
-    shard_group: int | None
-    tensor_parallel: int | None
-    pipeline: int | None
-
     checkpoint: StrPath | None
     checkpoint_every: int | None
     keep: int | None
     resume: bool | None
+    eval_every: int | None
+    early_stopping: int | None
+    keep_best: bool | None
+    monitor: str | None
     log: StrPath | None
     tensorboard: StrPath | None
     report: StrPath | None
     profile: bool | None
     trace: StrPath | None
+    shard: str | None
+    shard_min_elements: int | None
+    shard_group: int | None
+    tensor_parallel: int | None
+    pipeline: int | None

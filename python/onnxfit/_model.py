@@ -10,7 +10,7 @@ from onnxfit import _native
 from onnxfit._data import Batch, Data, Names
 from onnxfit._keywords import TrainOptions
 from onnxfit._messages import UserError
-from onnxfit._options import StrPath, command_line, encode
+from onnxfit._options import Keywords, StrPath, encode, for_native
 from onnxfit._results import Evaluation, StepReport, TrainResult
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Model:
     def __init__(self, path: StrPath, **options: Unpack[TrainOptions]) -> None:
         self._path = path
         self._options: dict[str, object] = dict(options)
-        self._native = _native.Model(self._command_line(options))
+        self._native = _native.Model(self._keywords(options))
         self._inputs = self._native.inputs()
         self._names = Names(self._inputs, options.get("labels") or "labels")
         # A thread that waits for this lock, unlike one that waits for the library's, still answers Ctrl-C.
@@ -116,12 +116,12 @@ class Model:
         with self._lock:
             self._native.set_weights(dict(weights))
 
-    def _command_line(self, options: Mapping[str, object]) -> list[bytes]:
+    def _keywords(self, options: Mapping[str, object]) -> Keywords:
         for name in options.keys() & {"data", "eval_data", "out"}:
             raise TypeError(f"`{name}` is not an option of a Model, but an argument of `fit` or `save`")
-        return command_line("plan", self._path, {**options, "data": "in memory"})
+        return for_native("train", self._path, options)
 
     def _replace_options(self, options: dict[str, object]) -> None:
-        self._native.set_options(self._command_line(options))
+        self._native.set_options(self._keywords(options))
         self._options = options
         self._names = Names(self._inputs, str(options.get("labels") or "labels"))

@@ -33,6 +33,20 @@ ArrayFile asArrayFile(std::string name, const Arrays& arrays) {
   return file;
 }
 
+Source asSource(std::string name, const Data& data) {
+  if (const auto* path = std::get_if<std::string>(&data)) return ArrayFile::read(*path);
+  if (const auto* arrays = std::get_if<Arrays>(&data)) return asArrayFile(std::move(name), *arrays);
+  const auto& batches = std::get<Batches>(data);
+  if (!batches.start) reject("{}: its batches have no `start`", name);
+  const auto start = [&batches]() -> Stream::Pass {
+    return [pass = batches.start()]() -> std::optional<ArrayFile> {
+      const std::optional<Arrays> batch = pass ? pass() : std::nullopt;
+      return batch ? std::optional(asArrayFile("", *batch)) : std::nullopt;
+    };
+  };
+  return Stream{std::move(name), start, batches.count};
+}
+
 Arrays asArrays(const NamedTensors& tensors) {
   Arrays arrays;
   for (const auto& [name, tensor] : tensors) {

@@ -1,13 +1,16 @@
 // Between the public arrays and our tensors. Nothing here copies elements.
 #pragma once
 
-#include "data/arrays.h"
-#include "onnxfit/array.h"
+#include "data/loader.h"
+#include "onnxfit/model.h"
 
 namespace onnxfit {
 
 /// `name` stands in messages where a file's path would.
 ArrayFile asArrayFile(std::string name, const Arrays& arrays);
+
+/// `data` must outlive the result.
+Source asSource(std::string name, const Data& data);
 
 Arrays asArrays(const NamedTensors& tensors);
 

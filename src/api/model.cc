@@ -6,93 +6,82 @@
 #include <utility>
 
 #include "api/conversion.h"
-#include "api/feeding.h"
-#include "api/gradients.h"
-#include "api/model_state.h"
-#include "base/cores.h"
+#include "api/file_stamps.h"
 #include "base/error.h"
-#include "comm/launch.h"
+#include "engine/evaluation.h"
+#include "engine/fit.h"
+#include "engine/gradients.h"
+#include "engine/padding_probe.h"
+#include "engine/prediction.h"
+#include "engine/tuned_model.h"
+#include "model/separate.h"
+#include "onnx/reader.h"
 #include "onnx/writer.h"
-#include "session/commands.h"
-#include "session/decoder_inputs.h"
-#include "session/footprint.h"
+#include "train/schedule.h"
 
 namespace onnxfit {
 namespace {
 
-/// Rejects what can be told to be wrong without data.
-TrainOptions checked(const TrainOptions& options) {
-  if (findLaunch() || Distribution(options, options).mesh.ranks() > 1) {
-    reject(
-        "a Model is one device in one process. For --replicas, a split model or a launcher, use the function `train`.");
-  }
-  static_cast<void>(Optimizer(options));
-  static_cast<void>(RateSchedule(options, 0));
-  return options;
+/// A model checks every batch, but says each thing once.
+Observer withoutRepeats(Observer observer) {
+  if (!observer.notice) return observer;
+  observer.notice = [notice = observer.notice,
+                     said = std::make_shared<std::set<std::string>>()](const std::string& message) {
+    // What is said of one batch holds for the others too.
+    const size_t batch = message.find(", batch ");
+    const size_t topic = batch == std::string::npos ? 0 : std::min(message.find(':', batch), message.size());
+    if (said->insert(message.substr(topic)).second) notice(message);
+  };
+  return observer;
 }
 
-/// Without the options that only a whole run can honour.
-TrainOptions outsideFit(TrainOptions options) {
-  options.eval_data = options.trace = "";
-  options.profile = options.keep_best = false;
-  options.eval_every = options.early_stopping = std::nullopt;
-  return options;
+/// Merged parameters are separated at once, so that a weight has the same name before training and after.
+onnx::Model readSeparated(const std::string& path) {
+  if (findLaunch()) reject("a Model lives in one process. Under a launcher, use the function `train`.");
+  onnx::Model model = onnx::readModel(path);
+  separateMergedParameters(model);
+  return model;
 }
 
-onnx::Names withoutRepeats(const onnx::Names& names) {
-  const std::set<std::string> distinct(names.begin(), names.end());
-  return {distinct.begin(), distinct.end()};
+/// The paths are arguments of the calls.
+TrainOptions withoutPaths(TrainOptions options) {
+  options.model = options.data = options.eval_data = options.out = "";
+  return options;
 }
 
 Tensor joinBatches(const std::string& name, const std::vector<Tensor>& parts) {
   if (parts.size() == 1) return parts[0];
-  int64_t rows = 0;
   for (const Tensor& part : parts) {
-    if (part.rank() == 0 || parts[0].rank() == 0 || replaced(part.shape(), 0, 0) != replaced(parts[0].shape(), 0, 0)) {
-      reject("\"{}\" has shape {} for one batch and {} for another, so they cannot be joined. Predict each by itself.",
-             name, toString(parts[0].shape()), toString(part.shape()));
-    }
-    rows += part.shape()[0];
+    if (part.rank() > 0 && parts[0].rank() > 0 && replaced(part.shape(), 0, 0) == replaced(parts[0].shape(), 0, 0))
+      continue;
+    reject("\"{}\" has shape {} for one batch and {} for another, so they cannot be joined. Predict each by itself.",
+           name, toString(parts[0].shape()), toString(part.shape()));
   }
-  Tensor whole({parts[0].dtype(), replaced(parts[0].shape(), 0, rows)});
-  std::byte* end = whole.data();
-  for (const Tensor& part : parts) end = std::ranges::copy(part.bytes(), end).out;
-  return whole;
+  return joinRows(parts);
 }
-
-/// Runs `action` when it goes out of scope.
-template <class Action>
-class OnExit {
- public:
-  explicit OnExit(Action action) : action_(std::move(action)) {}
-  OnExit(const OnExit&) = delete;
-  OnExit& operator=(const OnExit&) = delete;
-  ~OnExit() { action_(); }
-
- private:
-  Action action_;
-};
 
 }  // namespace
 
 class Model::Impl {
  public:
   Impl(const std::string& path, const TrainOptions& options, const Observer& observer)
-      : options_(checked(options)), observer_(observer), state_(path, observer) {}
+      : options_(options),
+        engine_(withoutPaths(options), withoutRepeats(observer), readSeparated(path)),
+        stamps_(engine_.source().paths()) {}
 
   /// Runs a method in its turn. The caller's callbacks may come back in here, but only to look.
   template <class Method, class... Args>
   static auto call(const std::unique_ptr<Impl>& impl, Method method, const Args&... args) {
     if (impl == nullptr) reject("this Model has been moved from");
     const std::lock_guard lock(impl->mutex_);
-    impl->state_.requireSameFile();
-    ++impl->depth_;
-    const OnExit leave([&] { --impl->depth_; });
+    impl->stamps_.requireUnchanged();
+    const auto leave = [](int* depth) { --*depth; };
+    const std::unique_ptr<int, decltype(leave)> scope(&++impl->depth_, leave);
     return std::invoke(method, *impl, args...);
   }
 
   onnx::Names inputs() const {
-    const InputRecords all = state_.source().graph.requiredInputs();
+    const InputRecords all = engine_.source().graph.requiredInputs();
     onnx::Names names;
     for (const onnx::ValueRecord& input : all) {
       if (!isOptionalDecoderInput(input, all)) names.push_back(input.name);
@@ -104,77 +93,43 @@ class Model::Impl {
 
   void setOptions(const TrainOptions& options) {
     requireOutermost("set its options");
-    options_ = checked(options);
-    readiness_ = Readiness::None;
+    engine_.setOptions(withoutPaths(options));
+    options_ = options;
     singleSteps_ = 0;
   }
 
   TrainResult fit(const Data& data, const std::optional<Data>& evalData) {
     requireOutermost("fit");
-    DataStream stream(data, "the data");
-    std::optional<DataStream> heldOut;
-    if (evalData) heldOut.emplace(*evalData, "the held-out data");
-    if (stream.hasBatches() && !options_.memory_limit.empty()) {
-      reject("--memory-limit cannot plan for batches that come one by one. Use --accumulate and --recompute.");
-    }
-    TrainOptions options = options_;
-    options.out.clear();
-    RunSources sources{.data = stream.peek(), .shapesVary = stream.hasBatches()};
-    options.data = sources.data.path;
-    if (heldOut) options.eval_data = sources.heldOut.emplace(heldOut->peek()).path;
-
-    std::optional<RunCheckpoints> checkpoints;
-    RunPadding padding;
-    const int threads = options.threads > 0 ? options.threads : usableCores();
-    singleStepper_.reset();
-    readiness_ = Readiness::None;
-    state_.loadForTraining(options, std::move(sources), [&](TrainingSetup& setup) {
-      checkRunFiles(setup);
-      checkpoints.emplace(setup, observer_);
-      fitInMemory(setup, observer_);
-      // An earlier model's memory is about to come free, and there is no telling how much that is.
-      if (state_.loaded() == nullptr && !stream.hasBatches()) requireRoomForRun(setup, checkpoints->start());
-      if (!stream.hasBatches()) padding = RunPadding::find(setup, state_.communicator(), threads);
-    });
-    readiness_ = Readiness::ToEvaluate;
+    Run run(engine_, asSource("the data", data),
+            evalData ? asSource("the held-out data", *evalData) : heldOutOf(options_));
+    checkRunFiles(run);
     singleSteps_ = 0;
-    LoadedModel& model = *state_.loaded();
-    checkpoints->continueAfter(state_.position());
-    checkpoints->restore(model.session());
-
-    Trainer trainer(model.session(), model.setup(), checkpoints->start(), padding);
-    if (stream.hasBatches()) trainer.takeBatchesFrom(feedOf(stream, model, checkpoints->start()));
-    if (heldOut && heldOut->hasBatches()) trainer.evaluateWith([&] { return model.evaluate(*heldOut); });
-    const auto keepPosition = [&] {
-      if (trainer.state().position != state_.position()) state_.advanceTo(trainer.state().position);
-    };
-    const OnExit keepLastPosition(keepPosition);
-    Observer observer = observer_;
-    observer.step = [&](const StepReport& report) {
-      keepPosition();
-      if (observer_.step) observer_.step(report);
-    };
-    const cpu::Limits limits = options.profile ? cpu::measureLimits(threads) : cpu::Limits();
-    const RunEnd end = takeSteps(trainer, model.session(), model.setup(), *checkpoints, limits, observer);
+    const RunEnd end = onnxfit::fit(run);
     if (!end.failure.empty()) throw Error(end.failure);
     return end.result;
   }
 
-  Evaluation evaluate(const Data& data) {
-    DataStream stream(data, "the data");
-    return readyFor(Readiness::ToEvaluate, &stream.peek()).evaluate(stream);
+  Evaluation evaluate(const Data& given) {
+    Loader data(asSource("the data", given));
+    prepareLoss(data, checkForEvaluation);
+    Evaluation result;
+    engine_.keepRunning([&] {
+      trimPadding(engine_, data, onnx::Mode::Inference);
+      result = onnxfit::evaluate(engine_, data);
+    });
+    return result;
   }
 
-  Arrays predict(const Data& data, const onnx::Names& names) {
-    DataStream stream(data, "the data");
-    LoadedModel& model = readyFor(Readiness::ToPredict, &stream.peek());
-    for (const std::string& name : names) chooseOutput(model.model(), name);
-    const onnx::Names tensors = withoutRepeats(names.empty() ? model.model().graph.outputNames() : names);
+  Arrays predict(const Data& given, const onnx::Names& names) {
+    Loader data(asSource("the data", given));
+    preparePrediction(data.peek());
+    const onnx::Model& model = engine_.module().model;
+    for (const std::string& name : names) chooseOutput(model, name);
     std::map<std::string, std::vector<Tensor>> parts;
-    stream.forEach([&](const ArrayFile& file) {
-      for (const auto& [name, part] : computeTensors(model.session(), file, tensors, options_.batch_size, observer_)) {
+    data.forEachFile([&](const ArrayFile& file) {
+      for (const auto& [name, part] :
+           onnxfit::predict(engine_, file, names.empty() ? model.graph.outputNames() : names))
         parts[name].push_back(part);
-      }
     });
     NamedTensors results;
     for (const auto& [name, own] : parts) results[name] = joinBatches(name, own);
@@ -183,87 +138,128 @@ class Model::Impl {
 
   void save(const std::string& path) {
     if (path.empty()) reject("the path to save to is empty");
-    LoadedModel& model = readyFor(Readiness::ToReadWeights, nullptr);
-    if (model.lacksHead() && !options_.head.empty()) {
+    const Module& module = loaded();
+    if (!options_.head.empty() && !module.hasHead && module.use == Use::Predict) {
       reject("the head takes its shape from the first batch, so there is nothing to save yet");
     }
-    onnx::checkOutputPath(model.model(), path);
-    refuseOverwrite(options_.adapter_out, model.model().paths());
+    onnx::checkOutputPath(module.model, path);
+    refuseOverwrite(options_.adapter_out, module.model.paths());
     refuseOverwrite(options_.adapter_out, {path});
-    TrainOptions options = options_;
-    options.out = path;
-    writeTuned(state_.tuned(), model.tuning(), options, observer_);
+    TrainOptions paths = options_;
+    paths.out = path;
+    engine_.keepRunning([&] { TunedModel(engine_).write(paths); });
   }
 
   StepReport step(const Arrays& arrays, std::optional<double> lr) {
     requireOutermost("take a step");
     if (lr && !(*lr >= 0 && std::isfinite(*lr))) reject("--lr must be finite and not negative");
-    const ArrayFile file = asArrayFile("the batch", arrays);
-    LoadedModel& model = readyFor(Readiness::ToStep, &file);
-    FedBatch batch{model.load(file), lr ? *lr : rateOfSingleStep(options_, singleSteps_ + 1)};
-    if (!singleStepper_) {
-      singleStepper_.emplace(model.session(), model.setup(), RunState{state_.position(), options_.seed}, RunPadding());
-    }
-    singleStepper_->takeBatchesFrom({[&](const RunPosition&) { return std::move(batch); }});
-    // A step that fails may leave half of its micro-batches added up, which loading the model again forgets.
-    readiness_ = Readiness::ToEvaluate;
-    const StepReport report = singleStepper_->step();
-    readiness_ = Readiness::ToStep;
-    state_.advanceTo(singleStepper_->state().position);
-    ++singleSteps_;
+    Loader data(asArrayFile("the batch", arrays));
+    prepareLoss(data, checkAgainst, /*takesAnyShape=*/true);
+    const double rate = lr ? *lr : scheduledRate(singleSteps_ + 1);
+    StepReport report;
+    engine_.keepRunning([&] {
+      trimPadding(engine_, data, onnx::Mode::Training, /*isOneBatch=*/true);
+      report = takeStep(engine_, {data.all(), engine_.position(), rate, options_.seed});
+    });
+    RunPosition position = engine_.position();
+    position.step = report.step;
+    position.skipped += report.skipped ? 1 : 0;
+    // A row of single steps counts as one epoch, so that the next fit shuffles anew.
+    if (singleSteps_++ == 0)
+      ++position.epoch;
+    else
+      --report.epoch;
+    engine_.advanceTo(position);
     return report;
   }
 
   Arrays gradients(const Arrays& arrays, const onnx::Names& names) {
-    const ArrayFile file = asArrayFile("the batch", arrays);
-    LoadedModel& model = readyFor(Readiness::ToEvaluate, &file);
-    const std::set<std::string> chosen = names.empty() ? model.trainedNames() : std::set(names.begin(), names.end());
-    const RandomStream random = RandomStream(options_.seed).fork(kRandomSteps).fork(state_.position().step + 1);
-    return asArrays(
-        measureGradients(model.session(), model.setup(), model.load(file), {chosen.begin(), chosen.end()}, random));
+    Loader data(asArrayFile("the batch", arrays));
+    prepareLoss(data, checkAgainst);
+    const std::set<std::string> distinct(names.begin(), names.end());
+    return asArrays(measureGradients(engine_, data,
+                                     names.empty() ? engine_.plan().states.namesOf(StateKind::TrainedWeight)
+                                                   : onnx::Names(distinct.begin(), distinct.end())));
   }
 
   Arrays weights(const onnx::Names& names) {
-    readyFor(Readiness::ToReadWeights, nullptr);
-    return asArrays(state_.weights(names));
+    const Module& module = loaded();
+    NamedTensors weights;
+    for (const std::string& name : names) weights[name] = engine_.read(weightNamed(name));
+    for (const StoredTensor& tensor : module.tensors) {
+      if (names.empty() && tensor.isState()) weights[tensor.name] = engine_.read(tensor);
+    }
+    return asArrays(weights);
   }
 
-  void setWeights(const Arrays& weights) {
-    readyFor(Readiness::ToReadWeights, nullptr);
-    state_.setWeights(asArrayFile("the weights", weights));
+  void setWeights(const Arrays& arrays) {
+    loaded();
+    const ArrayFile weights = asArrayFile("the weights", arrays);
+    for (const std::string& name : keysOf(weights.unreadable)) weights.get(name, "the weight of that name");
+    std::vector<std::pair<const StoredTensor*, Tensor>> checked;
+    for (const auto& entry : weights.arrays) {
+      const StoredTensor& tensor = weightNamed(entry.first);
+      const Tensor& value = entry.second;
+      within(describeArray(weights.path, tensor.name), [&] {
+        if (value.shape() != tensor.value.shape()) {
+          reject("its shape is {}, but the model's is {}", toString(value.shape()), toString(tensor.value.shape()));
+        }
+        checked.emplace_back(&tensor, convertLosslessly(value, stateType(tensor).dtype));
+      });
+    }
+    for (const auto& [tensor, value] : checked) engine_.write(*tensor, value);
   }
 
  private:
-  /// What the loaded model is good for, under the current options. Each includes those before it.
-  enum class Readiness { None, ToReadWeights, ToPredict, ToEvaluate, ToStep };
-
   void requireOutermost(std::string_view what) const {
     if (depth_ > 1) reject("a model cannot {} from inside another of its calls", what);
   }
 
-  /// Loads the model anew if it is not good for this yet. `sample` shows the shapes, and the labels if there are any.
-  LoadedModel& readyFor(Readiness wanted, const ArrayFile* sample) {
-    // Only labels can make another model that trains, and the optimizer's state needs one.
-    const bool trains = state_.loaded() != nullptr && state_.loaded()->trains();
-    if (readiness_ >= wanted || (trains && wanted <= Readiness::ToPredict)) return *state_.loaded();
-    if (state_.loaded() != nullptr && wanted == Readiness::ToReadWeights) return *state_.loaded();
-    if (depth_ > 1) reject("a model cannot be used from inside another of its calls before it is set up");
-    singleStepper_.reset();
-    if (wanted <= Readiness::ToPredict) {
-      state_.loadForPredicting(options_, sample);
-      readiness_ = options_.head.empty() ? Readiness::ToPredict : wanted;
-    } else {
-      state_.loadForTraining(outsideFit(options_), {.data = *sample, .shapesVary = true});
-      readiness_ = Readiness::ToStep;
+  bool trains() const { return engine_.hasPlan() && engine_.module().use == Use::Train; }
+
+  void loadForPredicting(const ArrayFile* sample) {
+    requireOutermost("be set up");
+    engine_.adopt({engine_.moduleFor(Use::Predict, sample), engine_.options()});
+  }
+
+  const Module& loaded() {
+    if (!engine_.hasPlan()) loadForPredicting(nullptr);
+    return engine_.module();
+  }
+
+  /// Only labels can make another module that trains, so one that does stays.
+  void preparePrediction(const ArrayFile& sample) {
+    if (trains() || (engine_.isCurrent() && (options_.head.empty() || engine_.module().hasHead))) return;
+    loadForPredicting(&sample);
+  }
+
+  /// Checks the data, and makes sure of a plan that trains under the present options.
+  void prepareLoss(Loader& data, decltype(checkAgainst) check, bool takesAnyShape = false) {
+    const bool hasPlan = trains() && engine_.isCurrent() && (!takesAnyShape || engine_.plan().shapesVary);
+    if (!hasPlan) requireOutermost("be set up");
+    const auto module = hasPlan ? engine_.plan().module : engine_.moduleFor(Use::Train, &data.peek());
+    check(engine_, module, data);
+    if (hasPlan) return;
+    engine_.adopt(planTraining(module, engine_.options(), *data.data(), /*shapesVary=*/true, engine_.planToInherit(),
+                               engine_.observer()));
+  }
+
+  double scheduledRate(int64_t step) const {
+    if (options_.schedule != "constant" && step > options_.steps.value_or(0)) {
+      reject("--schedule {} needs --steps, the number of steps in all, to be at least {}", options_.schedule, step);
     }
-    return *state_.loaded();
+    return RateSchedule(options_, options_.steps.value_or(kUnknownSteps)).rate(step);
+  }
+
+  const StoredTensor& weightNamed(const std::string& name) const {
+    if (const StoredTensor* tensor = engine_.module().findWeight(name)) return *tensor;
+    reject("the model has no weight \"{}\". `weights` lists them all.{}", name,
+           trains() ? "" : " Those that the options add come with the first call that is given labels.");
   }
 
   TrainOptions options_;
-  Observer observer_;
-  ModelState state_;
-  Readiness readiness_ = Readiness::None;
-  std::optional<Trainer> singleStepper_;
+  Engine engine_;
+  FileStamps stamps_;
   int64_t singleSteps_ = 0;  // Since the last fit or change of options: their place in the schedule.
   std::recursive_mutex mutex_;
   int depth_ = 0;  // Of calls within calls.

@@ -6,21 +6,10 @@
 #include <optional>
 
 #include "comm/communicator.h"
+#include "data/order.h"
+#include "options/table.h"
 
 namespace onnxfit {
-
-/// How far a run has come.
-struct RunPosition {
-  int64_t step = 0;     ///< The steps taken.
-  int64_t epoch = 0;    ///< The epochs finished.
-  int64_t example = 0;  ///< The examples taken in the current one.
-  int64_t skipped = 0;  ///< The steps that changed nothing. A checkpoint has this among its settings.
-
-  bool operator==(const RunPosition&) const = default;
-};
-
-/// Settings by name, as text.
-using Settings = std::map<std::string, std::string>;
 
 /// All that a checkpoint holds but the tensors' elements.
 struct CheckpointContents {

@@ -5,7 +5,6 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <future>
 #include <thread>
 
@@ -16,8 +15,6 @@
 
 namespace onnxfit {
 namespace {
-
-using Work = std::function<void(Communicator&, int threads)>;
 
 constexpr int64_t kMostReplicasInProcess = 1024;
 
@@ -57,19 +54,6 @@ Membership& membership() {
   return joined;
 }
 
-void runInJob(int64_t replicas, int threads, const Work& work) {
-  Membership& job = membership();
-  Communicator& communicator = job.communicator;
-  const auto share = static_cast<int>(std::clamp<int64_t>(machineCores() / job.ranksOnThisMachine, 1, usableCores()));
-  communicator.together([&] {
-    if (replicas != communicator.size()) {
-      reject("--replicas is {}, but the launcher started {} processes. Leave --replicas out", replicas,
-             communicator.size());
-    }
-    work(communicator, threads > 0 ? threads : share);
-  });
-}
-
 /// All the cores are shared out, even if the threads need fewer, so that the system can still keep clear of other
 /// processes.
 std::vector<int> shareOf(const std::vector<int>& cores, int64_t replicas, int64_t replica) {
@@ -79,39 +63,8 @@ std::vector<int> shareOf(const std::vector<int>& cores, int64_t replicas, int64_
   return {cores.begin() + count * replica / replicas, cores.begin() + count * (replica + 1) / replicas};
 }
 
-void runOnThreads(int64_t replicas, int threads, const Work& work, const Timeout& timeout) {
-  const auto threadsEach = static_cast<int>(std::max<int64_t>((threads > 0 ? threads : usableCores()) / replicas, 1));
-  const std::vector<int> cores = replicas > 1 ? allowedCores() : std::vector<int>();
-  std::deque<Communicator> communicators;
-  for (std::unique_ptr<Transport>& transport : connectInProcess(replicas)) {
-    communicators.emplace_back(std::move(transport));
-  }
-  const auto run = [&](int64_t replica) {
-    const auto runPinned = [&] {
-      const AffinityScope pinned(shareOf(cores, replicas, replica));
-      work(communicators[replica], threadsEach);
-    };
-    timeout.onStall ? communicators[replica].watched(timeout, runPinned) : communicators[replica].together(runPinned);
-  };
-
-  // No replica begins before all exist, or it would wait for ever for one whose thread the system refused. Unwinding
-  // breaks the promise before it joins the threads.
-  std::vector<std::jthread> others;
-  std::promise<void> allExist;
-  const std::shared_future<void> go = allExist.get_future();
-  for (int64_t replica = 1; replica < replicas; ++replica) {
-    others.emplace_back([&run, go, replica] {
-      try {
-        go.get();
-        run(replica);
-      } catch (...) {
-        // Replica 0 throws the same error to the caller.
-      }
-    });
-  }
-  allExist.set_value();
-  run(0);
-}
+/// What rank 0 tells the threads that wait for it.
+enum Order : int64_t { kEnd, kWait, kWork };
 
 }  // namespace
 
@@ -126,13 +79,92 @@ std::optional<Launch> findLaunch() {
 
 Communicator& jobCommunicator() { return membership().communicator; }
 
-void runReplicas(int64_t replicas, int threads, const Work& work, const Timeout& timeout) {
-  if (findLaunch()) return runInJob(replicas, threads, work);
-  if (replicas < 1 || replicas > kMostReplicasInProcess) {
-    reject("--replicas must be between 1 and {} in one process, counting each part of a split model, not {}",
-           kMostReplicasInProcess, replicas);
+Team::Team(int64_t ranks, int threads, Timeout timeout) : timeout_(std::move(timeout)) {
+  if (findLaunch()) {
+    Membership& job = membership();
+    if (ranks != job.communicator.size()) {
+      reject("--replicas is {}, but the launcher started {} processes. Leave --replicas out", ranks,
+             job.communicator.size());
+    }
+    members_ = {&job.communicator};
+    const int64_t share = std::clamp<int64_t>(machineCores() / job.ranksOnThisMachine, 1, usableCores());
+    threadsPerRank_ = threads > 0 ? threads : static_cast<int>(share);
+    return;
   }
-  runOnThreads(replicas, threads, work, timeout);
+  if (ranks < 1 || ranks > kMostReplicasInProcess) {
+    reject("--replicas must be between 1 and {} in one process, counting each part of a split model, not {}",
+           kMostReplicasInProcess, ranks);
+  }
+  for (auto& transport : connectInProcess(ranks)) members_.push_back(&inProcess_.emplace_back(std::move(transport)));
+  threadsPerRank_ = static_cast<int>(std::max<int64_t>((threads > 0 ? threads : usableCores()) / ranks, 1));
+}
+
+void Team::run(const Work& work) {
+  Communicator& own = *members_[0];
+  if (members_.size() == 1) return own.together([&] { work(own); });
+  if (work_ != nullptr) reject("a model with several ranks cannot be used from a callback in the middle of a batch");
+  const auto reset = [](const Work** current) { *current = nullptr; };
+  const std::unique_ptr<const Work*, decltype(reset)> scope(&(work_ = &work), reset);
+  if (!isRunning_) return runOnThreads(work);
+  own.greatest(kWork);
+  try {
+    own.together([&] { work(own); });
+  } catch (...) {
+    own.greatest(kWait);  // The other threads may still be unwinding through what `work` refers to.
+    throw;
+  }
+}
+
+void Team::keepRunning(const std::function<void()>& body) {
+  if (isRunning_ || members_.size() == 1) return body();
+  std::exception_ptr error;
+  runOnThreads([&](Communicator& own) {
+    for (int64_t order = 0; own.rank() > 0 && (order = own.greatest(kEnd)) != kEnd;) {
+      try {
+        if (order == kWork) own.together([&] { (*work_)(own); });
+      } catch (...) {
+        // Rank 0 throws the same error to `body`.
+      }
+    }
+    if (own.rank() > 0) return;
+    isRunning_ = true;
+    try {
+      body();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    isRunning_ = false;
+    own.greatest(kEnd);
+  });
+  if (error) std::rethrow_exception(error);
+}
+
+void Team::runOnThreads(const Work& work) {
+  const std::vector<int> cores = allowedCores();
+  const auto run = [&](Communicator& own) {
+    const auto runPinned = [&] {
+      const AffinityScope pinned(shareOf(cores, own.size(), own.rank()));
+      work(own);
+    };
+    timeout_.onStall ? own.watched(timeout_, runPinned) : own.together(runPinned);
+  };
+  // No rank begins before all exist, or it would wait for ever for one whose thread the system refused. Unwinding
+  // breaks the promise before it joins the threads.
+  std::vector<std::jthread> others;
+  std::promise<void> allExist;
+  const std::shared_future<void> go = allExist.get_future();
+  for (Communicator* member : std::span(members_).subspan(1)) {
+    others.emplace_back([&run, go, member] {
+      try {
+        go.get();
+        run(*member);
+      } catch (...) {
+        // Rank 0 throws the same error to the caller.
+      }
+    });
+  }
+  allExist.set_value();
+  run(*members_[0]);
 }
 
 }  // namespace onnxfit

@@ -1,6 +1,7 @@
 // Where replicas run: as threads of this process, or as the processes that mpirun or srun started.
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "comm/communicator.h"
@@ -18,14 +19,33 @@ std::optional<Launch> findLaunch();
 /// and rejects a launch without it.
 Communicator& jobCommunicator();
 
-/// Runs `work(communicator, threads)` on every replica, inside `Communicator::together`.
-///
-/// Under a launcher this process is one replica, and `replicas` must be the size of the job. Otherwise replica 0 runs
-/// on the calling thread and the others on threads of their own, each pinned to its share of the cores.
-/// `threads` is for the whole process, 0 meaning its share of the machine, and each replica is told its own part.
-/// `timeout` is for threads, since processes watch each other for longer than this call. A thread cannot be ended
-/// from outside, so only `onStall` can do anything about one that stalls.
-void runReplicas(int64_t replicas, int threads, const std::function<void(Communicator&, int threads)>& work,
-                 const Timeout& timeout = {});
+/// The ranks that this process runs: one of a launcher's job, or else all of them, as threads. The calling thread is
+/// the first of them, and alone decides what they do, so the code around a Team needs no thought for threads.
+class Team {
+ public:
+  using Work = std::function<void(Communicator&)>;
+
+  /// `threads` is for the whole process, and 0 means its share of the machine. `timeout` is for threads, since
+  /// processes watch each other for longer than a Team lives. Only `onStall` can end a thread that stalls.
+  Team(int64_t ranks, int threads, Timeout timeout = {});
+
+  const std::vector<Communicator*>& members() const { return members_; }
+  int threadsPerRank() const { return threadsPerRank_; }
+
+  /// Runs `work` on each member, inside `Communicator::together`. Threads are pinned to their shares of the cores.
+  void run(const Work& work);
+  /// Runs `body` on the calling thread. Meanwhile the other threads stay up between its calls of `run`, and watch it.
+  void keepRunning(const std::function<void()>& body);
+
+ private:
+  void runOnThreads(const Work& work);
+
+  std::deque<Communicator> inProcess_;
+  std::vector<Communicator*> members_;
+  int threadsPerRank_;
+  Timeout timeout_;
+  bool isRunning_ = false;
+  const Work* work_ = nullptr;
+};
 
 }  // namespace onnxfit

@@ -44,6 +44,10 @@ const Tensor& ArrayFile::get(const std::string& name, const std::string& purpose
   return arrays.at(name);
 }
 
+std::string describeArray(const std::string& path, const std::string& name) {
+  return fmt::format("{}: array \"{}\"", path, name);
+}
+
 std::string describePosition(const Tensor& array, int64_t position) {
   return fmt::format("example {}",
                      position / elementCount(array.shape(), std::min<int64_t>(array.rank(), 1), array.rank()));

@@ -26,6 +26,8 @@ class ArrayFile {
 /// streamed is still streamed.
 Tensor convertLosslessly(const Tensor& array, DType dtype);
 
+/// `train.npz: array "labels"`
+std::string describeArray(const std::string& path, const std::string& name);
 /// "example 12" for the element at this flat position.
 std::string describePosition(const Tensor& array, int64_t position);
 

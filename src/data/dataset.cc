@@ -33,6 +33,15 @@ void forEachRun(std::span<const int64_t> examples, const Visit& visit) {
 
 }  // namespace
 
+Tensor joinRows(const std::vector<Tensor>& parts) {
+  int64_t rows = 0;
+  for (const Tensor& part : parts) rows += part.shape()[0];
+  Tensor whole({parts.at(0).dtype(), replaced(parts[0].shape(), 0, rows)});
+  std::byte* next = whole.data();
+  for (const Tensor& part : parts) next = std::ranges::copy(part.bytes(), next).out;
+  return whole;
+}
+
 int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged) {
   const auto first = firstPerExample(arrays);
   return first == arrays.end() ? 0 : examplesIn(first->first, arrays, ragged);
@@ -81,7 +90,12 @@ void Dataset::prefetch(std::span<const int64_t> examples) const {
   }
 }
 
-NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const int64_t> some) {
+NamedTensors Dataset::batch(std::span<const int64_t> examples) const {
+  Buffers own;
+  return batch(examples, examples, own);
+}
+
+NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const int64_t> some, Buffers& buffers) const {
   NamedTensors batch;
   for (const RaggedGroup& group : ragged_) batch.merge(group.batch(arrays_, examples));
   for (const auto& [name, array] : arrays_) {
@@ -90,10 +104,10 @@ NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const i
       continue;
     }
     const TensorType type{array.dtype(), replaced(array.shape(), 0, std::ssize(some))};
-    Tensor& buffer = buffers_[name];
-    if (buffer.size() < type.size()) buffer = Tensor(type);
-    copyRows(array, some, buffer.data());
-    batch[name] = Tensor(type, buffer.data(), std::make_shared<Tensor>(buffer));
+    std::shared_ptr<Tensor>& buffer = buffers[name];
+    if (buffer.use_count() != 1 || buffer->type().bytes() < type.bytes()) buffer = std::make_shared<Tensor>(type);
+    copyRows(array, some, buffer->data());
+    batch[name] = Tensor(type, buffer->data(), buffer);
   }
   return batch;
 }
@@ -107,12 +121,6 @@ Tensor Dataset::rows(const std::string& name, std::span<const int64_t> examples)
   Tensor rows({array.dtype(), replaced(array.shape(), 0, std::ssize(examples))});
   copyRows(array, examples, rows.data());
   return rows;
-}
-
-Dataset Dataset::share() const {
-  Dataset copy = *this;
-  copy.buffers_.clear();
-  return copy;
 }
 
 }  // namespace onnxfit

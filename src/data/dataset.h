@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "data/ragged.h"
+#include "data/padding.h"
 
 namespace onnxfit {
 
@@ -16,10 +16,11 @@ class Dataset {
   const NamedTensors& arrays() const { return arrays_; }
   int64_t size() const { return size_; }
 
-  /// The arrays of these examples. They are valid until the next call, which reuses their memory.
-  NamedTensors batch(std::span<const int64_t> examples) { return batch(examples, examples); }
-  /// The same, but of the arrays that have a row for each example, only the rows of `some`.
-  NamedTensors batch(std::span<const int64_t> examples, std::span<const int64_t> some);
+  /// Memory for batches, by array. One that no earlier batch still uses is used again.
+  using Buffers = std::map<std::string, std::shared_ptr<Tensor>>;
+  /// The arrays of these examples. Of those with a row for each example, it has only the rows of `some`.
+  NamedTensors batch(std::span<const int64_t> examples, std::span<const int64_t> some, Buffers& buffers) const;
+  NamedTensors batch(std::span<const int64_t> examples) const;
   bool hasRowPerExample(const std::string& name) const;
   /// Those rows of one such array, in memory of their own.
   Tensor rows(const std::string& name, std::span<const int64_t> examples) const;
@@ -29,8 +30,7 @@ class Dataset {
   /// Starts to fetch these examples from there.
   void prefetch(std::span<const int64_t> examples) const;
 
-  /// The same arrays, for another thread to take batches from.
-  Dataset share() const;
+  Padding padding;  ///< What batches may leave out.
 
  private:
   void copyRows(const Tensor& array, std::span<const int64_t> examples, std::byte* to) const;
@@ -38,9 +38,11 @@ class Dataset {
   std::string path_;
   NamedTensors arrays_;
   RaggedGroups ragged_;
-  NamedTensors buffers_;
   int64_t size_ = 0;
 };
+
+/// The rows of tensors that agree on all other axes, one after the other.
+Tensor joinRows(const std::vector<Tensor>& parts);
 
 /// The number of examples in the first array that is not a scalar.
 int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged);

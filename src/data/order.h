@@ -5,6 +5,16 @@
 
 namespace onnxfit {
 
+/// How far a run has come.
+struct RunPosition {
+  int64_t step = 0;     ///< The steps taken.
+  int64_t epoch = 0;    ///< The epochs finished.
+  int64_t example = 0;  ///< The examples taken in the current one.
+  int64_t skipped = 0;  ///< The steps that changed nothing. A checkpoint has this among its settings.
+
+  bool operator==(const RunPosition&) const = default;
+};
+
 /// The order of the examples in one epoch. It takes at most a few megabytes, however many there are.
 class ExampleOrder {
  public:

@@ -37,6 +37,12 @@ struct Chunk {
 
 /// Each member has ceil(elements / members) in turn, so the last ones may have fewer, or none.
 Chunk chunkOf(int64_t elements, int64_t members, int64_t member);
+/// A stretch of a flattened tensor, sharing its memory.
+inline Tensor chunkOf(const Tensor& tensor, Chunk chunk) {
+  return {{tensor.dtype(), {chunk.count}},
+          tensor.data() + chunk.first * byteSize(tensor.dtype()),
+          std::make_shared<Tensor>(tensor)};
+}
 
 /// An AllReduce, ReduceScatter or AllGather, without its tensors.
 struct Collective {

@@ -60,6 +60,14 @@ Graph copyLiveNodes(const Graph& graph, const RewriteRule& rule) {
 
 Graph rewrite(const Graph& graph, const RewriteRule& rule) { return withoutDeadNodes(copyLiveNodes(graph, rule)); }
 
+Graph copyOf(const Graph& graph) {
+  Graph copy;
+  GraphCopier copier(graph, copy);
+  for (const Node* node : graph.nodes()) copier.copy(*node);
+  copier.copyRoots();
+  return copy;
+}
+
 Graph withoutDeadNodes(const Graph& graph) { return copyLiveNodes(graph, nullptr); }
 
 Values inlineGraph(const Graph& body, Graph& target, const Values& arguments) {

@@ -33,6 +33,7 @@ using RewriteRule = std::function<Values(const Node&)>;
 /// A copy of the graph with `rule` applied to each node in turn, and without the nodes that nothing needs.
 Graph rewrite(const Graph& graph, const RewriteRule& rule);
 
+Graph copyOf(const Graph& graph);
 Graph withoutDeadNodes(const Graph& graph);
 
 /// Adds the nodes of `body` to `target`, with `arguments` for its Inputs in order. Returns its outputs.

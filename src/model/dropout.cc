@@ -180,7 +180,6 @@ std::string describe(const Survey& survey, double ratio) {
 
 onnx::Model withDropout(const onnx::Model& model, const std::string& output, double ratio,
                         const std::function<void(const std::string&)>& notice) {
-  if (!(ratio >= 0 && ratio < 1)) reject("--dropout must be at least 0 and below 1");
   if (ratio == 0) return model;
   const onnx::Model inlined = onnx::withCallsInlined(model);
   const Survey survey(inlined.graph, output);

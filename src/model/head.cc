@@ -7,7 +7,9 @@
 #include "base/error.h"
 #include "base/measures.h"
 #include "base/random.h"
+#include "data/padding.h"
 #include "onnx/editor.h"
+#include "options/table.h"
 
 namespace onnxfit {
 namespace {
@@ -15,8 +17,6 @@ namespace {
 using onnx::Definition;
 using onnx::intAttribute;
 using onnx::NodeRecord;
-
-constexpr const char* kMaskInput = "attention_mask";
 
 bool isStored(Definition tensor) {
   while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"})) tensor = tensor.operand(0);
@@ -218,7 +218,7 @@ HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
   if ((kind != "classifier" && kind != "regressor") || !isNumber || size < 1) {
     reject("--head must be classifier:N or regressor:N with N at least 1, not \"{}\"", head);
   }
-  return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, parsePooling(pool)};
+  return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, Pooling(choiceIndex("pool", pool))};
 }
 
 onnx::Names addHead(onnx::Model& model, const HeadSpec& spec, const std::string& source, bool replaceLastLayer,

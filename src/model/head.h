@@ -3,9 +3,11 @@
 #include <functional>
 
 #include "onnx/name_index.h"
-#include "train/loss.h"
 
 namespace onnxfit {
+
+/// How one vector is made of a text's tokens. In the order of `--pool`'s choices.
+enum class Pooling { Mean, First };
 
 struct HeadSpec {
   enum class Kind { Classifier, Regressor };

@@ -6,6 +6,7 @@
 #include "base/glob.h"
 #include "base/measures.h"
 #include "model/tensor_uses.h"
+#include "onnx/importer.h"
 #include "onnx/inlining.h"
 #include "onnx/packed.h"
 
@@ -136,6 +137,22 @@ StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) 
   }
   findTies(tensors);
   return tensors;
+}
+
+const StoredTensor& originalOf(const StoredTensor& tensor, const StoredTensors& tensors) {
+  return tensor.tiedTo.empty() ? tensor : *std::ranges::find(tensors, tensor.tiedTo, &StoredTensor::name);
+}
+
+StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs) {
+  StoredTensors tensors = findWeights(model, outputs);
+  for (StoredTensor& tensor : tensors) {
+    if (tensor.role != Role::Constant) tensor.role = Role::Frozen;
+  }
+  return tensors;
+}
+
+TensorType stateType(const StoredTensor& tensor) {
+  return {onnx::computeType(tensor.value.dtype()), tensor.value.shape()};
 }
 
 void requireMatch(const StoredTensors& tensors, const std::string& flag, const std::string& glob) {

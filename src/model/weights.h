@@ -34,6 +34,14 @@ StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs);
 void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& added = {},
                    bool freezesModel = false);
 
+/// The weights that `outputs` need, as States that the executables of all batch shapes can share, and none trains.
+StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs);
+
+/// The tensor whose State a tied copy shares, or else the tensor itself.
+const StoredTensor& originalOf(const StoredTensor& tensor, const StoredTensors& tensors);
+/// The type of a stored tensor's State.
+TensorType stateType(const StoredTensor& tensor);
+
 /// Rejects a glob that matches none of the tensors.
 void requireMatch(const StoredTensors& tensors, const std::string& flag, const std::string& glob);
 

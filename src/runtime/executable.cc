@@ -170,6 +170,11 @@ NamedTensors Executable::operator()(const NamedTensors& inputs, const std::funct
   return results;
 }
 
+void Executable::forgetTimings() {
+  timedRuns_ = 0;
+  for (Call& call : calls_) call.seconds = 0;
+}
+
 std::vector<std::pair<const Node*, double>> Executable::timings() const {
   std::vector<std::pair<const Node*, double>> timings;
   timings.reserve(calls_.size());

@@ -45,8 +45,9 @@ class Executable {
   const Graph& graph() const { return program_.graph(); }
   int64_t arenaBytes() const { return program_.memory.arenaBytes + program_.scratchBytes; }
 
-  /// From now on, `run` measures each kernel.
-  void startTiming() { timed_ = true; }
+  /// Whether `run` measures each kernel.
+  void setTiming(bool isOn) { timed_ = isOn; }
+  void forgetTimings();
   int64_t timedRuns() const { return timedRuns_; }
   /// Each step's node, in the order in which they run, with the seconds that it has taken in all.
   std::vector<std::pair<const Node*, double>> timings() const;

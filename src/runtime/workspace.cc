@@ -44,8 +44,8 @@ void Workspace::releaseArena() {
   arenaBytes_ = -1;
 }
 
-void Workspace::releaseStatesExcept(const std::set<std::string>& kept) {
-  std::erase_if(states_, [&](const auto& entry) { return !kept.contains(entry.first); });
+void Workspace::releaseStates(const std::function<bool(const std::string&)>& test) {
+  if (std::erase_if(states_, [&](const auto& entry) { return test(entry.first); }) == 0) return;
   block_.reset();
   unused_ = {};
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "runtime/backend.h"
 
@@ -22,9 +21,10 @@ class Workspace {
 
   /// Makes the arena at least this large. It may move, and keeps nothing between runs.
   void reserveArena(int64_t bytes);
-  /// These two only when no executable is left.
+  /// Only when no executable is left.
   void releaseArena();
-  void releaseStatesExcept(const std::set<std::string>& kept);
+  /// No executable that is left may use these.
+  void releaseStates(const std::function<bool(const std::string& name)>& test);
   std::byte* arena() const { return arena_.get(); }
 
  private:

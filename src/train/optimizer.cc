@@ -104,27 +104,14 @@ Value normOfGradients(const std::vector<Parameter>& parameters) {
   return sqrt(squares);
 }
 
-void requireRange(bool holds, std::string_view flag, std::string_view range) {
-  if (!holds) reject("{} must be {}", flag, range);
-}
-
 void checkOptions(const OptimizerOptions& options) {
-  const auto isSize = [](double value) { return value >= 0 && std::isfinite(value); };
-  requireRange(isSize(options.lr), "--lr", "0 or more");
-  requireRange(isSize(options.momentum), "--momentum", "0 or more");
-  requireRange(options.beta1 >= 0 && options.beta1 < 1, "--beta1", "at least 0 and below 1");
-  requireRange(options.beta2 >= 0 && options.beta2 < 1, "--beta2", "at least 0 and below 1");
-  requireRange(options.rho.value_or(0) >= 0 && options.rho.value_or(0) < 1, "--rho", "at least 0 and below 1");
-  requireRange(isSize(options.eps.value_or(0)), "--eps", "0 or more");
-  requireRange(isSize(options.weight_decay), "--weight-decay", "0 or more");
-  requireRange(options.clip_norm.value_or(1) > 0, "--clip-norm", "above 0");
-  requireRange(options.max_weight_norm.value_or(1) > 0, "--max-weight-norm", "above 0");
-  requireRange(options.momentum == 0 || options.optimizer == "sgd" || options.optimizer == "rmsprop", "--momentum",
-               "used with --optimizer sgd or rmsprop");
-  requireRange(!options.nesterov || options.optimizer == "sgd", "--nesterov", "used with --optimizer sgd");
-  requireRange(!options.nesterov || options.momentum > 0, "--nesterov", "used with a --momentum above 0");
-  requireRange(!options.max_weight_norm || options.optimizer == "lamb", "--max-weight-norm",
-               "used with --optimizer lamb");
+  if (options.momentum != 0 && options.optimizer != "sgd" && options.optimizer != "rmsprop") {
+    reject("--momentum must be used with --optimizer sgd or rmsprop");
+  }
+  if (options.nesterov && options.optimizer != "sgd") reject("--nesterov must be used with --optimizer sgd");
+  if (options.nesterov && options.momentum == 0) reject("--nesterov must be used with a --momentum above 0");
+  if (options.max_weight_norm && options.optimizer != "lamb")
+    reject("--max-weight-norm must be used with --optimizer lamb");
 }
 
 }  // namespace
@@ -142,12 +129,12 @@ Optimizer::Rule Optimizer::ruleNamed(const std::string& name) {
   };
   const auto found = std::ranges::find(rules, name, &Rule::name);
   if (found != rules.end()) return *found;
-  reject("--optimizer must be sgd, adam, adamw, lamb, adamax, adagrad, rmsprop or adadelta, not \"{}\"", name);
+  fail("there is no rule for the optimizer {}", name);
 }
 
 Optimizer::Optimizer(const OptimizerOptions& options) : options_(options), rule_(ruleNamed(options.optimizer)) {
   checkOptions(options);
-  requireRange(!options.rho || rule_.rho > 0, "--rho", "used with --optimizer rmsprop or adadelta");
+  if (options.rho && rule_.rho == 0) reject("--rho must be used with --optimizer rmsprop or adadelta");
 }
 
 Value Optimizer::penalisedGradient(const Parameter& parameter) const {

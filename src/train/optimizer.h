@@ -36,6 +36,8 @@ class Optimizer {
   bool skipsNonFinite() const { return options_.skip_nonfinite; }
   /// Whether no update starts before all gradients are known.
   bool holdsGradients() const { return options_.clip_norm || skipsNonFinite(); }
+  /// Whether another `--lr` could give another graph: through `--lr-for`, or by making an update unstable.
+  bool compilesRate() const { return !options_.lr_for.empty() || options_.lr * options_.weight_decay > 1; }
   bool updatesSparsely() const { return options_.sparse_updates; }
   double epsilon() const { return options_.eps.value_or(rule_.epsilon); }
   double rho() const { return options_.rho.value_or(rule_.rho); }

@@ -15,7 +15,7 @@ Curve curveNamed(const std::string& name) {
   if (name == "constant") return [](double /*progress*/) { return 1.0; };
   if (name == "linear") return [](double progress) { return 1 - progress; };
   if (name == "cosine") return [](double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; };
-  reject("--schedule must be constant, linear or cosine, not \"{}\"", name);
+  fail("there is no curve for the schedule {}", name);
 }
 
 GlobSetting<double> parseRate(const std::string& request) {
@@ -27,9 +27,7 @@ GlobSetting<double> parseRate(const std::string& request) {
 }  // namespace
 
 RateSchedule::RateSchedule(const OptimizerOptions& options, int64_t totalSteps)
-    : curve_(curveNamed(options.schedule)), peak_(options.lr), warmup_(options.warmup), totalSteps_(totalSteps) {
-  if (warmup_ < 0) reject("--warmup must not be negative");
-}
+    : curve_(curveNamed(options.schedule)), peak_(options.lr), warmup_(options.warmup), totalSteps_(totalSteps) {}
 
 double RateSchedule::rate(int64_t step) const {
   if (step <= warmup_) return peak_ * static_cast<double>(step) / static_cast<double>(warmup_);

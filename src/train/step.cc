@@ -215,13 +215,17 @@ void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<Trained
   recordFaults(graph, weights, *guard, scope);
 }
 
-std::vector<std::string> faultRecordsOf(const std::vector<TrainedWeight>& weights) {
-  std::vector<std::string> names;
-  for (const auto& [stage, name] : faultRecordNames(weights)) names.push_back(name);
-  return names;
+std::map<std::string, StateKind> statesOfStep(const std::string& weight, const Optimizer& optimizer) {
+  using enum StateKind;
+  const std::string total = kOutputPrefix;
+  if (weight.empty()) return {{total + kLossSumOutput, Total}, {total + kCountOutput, Total}};
+  std::map<std::string, StateKind> states = {{kGradientPrefix + weight, Gradient},
+                                             {kRowIndexPrefix + weight, GradientRows},
+                                             {kLookupsPrefix + weight, Total},
+                                             {kFaultPrefix + weight, FaultRecord}};
+  for (const std::string& name : optimizer.stateNames(weight)) states[name] = Moment;
+  return states;
 }
-
-bool isFaultRecord(const std::string& state) { return state.starts_with(kFaultPrefix); }
 
 void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<TrainedWeight>& weights) {
   const std::vector<WeightGradient> all = gradientsOf(outputNamed(graph, kLossSumOutput), weights);
@@ -236,11 +240,5 @@ void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<Trained
 void sumOutputsOverReplicas(Graph& graph) {
   for (NamedValue& output : graph.outputs) output.value = placed(output.value, PlaceMode::PartialSum);
 }
-
-bool isGradientAccumulator(const std::string& state) {
-  return state.starts_with(kGradientPrefix) || isRowIndexAccumulator(state);
-}
-bool isOutputAccumulator(const std::string& state) { return state.starts_with(kOutputPrefix); }
-bool isRowIndexAccumulator(const std::string& state) { return state.starts_with(kRowIndexPrefix); }
 
 }  // namespace onnxfit

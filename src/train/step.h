@@ -1,16 +1,9 @@
 #pragma once
 
+#include "train/metrics.h"
 #include "train/optimizer.h"
 
 namespace onnxfit {
-
-/// The outputs of a graph that computes a loss, the sum first. The first four add up over batches.
-inline constexpr const char* kLossSumOutput = "loss_sum";
-inline constexpr const char* kCountOutput = "count";
-inline constexpr const char* kCorrectOutput = "correct";
-inline constexpr const char* kPredictionsOutput = "predictions";
-inline constexpr const char* kGradientNormOutput = "gradient_norm";
-inline constexpr const char* kSkippedOutput = "skipped";
 
 /// A step is one Whole batch, or micro-batches that Accumulate and one that Finishes.
 enum class StepPhase { Whole, Accumulate, Finish };
@@ -42,10 +35,22 @@ enum class LossScope {
 void appendTrainingStep(Graph& graph, StepPhase phase, const std::vector<TrainedWeight>& weights,
                         const Optimizer& optimizer, LossScope scope = LossScope::OneDevice);
 
-/// For each stage, a float32 scalar State in which a step leaves the number, from 1, of the last of `weights` whose
-/// update it held back, or else 0. Each rank has its own, so that this costs no collective.
-std::vector<std::string> faultRecordsOf(const std::vector<TrainedWeight>& weights);
-bool isFaultRecord(const std::string& state);
+enum class StateKind {
+  TrainedWeight,
+  FrozenWeight,
+  Statistic,
+  Moment,
+  BestWeight,    ///< The copy that `--keep-best` holds.
+  Gradient,      ///< In which micro-batches add up a weight's gradient.
+  GradientRows,  ///< Says which rows of a table those sums belong to.
+  Total,         ///< In which micro-batches add up an output, or how often a row was looked up.
+  /// One float32 for each stage: the number, from 1, of the last weight whose update the step held back, or else 0.
+  /// Each rank has its own, so that it costs no collective.
+  FaultRecord,
+};
+
+/// The States that `appendTrainingStep` may add for a weight, by name. For an empty name, those of no weight.
+std::map<std::string, StateKind> statesOfStep(const std::string& weight, const Optimizer& optimizer);
 
 /// Sets `accumulatedRows`, for steps of so many micro-batches, of which none has more lookups than this graph of a
 /// loss.
@@ -53,11 +58,5 @@ void planAccumulatedRows(Graph& graph, int64_t microBatches, std::vector<Trained
 
 /// Makes the outputs of each replica's own graph add up over the replicas.
 void sumOutputsOverReplicas(Graph& graph);
-
-/// The States in which micro-batches add up one weight's gradient, or their outputs.
-bool isGradientAccumulator(const std::string& state);
-bool isOutputAccumulator(const std::string& state);
-/// The gradient accumulators that say which rows of a table the sums belong to.
-bool isRowIndexAccumulator(const std::string& state);
 
 }  // namespace onnxfit

@@ -14,12 +14,12 @@ add_compile_options(-O1 -fopenmp -Wall -Wextra -Wno-missing-field-initializers -
 include_directories(${root}/src ${root}/include)
 include_directories(SYSTEM ${ARM_ROOT}/usr/include)
 
-set(sources ${root}/src/session/pipeline.cc)
+set(sources ${root}/src/compile/passes.cc)
 foreach(folder base ir reference autodiff passes layout parallel plan comm runtime backends)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cc)
   list(APPEND sources ${found})
 endforeach()
-list(FILTER sources EXCLUDE REGEX "/src/(comm/(mpi|launch)|backends/cuda/)")
+list(FILTER sources EXCLUDE REGEX "/src/(comm/(mpi|launch|job)|backends/cuda/)")
 add_library(kernels STATIC ${sources})
 target_precompile_headers(kernels PRIVATE <algorithm> <cmath> <functional> <map> <memory> <numeric> <optional> <ranges>
   <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)

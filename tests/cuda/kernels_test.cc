@@ -11,9 +11,9 @@
 #include "ir/attention.h"
 #include "ir/rewrite.h"
 #include "passes/mark_rounded.h"
+#include "phases.h"
 #include "reference/oracle.h"
 #include "runtime/executable.h"
-#include "session/pipeline.h"
 
 namespace onnxfit::test {
 namespace {
@@ -49,7 +49,7 @@ void expectMatchesOracle(const Graph& graph, double tolerance = 2e-5, NamedTenso
 int expectMatchesOracleInBFloat16(const Graph& graph) {
   const NamedTensors leaves = randomLeaves(graph);
   const std::unique_ptr<Backend> backend = makeCudaBackend();
-  const Graph step = lowerPrecision(optimiseStep(allowRounding(withoutDeadNodes(graph), *backend), *backend), *backend);
+  const Graph step = optimiseStep(withoutDeadNodes(graph), *backend, /*usesBFloat16=*/true);
   expectClose(runTwice(step, *backend, leaves), reference::run(graph, leaves), 2e-2);
   return static_cast<int>(
       std::ranges::count_if(step.nodes(), [](const Node* node) { return isRounded(cuda::coreOf(*node)); }));

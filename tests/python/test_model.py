@@ -268,8 +268,3 @@ def test_an_adapter_from_a_model_predicts_and_merges_alike(command, tmp_path):
     assert_allclose(adapted.predict(arrays)["y"], expected, atol=1e-4)
     onnxfit.merge(path, adapter, tmp_path / "merged.onnx")
     assert onnx.load(tmp_path / "merged.onnx") == saved(adapted, tmp_path) == tuned
-
-
-def test_a_split_model_is_left_to_the_function(path):
-    with pytest.raises(onnxfit.UserError, match="use the function"):
-        onnxfit.Model(path, pipeline=2)

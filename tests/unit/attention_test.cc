@@ -11,8 +11,8 @@
 #include "ir/composites.h"
 #include "ir/rewrite.h"
 #include "passes/fuse_attention.h"
+#include "phases.h"
 #include "reference/oracle.h"
-#include "session/pipeline.h"
 #include "support.h"
 
 namespace onnxfit::test {

@@ -11,8 +11,8 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "comm/launch.h"
 #include "data/arrays.h"
+#include "replicas.h"
 #include "support.h"
 
 namespace onnxfit::test {

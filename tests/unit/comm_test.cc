@@ -10,9 +10,9 @@
 
 #include "base/cores.h"
 #include "base/error.h"
-#include "comm/launch.h"
 #include "passes/simplify.h"
 #include "reference/collectives.h"
+#include "replicas.h"
 #include "support.h"
 
 namespace onnxfit::test {

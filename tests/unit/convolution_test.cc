@@ -3,8 +3,8 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
 #include "ir/rewrite.h"
+#include "phases.h"
 #include "reference/oracle.h"
-#include "session/pipeline.h"
 #include "support.h"
 
 namespace onnxfit::test {

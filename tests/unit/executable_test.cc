@@ -11,8 +11,8 @@
 #include "backends/cpu/backend.h"
 #include "graph_grower.h"
 #include "ir/composites.h"
+#include "phases.h"
 #include "reference/oracle.h"
-#include "session/pipeline.h"
 #include "support.h"
 #include "train/step.h"
 

@@ -8,9 +8,9 @@
 #include "backends/cpu/fused_convolution.h"
 #include "graph_grower.h"
 #include "layout/unwind.h"
+#include "phases.h"
 #include "reference/oracle.h"
 #include "runtime/program.h"
-#include "session/pipeline.h"
 
 namespace onnxfit::test {
 namespace {

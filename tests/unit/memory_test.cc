@@ -4,11 +4,11 @@
 #include "backends/cpu/backend.h"
 #include "graph_grower.h"
 #include "ir/rewrite.h"
+#include "phases.h"
 #include "plan/chunk_logits.h"
 #include "plan/recompute.h"
 #include "reference/oracle.h"
 #include "runtime/program.h"
-#include "session/pipeline.h"
 
 namespace onnxfit::test {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <mutex>
 
 #include "base/error.h"
-#include "comm/launch.h"
+#include "engine/fit.h"
 #include "model_export.h"
-#include "session/trainer.h"
 
 namespace onnxfit::test {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 using Readings = std::map<std::string, std::vector<double>>;
 using Limits = std::map<std::string, double>;
 
-struct Run {
+struct Outcome {
   Readings readings;
   Limits largestWeights;
   int64_t accumulate = 1;
@@ -38,9 +38,9 @@ double distance(const std::vector<double>& a, const std::vector<double>& b) {
   return largest;
 }
 
-std::set<std::string> whatRan(const TrainingSetup& setup, const Session& session) {
+std::set<std::string> whatRan(const Rank& rank) {
   std::set<std::string> reached;
-  for (const Executable* executable : session.executables()) {
+  for (const Executable* executable : rank.executables()) {
     for (const Node* node : executable->graph().nodes()) {
       reached.emplace(nameOf(node->op));
       if (node->op != Op::Fused) continue;
@@ -49,59 +49,58 @@ std::set<std::string> whatRan(const TrainingSetup& setup, const Session& session
       }
     }
   }
-  for (const TrainedWeight& weight : setup.weights()) {
-    const Holding held = session.compiler().holding(weight.name, weight.type, 0);
+  for (const TrainedWeight& weight : rank.plan().weights) {
+    const ShardSpec held = rank.plan().states.specOf(weight.name, 0);
     if (held.split) reached.insert(held.split->isEven() ? "even split" : "uneven split");
     if (!held.layout.isRowMajor()) reached.insert("weight layout");
     if (weight.accumulatedRows > 0) reached.insert("accumulated rows");
-    if (weight.shardsUpdate) reached.insert("shard " + setup.options().shard);
+    if (weight.shardsUpdate) reached.insert("shard " + rank.plan().options.shard);
   }
   return reached;
 }
 
-Run trainRank(const TrainingSetup& setup, Communicator& communicator, int threads) {
-  Session session(setup.compiler(communicator.rank(), threads), communicator);
-  Trainer trainer(session, setup, RunState{}, {});
-  Run run{.accumulate = setup.options().accumulate};
-  while (!trainer.isDone()) {
-    const StepReport report = trainer.step();
-    run.readings["loss/steps"].push_back(report.loss);
-    run.readings["gradient norm/steps"].push_back(report.gradient_norm.value_or(0));
-    for (const TrainedWeight& weight : setup.weights()) {
-      for (const std::string& name : setup.optimizer().stateNames(weight.name)) {
-        std::ranges::copy(session.read(name, weight.type).reals(), back_inserter(run.readings[name]));
-      }
-    }
-  }
-  for (const StoredTensor& tensor : setup.tensors()) {
-    if (!tensor.isState()) continue;
-    std::vector<double> values = session.read(tensor.name, stateType(tensor)).reals();
-    run.largestWeights["change/" + tensor.name] = largestOf(values);
-    for (int64_t i = 0; i < tensor.value.size(); ++i) values[i] -= tensor.value.real(i);
-    run.readings["change/" + tensor.name] = values;
-  }
-  run.reached = whatRan(setup, session);
-  return run;
+/// Every rank must have the same bits.
+std::vector<double> readState(Engine& engine, const std::string& name) {
+  std::vector<std::vector<double>> values(engine.plan().mesh().ranks());
+  engine.onEachRank([&](Rank& rank) { values[rank.communicator().rank()] = rank.read(name).reals(); });
+  if (std::ranges::count(values, values[0]) != std::ssize(values)) fail("the ranks have different bits for {}", name);
+  return values[0];
 }
 
-Run train(const Trial& trial) {
-  const RunSources sources{exportModel(trial.model, trial.floats, trial.fixedBatch), {"its data", trial.model.data}};
-  TrainingSetup setup(trial.options, {}, &sources);
-  setup.chooseLayouts();
-  std::vector<Run> runs(setup.distribution().mesh.ranks());
-  runReplicas(std::ssize(runs), trial.options.threads, [&](Communicator& communicator, int threads) {
-    runs[communicator.rank()] = trainRank(setup, communicator, threads);
+Outcome train(const Trial& trial) {
+  Outcome outcome;
+  std::optional<Engine> engine;
+  const auto record = [&](const StepReport& report) {
+    outcome.readings["loss/steps"].push_back(report.loss);
+    outcome.readings["gradient norm/steps"].push_back(report.gradient_norm.value_or(0));
+    for (const std::string& name : engine->plan().states.namesOf(StateKind::Moment)) {
+      std::ranges::copy(readState(*engine, name), back_inserter(outcome.readings[name]));
+    }
+  };
+  TrainOptions options = trial.options;
+  options.no_shuffle = true;
+  engine.emplace(options, Observer{.step = record}, exportModel(trial.model, trial.floats, trial.fixedBatch));
+  Run run(*engine, ArrayFile{"its data", trial.model.data}, {});
+  fit(run);
+  outcome.accumulate = engine->plan().options.accumulate;
+  engine->keepRunning([&] {
+    for (const StoredTensor& tensor : engine->module().tensors) {
+      if (!tensor.isState()) continue;
+      std::vector<double> values = readState(*engine, tensor.name);
+      outcome.largestWeights["change/" + tensor.name] = largestOf(values);
+      for (int64_t i = 0; i < tensor.value.size(); ++i) values[i] -= tensor.value.real(i);
+      outcome.readings["change/" + tensor.name] = values;
+    }
   });
-  for (Run& run : runs) {
-    for (const auto& [name, values] : run.readings) {
-      if (values != runs[0].readings.at(name)) fail("the ranks have different bits for {}", name);
-    }
-    if (&run != runs.data()) runs[0].reached.merge(run.reached);
-  }
-  return runs[0];
+  std::mutex mutex;
+  engine->onEachRank([&](Rank& rank) {
+    const std::lock_guard lock(mutex);
+    outcome.reached.merge(whatRan(rank));
+  });
+  return outcome;
 }
 
-Run trainOnUsefulMesh(Trial trial) try { return train(trial); } catch (const UserError& error) {
+Outcome trainOnUsefulMesh(Trial trial) try { return train(trial); } catch (const UserError& error) {
   const std::string_view message = error.what();
   if (message.find("gains nothing") == std::string_view::npos) throw;
   (message.starts_with("--pipeline") ? trial.options.pipeline : trial.options.tensor_parallel) -= 1;
@@ -141,7 +140,7 @@ Trial nudged(Trial trial, DType floats, uint64_t seed) {
 
 /// A share of each tensor's largest element. A gradient that should be zero is all rounding, so a small tensor is
 /// judged by the others of its kind.
-Limits limitsFor(const Run& expected, DType floats) {
+Limits limitsFor(const Outcome& expected, DType floats) {
   const double tolerance = floats == DType::F32 ? 5e-5 : 1e-11;
   const auto kindOf = [](const std::string& name) { return name.substr(0, name.find('/')); };
   Limits ofKind;
@@ -157,7 +156,7 @@ Limits limitsFor(const Run& expected, DType floats) {
 }
 
 /// Adam passes the rounding of a first moment on to its weight, magnified, and LAMB magnifies it again.
-void allowForMoments(const Run& actual, const Run& expected, const TrainOptions& options, Limits& limits) {
+void allowForMoments(const Outcome& actual, const Outcome& expected, const TrainOptions& options, Limits& limits) {
   const double trust = options.optimizer == "lamb" ? 1 / options.weight_decay : 1;
   const double gain =
       static_cast<double>(options.steps.value()) * trust * options.lr / (options.eps.value() * (1 - options.beta1));
@@ -182,9 +181,9 @@ std::string faultsOf(const Readings& actual, const Readings& expected, const Lim
 }  // namespace
 
 TrialResult runTrial(const Trial& trial) try {
-  const Run actual = trainOnUsefulMesh(trial);
+  const Outcome actual = trainOnUsefulMesh(trial);
   const Trial plain = onOracle(trial, actual.accumulate);
-  const Run expected = train(plain);
+  const Outcome expected = train(plain);
   Limits limits = limitsFor(expected, trial.floats);
   allowForMoments(actual, expected, trial.options, limits);
   TrialResult result{.fault = faultsOf(actual.readings, expected.readings, limits), .reached = actual.reached};

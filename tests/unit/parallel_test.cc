@@ -2,14 +2,13 @@
 #include <gmock/gmock.h>
 
 #include "backends/cpu/backend.h"
-#include "comm/launch.h"
 #include "graph_grower.h"
 #include "ir/rewrite.h"
 #include "parallel/merge.h"
+#include "phases.h"
 #include "reference/oracle.h"
+#include "replicas.h"
 #include "runtime/executable.h"
-#include "session/pipeline.h"
-#include "session/session.h"
 #include "train/step.h"
 
 namespace onnxfit::test {

@@ -11,10 +11,11 @@
 #include "backends/cpu/bf16_matmul.h"
 #include "ir/composites.h"
 #include "ir/rewrite.h"
+#include "passes/precision.h"
 #include "passes/with_casts.h"
+#include "phases.h"
 #include "reference/oracle.h"
 #include "runtime/executable.h"
-#include "session/pipeline.h"
 #include "support.h"
 
 namespace onnxfit::test {
@@ -25,7 +26,8 @@ constexpr double kStep = 0x1p-7;
 
 void expectLowering(std::string_view before, std::string_view after) {
   const Graph original = parseGraph(before);
-  const Graph result = lowerPrecision(withoutDeadNodes(original), *makeCpuBackend(1));
+  const std::unique_ptr<Backend> backend = makeCpuBackend(1);
+  const Graph result = lowerToBFloat16(withoutDeadNodes(original), std::bind_front(&Backend::hasKernel, backend.get()));
   EXPECT_EQ(toText(result), toText(parseGraph(after)));
   const NamedTensors leaves = randomLeaves(original);
   expectClose(reference::run(result, leaves), reference::run(original, leaves), 4 * kStep);
@@ -216,7 +218,7 @@ TEST_F(BFloat16Products, AnyStridesAndEpilogueSumInFloat32) {
 
 Graph lowered(const Graph& graph) {
   const std::unique_ptr<Backend> backend = makeCpuBackend(2);
-  return lowerPrecision(optimiseStep(withoutDeadNodes(graph), *backend), *backend);
+  return optimiseStep(withoutDeadNodes(graph), *backend, /*usesBFloat16=*/true);
 }
 
 TEST_F(BFloat16Products, TallResultsGoInPanels) {

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "model_trial.h"
-#include "session/job.h"
+#include "options/table.h"
 
 namespace onnxfit::test {
 namespace {
@@ -91,9 +91,9 @@ Trial drawTrial(uint64_t seed) {
 
 std::string describe(uint64_t seed, const Trial& trial) {
   std::string flags;
-  Settings defaults = onnxfit::describe(TrainOptions());
-  for (const auto& [flag, value] : onnxfit::describe(trial.options)) {
-    if (value != defaults[flag]) flags += fmt::format(" {} {}", flag, value);
+  TrainOptions options = trial.options;
+  for (const Option& option : optionsOf(options)) {
+    if (!option.isDefault()) flags += fmt::format(" {} {}", option.flag(), option.text());
   }
   return fmt::format("seed {}: {} examples in {}{}, with{}\n{} stands for the batch in:\n{}", seed,
                      trial.model.data.at("labels").shape()[0], nameOf(trial.floats),

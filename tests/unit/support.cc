@@ -9,9 +9,9 @@
 #include "backends/cpu/backend.h"
 #include "base/error.h"
 #include "ir/rewrite.h"
+#include "phases.h"
 #include "reference/oracle.h"
 #include "runtime/executable.h"
-#include "session/pipeline.h"
 
 namespace onnxfit::test {
 

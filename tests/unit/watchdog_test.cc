@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "comm/in_process.h"
-#include "comm/launch.h"
+#include "replicas.h"
 
 namespace onnxfit::test {
 namespace {

@@ -1,0 +1,114 @@
+// The commands that go from files to files.
+#include "base/error.h"
+#include "comm/job.h"
+#include "data/npz.h"
+#include "engine/delivery.h"
+#include "engine/evaluation.h"
+#include "engine/fingerprint.h"
+#include "engine/fit.h"
+#include "engine/padding_probe.h"
+#include "engine/prediction.h"
+#include "engine/tuned_model.h"
+#include "onnx/reader.h"
+#include "onnx/writer.h"
+
+namespace onnxfit {
+namespace {
+
+/// The engine takes `train`'s options, which include those of the other commands.
+template <class Part>
+TrainOptions asTrainOptions(const Part& part) {
+  TrainOptions options;
+  static_cast<Part&>(options) = part;
+  return options;
+}
+
+void writeOutputs(const onnx::Model& model, NamedTensors outputs, const std::string& path) {
+  for (const onnx::ValueRecord& output : model.graph.outputs) {
+    // 16-bit floats were computed as float32.
+    Tensor& value = outputs.at(output.name);
+    if (output.dtype && onnx::computeType(*output.dtype) == value.dtype()) value = value.converted(*output.dtype);
+  }
+  writeNpz(path, outputs);
+}
+
+}  // namespace
+
+TrainResult train(const TrainOptions& options, const Observer& observer) {
+  RunEnd end;
+  runJob(options, observer, [&] {
+    std::optional<Engine> engine(std::in_place, options, observer);
+    std::optional<Run> run(std::in_place, *engine, ArrayFile::read(options.data), heldOutOf(options));
+    if (rank() == 0) {
+      if (mainOutputOf(options).empty()) reject("--out is missing: give the path of the tuned model");
+      if (!options.out.empty()) onnx::checkOutputPath(run->module->model, options.out);
+      checkRunFiles(*run);
+    }
+    end = fit(*run);
+    std::optional<TunedModel> tuned;
+    if (end.isComplete || end.checkpoint.empty()) {
+      engine->keepRunning([&] {
+        engine->keepOnlyWeights();
+        // A split model may not fit rank 0's memory.
+        tuned.emplace(*engine, engine->plan().mesh().splitsModel() ? mainOutputOf(options) : "");
+      });
+    }
+    run.reset();
+    engine.reset();
+    if (rank() == 0)
+      deliver(
+          end, options, [&](const TrainOptions& paths) { tuned.value().write(paths); }, observer);
+  });
+  return end.result;
+}
+
+Evaluation evaluate(const EvalOptions& given, const Observer& observer) {
+  Evaluation result;
+  runJob(given, observer, [&] {
+    EvalOptions options = given;
+    Engine engine(asTrainOptions(options), observer);
+    const std::shared_ptr<const Module> module = engine.moduleFor(Use::Evaluate, nullptr);
+    Loader data(ArrayFile::read(options.data));
+    checkForEvaluation(engine, module, data);
+    requireSameJob("eval", optionsOf(options), module->model, data.data()->arrays());
+    engine.adopt({module, engine.options()});
+    engine.keepRunning([&] {
+      trimPadding(engine, data, onnx::Mode::Inference);
+      result = evaluate(engine, data);
+    });
+  });
+  return result;
+}
+
+void run(const RunOptions& given, const Observer& observer) {
+  runJob(given, observer, [&] {
+    RunOptions options = given;
+    checkValues(optionsOf(options));
+    Engine engine(asTrainOptions<CommonOptions>(options), observer);
+    const std::shared_ptr<const Module> module = engine.moduleFor(Use::Predict, nullptr);
+    refuseOverwrite(options.out, module->model.paths());
+    refuseOverwrite(options.out, {options.data});
+    if (rank() == 0) checkWritable(options.out);
+    const ModelInputs inputs(module->model, module->model.graph.outputNames());
+    const ArrayFile file = ArrayFile::read(options.data);
+    requireSameJob("run", optionsOf(options), module->model, file.arrays);
+    engine.adopt({module, engine.options()});
+    const NamedTensors outputs = computeOutputs(engine, inputs, file, options);
+    if (rank() == 0) writeOutputs(module->model, outputs, options.out);
+  });
+}
+
+void merge(const MergeOptions& options, const Observer& observer) {
+  together([&] {
+    if (options.adapter.empty() || options.out.empty()) reject("merging needs both --adapter and --out");
+    if (rank() != 0) return;
+    TrainOptions adapted;
+    adapted.adapter = options.adapter;
+    Module module(onnx::readModel(options.model), adapted, Use::Predict, nullptr, observer);
+    onnx::checkOutputPath(module.model, options.out);
+    module.adaptation.value().mergeInto(module.model, observer);
+    onnx::writeModel(module.model, options.out, module.metadata);
+  });
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,107 @@
+#include "compile/footprint.h"
+
+#include <algorithm>
+
+#include "base/resident.h"
+#include "comm/launch.h"
+
+namespace onnxfit {
+namespace {
+
+/// What collectives hold of the arena at the step where it is fullest.
+int64_t bytesInTransit(const MemoryPlan& memory) {
+  std::map<int, std::pair<int64_t, int64_t>> changes;
+  for (const Buffer& buffer : memory.buffers) {
+    if (buffer.space != Buffer::Space::Arena) continue;
+    for (const auto& [step, bytes] :
+         {std::pair(buffer.firstStep, buffer.bytes), {buffer.lastStep + 1, -buffer.bytes}}) {
+      changes[step].first += bytes;
+      changes[step].second += buffer.isCommunicated ? bytes : 0;
+    }
+  }
+  std::pair<int64_t, int64_t> live;
+  std::pair<int64_t, int64_t> fullest;
+  for (const auto& [step, change] : changes) {
+    live = {live.first + change.first, live.second + change.second};
+    fullest = std::max(fullest, live);
+  }
+  return fullest.second;
+}
+
+/// A split model is written a tensor at a time, which then exists in parts and whole.
+int64_t bytesForWriting(const StepPlan& plan) {
+  int64_t all = 0;
+  int64_t largest = 0;
+  for (const TrainedWeight& weight : plan.weights) {
+    all += weight.type.bytes();
+    largest = std::max(largest, weight.type.bytes());
+  }
+  return plan.mesh().splitsModel() ? 2 * largest : all;
+}
+
+}  // namespace
+
+StepPrograms::StepPrograms(const StepPlan& plan, const Dataset& data, int64_t stage, std::optional<int64_t> length)
+    : rank(plan.mesh().rankAt({.stage = stage})), backend(makeBackend(plan.options, plan.options.threads)) {
+  Selection step = Selection::uncut(data, plan.stepSize(data));
+  step.length = length.value_or(step.length);
+  const std::vector<Chunk> runs = plan.batching.runsOf(step.size());
+  std::map<std::pair<StepPhase, int64_t>, size_t> places;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const GraphSpec spec = GraphSpec::ofStep(i, runs.size());
+    const auto [place, isNew] = places.try_emplace({spec.phase, runs[i].count}, programs.size());
+    if (isNew) {
+      const Batch batch = Batcher(plan.batching).batch(step, runs[i]);
+      programs.emplace_back(Program(compile(plan, rank, *backend, spec, batch).graph, *backend), 0);
+    }
+    ++programs[place->second].second;
+  }
+}
+
+Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
+  using enum StateKind;
+  Plan::Memory memory;
+  std::map<std::string, int64_t> updated;
+  for (const auto& [program, runs] : step.programs) {
+    for (const auto& [name, value] : program.graph().updates) updated[name] = value.type().bytes();
+    memory.constants += program.memory.constantBytes;
+    const int64_t arena = program.memory.arenaBytes + program.scratchBytes;
+    if (arena <= memory.activations + memory.in_transit) continue;
+    memory.in_transit = bytesInTransit(program.memory);
+    memory.activations = arena - memory.in_transit;
+  }
+  for (const auto& [name, bytes] : updated) {
+    const StateKind kind = plan.states.at(name).kind;
+    if (kind == Moment) memory.optimizer += bytes;
+    if (kind == Gradient || kind == GradientRows || kind == Total) memory.gradients += bytes;
+  }
+  const auto heldBytes = [&](std::initializer_list<StateKind> kinds) {
+    int64_t bytes = 0;
+    for (const auto& [name, type] : plan.states.ofKinds(kinds))
+      bytes += plan.states.specOf(name, step.rank).chunk.count * byteSize(type.dtype);
+    return bytes;
+  };
+  memory.weights = heldBytes({TrainedWeight, FrozenWeight, Statistic});
+  if (plan.options.keep_best) memory.optimizer += heldBytes({BestWeight});
+  for (const auto& [path, file] : plan.module->model.files) file->releasePages();
+  memory.process = residentBytes();
+  return memory;
+}
+
+ProcessNeed measureOwnNeed(const StepPlan& plan, const Dataset& data, std::optional<int64_t> length) {
+  const Mesh& mesh = plan.mesh();
+  const std::optional<Launch> launch = findLaunch();
+  const int64_t copies = launch ? 1 : mesh.devices * mesh.replicas;
+  int64_t training = 0;
+  int64_t writing = rank() == 0 ? bytesForWriting(plan) : 0;
+  int64_t process = 0;
+  for (int64_t stage : launch ? Ints{mesh.positionOf(launch->rank).stage} : range(0, mesh.stages)) {
+    const Plan::Memory memory = measureMemory(plan, {plan, data, stage, length});
+    training += copies * (memory.total() - memory.process);
+    writing += copies * memory.weights;
+    process = memory.process;
+  }
+  return {process, std::max(training, writing)};
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,27 @@
+// How much memory a plan needs.
+#pragma once
+
+#include "compile/compiler.h"
+#include "runtime/program.h"
+
+namespace onnxfit {
+
+/// The programs of one full step on the first rank of a stage, which needs the most, since the larger parts come first.
+struct StepPrograms {
+  /// The data's padding is cut to `length`, if that is given.
+  StepPrograms(const StepPlan& plan, const Dataset& data, int64_t stage, std::optional<int64_t> length = {});
+
+  int64_t rank;
+  std::unique_ptr<Backend> backend;
+  std::vector<std::pair<Program, int64_t>> programs;  ///< Each with the number of times that it runs.
+};
+
+Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step);
+
+struct ProcessNeed {
+  int64_t held;  ///< Already.
+  int64_t more;  ///< At its peak, with all its ranks.
+};
+ProcessNeed measureOwnNeed(const StepPlan& plan, const Dataset& data, std::optional<int64_t> length = {});
+
+}  // namespace onnxfit

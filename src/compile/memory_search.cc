@@ -1,0 +1,136 @@
+#include "compile/memory_search.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "base/notice.h"
+#include "comm/job.h"
+#include "comm/launch.h"
+#include "compile/available_memory.h"
+#include "compile/footprint.h"
+
+namespace onnxfit {
+namespace {
+
+int64_t parseSize(const std::string& text) {
+  constexpr double kLargest = 1e18;
+  double amount = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
+  std::string unit(end, text.data() + text.size());
+  std::erase(unit, ' ');
+  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  if (unit.ends_with('b')) unit.pop_back();
+  const double base = unit.size() == 2 && unit.back() == 'i' ? 1024 : 1000;
+  const size_t prefix =
+      unit.size() == (base == 1024 ? 2 : 1) ? std::string_view("kmgt").find(unit[0]) : std::string::npos;
+  const bool isKnown = unit.empty() || prefix != std::string::npos;
+  if (!unit.empty() && isKnown) amount *= std::pow(base, prefix + 1);
+  if (!isKnown || !(amount >= 1 && amount < kLargest)) {
+    reject("--memory-limit must be a size such as 800MB or 1.5GiB, not \"{}\"", text);
+  }
+  return static_cast<int64_t>(amount);
+}
+
+int64_t withMargin(int64_t bytes) {
+  // Page tables, huge pages that are partly used, and the executables of other batch shapes.
+  constexpr double kMargin = 1.03;
+  return static_cast<int64_t>(kMargin * static_cast<double>(bytes));
+}
+
+/// The fastest first: micro-batches repeat no arithmetic.
+std::vector<MemoryChoice> choicesFor(const StepPlan& plan, const Dataset& data, bool mayMicroBatch) {
+  const TrainOptions& options = plan.options;
+  Ints counts = {options.accumulate};
+  const int64_t most = mayMicroBatch ? ceilDiv(plan.stepSize(data), plan.mesh().replicas) : 1;
+  while (counts.back() < most) counts.push_back(std::min(2 * counts.back(), most));
+  std::vector<MemoryChoice> choices;
+  for (int64_t count : counts) choices.push_back({count, options.recompute});
+  for (int64_t count : options.recompute == "all" ? Ints() : counts) choices.push_back({count, "all"});
+  return choices;
+}
+
+std::string describe(const MemoryChoice& choice) {
+  return formatMessage("--accumulate {} --recompute {}", choice.accumulate, choice.recompute);
+}
+
+/// Far more than this process can need, told without compiling: several times every value of the forward pass.
+int64_t generousNeed(const StepPlan& plan, const Dataset& data) {
+  constexpr double kTimesEachValue = 12;
+  constexpr double kScratchBytes = 256 << 20;
+  constexpr double kLargest = 1e15;
+  const int64_t atOnce = plan.batching.isPipelined ? std::ssize(plan.batching.microBatchesOf(plan.stepSize(data))) : 1;
+  const auto copies = static_cast<double>((findLaunch() ? 1 : plan.mesh().ranks()) * atOnce);
+  return static_cast<int64_t>(std::min(kScratchBytes + kTimesEachValue * copies * plan.forwardBytes, kLargest));
+}
+
+/// The fastest choice that fits with memory to spare, or else the one that fits best.
+std::optional<MemoryChoice> findChoiceThatFits(const StepPlan& plan, const Dataset& data,
+                                               const std::vector<MemoryPool>& pools, int64_t length) {
+  // For the threads' stacks and heaps, and the end of the last block of States.
+  constexpr int64_t kSpareBytes = 160 << 20;
+  std::optional<MemoryChoice> best;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (const MemoryChoice& choice : choicesFor(plan, data, !plan.batching.fixedSize)) {
+    const int64_t need = withMargin(measureOwnNeed(plan.with(choice, data), data, length).more);
+    if (findShortage(pools, need + kSpareBytes).empty()) return choice;
+    const int64_t largest = largestOnAnyRank(need);
+    if (largest >= least || !findShortage(pools, need).empty()) continue;
+    best = choice;
+    least = largest;
+  }
+  return best;
+}
+
+}  // namespace
+
+StepPlan fitInMemory(const StepPlan& plan, const Dataset& data, const Observer& observer) {
+  if (plan.options.memory_limit.empty()) return plan;
+  if (plan.shapesVary)
+    reject("--memory-limit cannot plan for batches that come one by one. Use --accumulate and --recompute.");
+  const int64_t limit = parseSize(plan.options.memory_limit);
+  const std::vector<MemoryChoice> choices = choicesFor(plan, data, plan.canMicroBatchFreely(data));
+  Ints needs;
+  for (const MemoryChoice& choice : choices) {
+    StepPlan variant = plan.with(choice, data);
+    const auto [held, more] = measureOwnNeed(variant, data);
+    needs.push_back(largestOnAnyRank(withMargin(held + more)));
+    if (needs.back() > limit) continue;
+    if (needs.size() > 1) notify(observer, "To fit --memory-limit, this run uses {}.", describe(choice));
+    return variant;
+  }
+  const auto least = std::ranges::min_element(needs);
+  // What the process holds varies a little from run to run.
+  const int64_t megabytes = ceilDiv(*least + *least / 100, 1'000'000) + 2;
+  reject(
+      "the run does not fit --memory-limit {}. The least that would do is {}MB, with {}. To need less, use a smaller "
+      "--batch-size or shorter examples, --freeze some layers, or spread it over several machines with --shard, "
+      "--tensor-parallel or --pipeline.",
+      plan.options.memory_limit, megabytes, describe(choices[least - needs.begin()]));
+}
+
+void requireMemoryForRun(const StepPlan& plan, const Dataset& given, int64_t steps) {
+  if (steps <= 0 || !usesHostMemory(*makeBackend(plan.options, plan.options.threads))) return;
+  const std::vector<MemoryPool> pools = memoryPools();
+  if (findShortage(pools, generousNeed(plan, given)).empty()) return;
+  // The padding will probably be cut, down to the longest of as many examples as the run takes.
+  Dataset data = given;
+  data.padding = plan.cutsPadding(onnx::Mode::Training) ? plan.module->objective->findPadding(data) : Padding();
+  const int64_t length =
+      data.padding.lengthFor(range(0, std::min(data.size(), std::min(steps, data.size()) * plan.stepSize(data))));
+  const std::string shortage = findShortage(pools, measureOwnNeed(plan, data, length).more);
+  if (shortage.empty()) return;
+
+  if (const std::optional<MemoryChoice> choice = findChoiceThatFits(plan, data, pools, length)) {
+    const bool changesResult = choice->accumulate != plan.options.accumulate && !plan.canMicroBatchFreely(data);
+    reject("the run {}. It would fit with {}{}.", shortage, describe(*choice),
+           changesResult ? ", though this model couples its examples, so that micro-batches change the result" : "");
+  }
+  reject(
+      "the run {}, and no --accumulate or --recompute would make it fit. Train less with --lora or --freeze, keep no "
+      "moments with --optimizer sgd, use shorter examples, or spread it over more machines with --shard weights, "
+      "--tensor-parallel or --pipeline. `onnxfit plan` shows what each needs.",
+      shortage);
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "compile/module.h"
+#include "compile/state_table.h"
+#include "data/batcher.h"
+
+namespace onnxfit {
+
+/// Values for the options of these names.
+struct MemoryChoice {
+  int64_t accumulate;
+  std::string recompute;
+};
+
+/// Every decision about how a module is computed. With a GraphSpec and a batch's shapes, it is the key of an
+/// executable.
+struct StepPlan {
+  /// One that does not train: nothing is split, and the weights lie as in the file.
+  StepPlan(std::shared_ptr<const Module> module, const TrainOptions& options);
+
+  const Mesh& mesh() const { return states.distribution().mesh; }
+  int64_t trainedParameters() const;
+  /// The examples in a full step on this data.
+  int64_t stepSize(const Dataset& data) const { return std::min(options.batch_size, data.size()); }
+  /// Whether micro-batches would give the same step as the whole batch.
+  bool canMicroBatchFreely(const Dataset& data) const;
+  /// A sparse update moves the rows that are looked up, even if only the padding looks them up.
+  bool cutsPadding(onnx::Mode mode) const {
+    return !options.keep_padding && !(mode == onnx::Mode::Training && options.sparse_updates);
+  }
+  /// Whether the two plans' executables are the same.
+  bool compilesAlike(const StepPlan& other) const;
+
+  /// The same plan, with other micro-batches or recomputation.
+  StepPlan with(const MemoryChoice& choice, const Dataset& data) const;
+
+  std::shared_ptr<const Module> module;
+  TrainOptions options;  ///< With what the module implies and the plan has chosen.
+  Optimizer optimizer;
+  StateTable states;
+  BatchRules batching;
+  std::vector<TrainedWeight> weights;
+  bool shapesVary = false;  ///< The data that it was made for is only the first batch.
+  double forwardBytes = 0;  ///< Of all values of a micro-batch's forward pass. 0 if the layouts were inherited.
+};
+
+/// Chooses the micro-batches, the split of the model and the layouts, judging by the first examples. The last two are
+/// inherited from an `earlier` plan of the same module, so that its States can stay. Every process calls this.
+StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& options, const Dataset& data,
+                      bool shapesVary, const StepPlan* earlier, const Observer& observer);
+
+}  // namespace onnxfit

@@ -1,0 +1,143 @@
+#include "engine/rank.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "compile/available_memory.h"
+
+namespace onnxfit {
+
+void Rank::follow(std::shared_ptr<const StepPlan> plan) {
+  plan_ = std::move(plan);
+  batcher_ = Batcher(plan_->batching, plan_->mesh().positionOf(communicator_.rank()).replica);
+}
+
+void Rank::dropExecutables(std::optional<GraphSpec::Kind> kind) {
+  entries_.remove_if([&](const Entry& entry) { return entry.spec.kind == kind.value_or(entry.spec.kind); });
+  if (!entries_.empty()) return;
+  workspace_.releaseArena();
+  largestArena_ = 0;
+}
+
+std::unique_ptr<Executable> Rank::link(const Graph& graph, const GraphSpec& spec, const Batch& batch) {
+  std::optional<uint64_t> fingerprint;
+  if (plan_->mesh().splitsModel()) fingerprint = mixBits(batch.examples) + static_cast<uint64_t>(spec.kind);
+  auto executable = std::make_unique<Executable>(graph, workspace_, &communicator_, fingerprint);
+  // A new arena takes memory only once it is used.
+  if (executable->arenaBytes() > largestArena_) requireMemoryForBatch(*backend_, executable->arenaBytes());
+  largestArena_ = std::max(largestArena_, executable->arenaBytes());
+  return executable;
+}
+
+std::unique_ptr<Executable> Rank::compileOnce(const GraphSpec& spec, const Batch& batch,
+                                              const std::function<void(Graph&)>& instead) {
+  return link(compile(*plan_, communicator_.rank(), *backend_, spec, batch, instead).graph, spec, batch);
+}
+
+Executable& Rank::executable(const GraphSpec& spec, const Batch& batch) {
+  // Bounds the memory of a run whose batches keep needing new executables.
+  constexpr size_t kMostExecutables = 32;
+  std::map<std::string, TensorType> types;
+  for (const auto& [name, array] : batch.arrays) types[name] = array.type();
+  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+    return entry.spec == spec && entry.examples == batch.examples && entry.types == types &&
+           std::ranges::all_of(entry.knownInputs,
+                               [&](const auto& known) { return batch.whole(known.first) == known.second; });
+  });
+  if (found != entries_.end()) {
+    entries_.splice(entries_.begin(), entries_, found);
+  } else {
+    const auto [graph, knownInputs] = compile(*plan_, communicator_.rank(), *backend_, spec, batch);
+    entries_.push_front({spec, batch.examples, types, knownInputs, link(graph, spec, batch)});
+    if (entries_.size() > kMostExecutables) entries_.pop_back();
+  }
+  return *entries_.front().executable;
+}
+
+std::vector<Executable*> Rank::executables() const {
+  std::vector<Executable*> all;
+  for (const Entry& entry : entries_) all.push_back(entry.executable.get());
+  return all;
+}
+
+NamedTensors Rank::run(const GraphSpec& spec, const Batch& batch, const std::string& path, const RandomStream& random) {
+  Executable& compiled = executable(spec, batch);
+  return within(path, [&] { return compiled(batch.inputs(random)); });
+}
+
+Tensor Rank::readHeld(const std::string& name, const ShardSpec& held) {
+  workspace_.state(name, held.type);
+  return workspace_.read(name).reshaped({held.chunk.count});
+}
+
+Tensor Rank::read(const std::string& name, std::optional<int64_t> receiver) {
+  const TensorType& type = plan_->states.at(name).type;
+  const ShardSpec own = ownSpec(name);
+  if (plan_->mesh().stages == 1 && !own.split && !own.isShard) {
+    const bool isWanted = receiver.value_or(communicator_.rank()) == communicator_.rank();
+    return isWanted ? own.layout.unpack(readHeld(name, own)).reshaped(type.shape) : Tensor();
+  }
+
+  std::vector<ShardSpec> specs;
+  Ints lengths;
+  for (int64_t rank = 0; rank < communicator_.size(); ++rank) {
+    const ShardSpec& held = specs.emplace_back(plan_->states.specOf(name, rank));
+    lengths.push_back(held.answers ? held.chunk.count : 0);
+  }
+  const Tensor offered = own.answers ? readHeld(name, own) : Tensor({type.dtype, {0}});
+  return assemble(type, specs, communicator_.gatherVectors(offered, lengths, receiver));
+}
+
+std::optional<int64_t> Rank::collectorOf(const std::string& name) const {
+  if (plan_->states.specOf(name, 0).isStretch()) return std::nullopt;
+  return checksum(asBytes(name)) % communicator_.size();
+}
+
+Chunk Rank::ownChunk(const std::string& name) const {
+  if (const auto collector = collectorOf(name))
+    return {0, collector == communicator_.rank() ? plan_->states.at(name).type.size() : 0};
+  const ShardSpec held = ownSpec(name);
+  return held.answers ? held.chunk : Chunk();
+}
+
+Tensor Rank::readOwnChunk(const std::string& name) {
+  const std::optional<int64_t> collector = collectorOf(name);
+  const Tensor whole = collector ? read(name, collector) : Tensor();
+  if (ownChunk(name).count == 0) return Tensor({plan_->states.at(name).type.dtype, {0}});
+  return collector ? whole.reshaped({whole.size()}) : readHeld(name, ownSpec(name));
+}
+
+void Rank::write(const std::string& name, const std::function<Tensor(Chunk)>& source) {
+  const TensorType& type = plan_->states.at(name).type;
+  const ShardSpec held = ownSpec(name);
+  if (!held.isHeld) return;
+  Tensor elements = source(held.isStretch() ? held.chunk : Chunk{0, type.size()});
+  if (held.split) elements = held.split->takePart(elements.reshaped(type.shape), held.device);
+  if (!held.isStretch()) elements = chunkOf(held.layout.pack(elements), held.chunk);
+  if (elements.type() != TensorType{type.dtype, {held.chunk.count}}) fail("\"{}\" was given another type", name);
+  workspace_.write(name, elements.reshaped(held.type.shape));
+}
+
+void Rank::write(const std::string& name, const Tensor& whole) {
+  write(name, [&](Chunk chunk) { return chunkOf(whole, chunk); });
+}
+
+void Rank::load(const StoredTensor& tensor) {
+  write(tensor.name, [&](Chunk chunk) { return chunkOf(tensor.value, chunk).converted(stateType(tensor).dtype); });
+  for (const auto& [path, file] : plan_->module->model.files) file->releasePages();
+}
+
+NamedTensors Rank::snapshot(const std::vector<std::string>& names) const {
+  NamedTensors held;
+  for (const std::string& name : names) {
+    if (workspace_.hasState(name)) held[name] = workspace_.read(name);
+  }
+  return held;
+}
+
+void Rank::rollBack(const NamedTensors& snapshot) {
+  for (const auto& [name, value] : snapshot) workspace_.write(name, value);
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <limits>
+
+#include "engine/step.h"
+
+namespace onnxfit {
+
+inline constexpr int64_t kUnknownSteps = std::numeric_limits<int64_t>::max();
+
+/// What a run's evaluations have shown so far. It is the same in all processes.
+struct BestMetric {
+  struct Entry {
+    int64_t step = 0;  ///< 0 if there has been none.
+    Evaluation evaluation;
+  };
+
+  /// For a checkpoint, and back.
+  Settings toSettings() const;
+  static BestMetric fromSettings(const Settings& settings);
+
+  Entry best;
+  Entry latest;
+  int64_t misses = 0;  ///< The evaluations since the best.
+};
+
+/// How a run's steps came to an end. The weights are sound in any case.
+struct RunEnd {
+  TrainResult result;
+  int64_t step = 0;
+  bool isComplete = false;
+  std::string checkpoint;  ///< The one that has this step, if any.
+  std::string failure;     ///< Of a log, a report or a checkpoint. Rank 0 is sure to know of it.
+};
+
+/// One `train` or `fit`: its data, and where it stands. The loop and its callbacks share this.
+struct Run {
+  /// Makes the module, and checks the options and the data against it. The engine does not change yet.
+  Run(Engine& engine, Source data, std::optional<Source> heldOut);
+
+  /// Decides the rest. Every process calls this.
+  StepPlan plan() const;
+  /// Of the run that starts at `position`, or kUnknownSteps. A resumed run may have another batch size, so the
+  /// epochs' steps are counted from there.
+  int64_t findLastStep() const;
+  bool hasStoppedEarly() const { return options.early_stopping && metric.misses >= *options.early_stopping; }
+  bool isDone() const { return position.step >= lastStep || hasStoppedEarly(); }
+  /// A failure to write ends the run after this step, but does not lose it.
+  void tryToWrite(const std::function<void()>& write);
+
+  Engine& engine;
+  Loader data;
+  std::optional<Loader> heldOut;
+  std::shared_ptr<const Module> module;
+  TrainOptions options;     ///< With the data's names, and the loss that a head implies.
+  onnx::Metadata metadata;  ///< What training on this data changes of the model's.
+
+  RunPosition position;
+  RunPosition origin;  ///< Where `--steps`, `--epochs` and the schedule count from.
+  int64_t lastStep = 0;
+  BestMetric metric;
+  RunEnd end;
+};
+
+/// The file that `--eval-data` names, if any.
+inline std::optional<Source> heldOutOf(const TrainOptions& options) {
+  return options.eval_data.empty() ? std::nullopt : std::optional<Source>(ArrayFile::read(options.eval_data));
+}
+
+/// Something that happens around the steps of a run.
+class Callback {
+ public:
+  virtual ~Callback() = default;
+
+  virtual void beforeStep(StepRequest& /*request*/) {}
+  virtual void afterStep(StepReport& report) = 0;
+  /// After the last step, whether the run is complete or was stopped.
+  virtual void atEnd() {}
+};
+
+}  // namespace onnxfit

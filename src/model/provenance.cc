@@ -1,0 +1,88 @@
+#include "model/provenance.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace onnxfit {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* kLabelNames = "label_names";
+constexpr const char* kPreparationInData = "preparation";
+constexpr const char* kPreparationInModel = "onnxfit.preparation";
+constexpr const char* kCure = "Make it with `onnxfit prepare --like` the training data.";
+
+/// None if it is anything but a list of strings: other programs may use the same key.
+std::vector<std::string> parseNames(const std::string& text) {
+  const Json list = parseJson(text);
+  if (!list.is_array() || !std::ranges::all_of(list, &Json::is_string)) return {};
+  return list.get<std::vector<std::string>>();
+}
+
+/// How a table's columns became the input. Null for text, for images, and if unknown.
+Json columnsIn(const std::string& preparation) {
+  const Json all = parseJson(preparation);
+  return all.is_object() ? all.value("numbers", Json()) : Json();
+}
+
+}  // namespace
+
+Provenance Provenance::of(const ArrayFile& file, const EvalOptions& options) {
+  const auto textsOf = [&](const char* name) {
+    return file.texts.contains(name) ? file.texts.at(name) : std::vector<std::string>();
+  };
+  Provenance provenance{.path = file.path};
+  if (const auto texts = textsOf(kPreparationInData); texts.size() == 1) provenance.preparation = texts[0];
+  if (!options.labels.empty() && options.labels != "labels") return provenance;
+  provenance.labelNames = textsOf(kLabelNames);
+  // A safetensors file can only hold the list as JSON.
+  if (provenance.labelNames.size() == 1) {
+    if (auto names = parseNames(provenance.labelNames[0]); !names.empty()) provenance.labelNames = std::move(names);
+  }
+  return provenance;
+}
+
+Provenance Provenance::of(const onnx::Model& model, onnx::Metadata changes) {
+  changes.merge(onnx::metadataOf(model));
+  return {model.path, parseNames(changes[kLabelNames]), changes[kPreparationInModel]};
+}
+
+void Provenance::requireSameLabels(const Provenance& data) const {
+  if (labelNames.empty()) return;
+  const auto [theirs, ours] = std::ranges::mismatch(data.labelNames, labelNames);
+  if (theirs == data.labelNames.end()) return;
+  reject("{}: its class {} is \"{}\", but in {} {}. {}", data.path, theirs - data.labelNames.begin(), *theirs, path,
+         ours == labelNames.end() ? "there is no such class" : fmt::format("it is \"{}\"", *ours), kCure);
+}
+
+void Provenance::requireSameMeaning(const Provenance& data) const {
+  requireSameLabels(data);
+  const Json ours = columnsIn(preparation);
+  const Json theirs = columnsIn(data.preparation);
+  if (ours.is_null() || theirs.is_null() || ours == theirs) return;
+  reject("{}: its columns are not chosen and scaled like those of {}. {}", data.path, path, kCure);
+}
+
+void forgetProvenance(const onnx::Model& model, onnx::Metadata& changes) {
+  if (!Provenance::of(model, changes).labelNames.empty()) changes[kLabelNames] = "";
+  changes[kPreparationInModel] = "";
+}
+
+onnx::Metadata tunedMetadata(const onnx::Model& model, onnx::Metadata changes, const Provenance& data) {
+  const Provenance before = Provenance::of(model, changes);
+  try {
+    before.requireSameLabels(data);
+  } catch (const UserError& error) {
+    reject("{} For new classes, add --head classifier:{}.", error.what(), data.labelNames.size());
+  }
+  if (data.labelNames.size() > before.labelNames.size()) {
+    changes[kLabelNames] = Json(data.labelNames).dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+  if (!data.preparation.empty()) changes[kPreparationInModel] = data.preparation;
+  return changes;
+}
+
+}  // namespace onnxfit

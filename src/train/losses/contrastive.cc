@@ -1,0 +1,150 @@
+// The contrastive loss. An example is a pair, whose first member must pick its second among all those of the batch.
+#include <algorithm>
+
+#include "base/error.h"
+#include "ir/builder.h"
+#include "ir/composites.h"
+#include "model/head.h"
+#include "onnx/collectives.h"
+#include "options/table.h"
+#include "train/objective.h"
+
+namespace onnxfit {
+namespace {
+
+/// The array that holds the second member of each pair, for this input.
+std::string pairedName(const std::string& input) { return input + "_pair"; }
+
+/// The members of each pair as neighbouring examples, so that the model runs once and replicas keep pairs together.
+Value interleave(Value first, Value second) {
+  return reshape(concat({unsqueeze(first, 1), unsqueeze(second, 1)}, 1), replaced(first.shape(), 0, 2 * first.dim(0)));
+}
+
+Value poolTokens(Value tokens, Value mask, Pooling pooling) {
+  if (pooling == Pooling::First) return sliceAxis(tokens, 1, 0, 1);
+  if (!mask) return mean(tokens, {1});
+  if (mask.shape() != sublist(tokens.shape(), 0, 2)) {
+    reject("\"attention_mask\" has shape {}, which does not fit the model's output {}. Check --model-output.",
+           toString(mask.shape()), toString(tokens.shape()));
+  }
+  const Value counts = unsqueeze(cast(mask, tokens.dtype()), 2);
+  return sum(tokens * (counts / maximum(sum(counts, {1}), 1.0)), {1});
+}
+
+Value pool(Value output, Value mask, Pooling pooling) {
+  if (output.rank() == 3) return poolTokens(output, mask, pooling);
+  if (output.rank() > 3 && pooling == Pooling::First) {
+    reject("--pool first needs features of shape [batch, tokens, features]");
+  }
+  return output.rank() > 3 ? mean(output, range(2, output.rank())) : output;
+}
+
+class Contrastive : public Objective {
+ public:
+  explicit Contrastive(const ObjectiveContext& context)
+      : Objective(context.model, {chooseOutput(context.model, context.options.model_output)}),
+        pooling_(Pooling(choiceIndex("pool", context.options.pool))),
+        temperature_(context.options.temperature) {
+    if (inputs().fixedBatch) {
+      reject("{}: --loss contrastive needs a dynamic batch size, but the model's is {}. Export it with a dynamic one.",
+             context.model.path, *inputs().fixedBatch);
+    }
+    if (!inputs().ragged.empty() || onnx::usesCollectives(context.model)) {
+      reject("{}: --loss contrastive does not support a model with {}", context.model.path,
+             inputs().ragged.empty() ? "collectives" : "embedding bags that take offsets");
+    }
+  }
+
+  Coupling coupling() const override { return Coupling::Features; }
+  bool hasAccuracy() const override { return true; }
+
+  void addInputs(NamedTensors& arrays, const ArrayFile& file) const override {
+    InputRecords records = inputs().records;
+    // Pooling needs the mask even if the model does not.
+    if (!arrays.contains(kMaskInput) && file.contains(kMaskInput)) {
+      records.push_back({.name = kMaskInput, .dtype = DType::I64});
+      arrays.merge(arraysFor({records.back()}, file));
+    }
+    for (const onnx::ValueRecord& record : records) {
+      const std::string& name = record.name;
+      if (!arrays.contains(name)) continue;
+      const Tensor& first = arrays.at(name);
+      if (first.rank() == 0) continue;
+      const Tensor& second =
+          file.get(pairedName(name), formatMessage("the second member of each pair, with --loss contrastive"));
+      within(describeArray(file.path, pairedName(name)), [&] {
+        if (second.shape() != first.shape()) {
+          reject("its shape is {}, but that of \"{}\" is {}. Pad both to the same length.", toString(second.shape()),
+                 name, toString(first.shape()));
+        }
+        arrays[pairedName(name)] = convertLosslessly(second, first.dtype());
+      });
+    }
+  }
+
+  void editInputs(InputValues& values) const override {
+    for (auto& [name, value] : values) {
+      if (values.contains(pairedName(name))) value = interleave(value, values.at(pairedName(name)));
+    }
+  }
+
+  /// Only the padding that both members of a pair have.
+  Padding findPadding(const Dataset& data) const override {
+    Padding padding = Objective::findPadding(data);
+    if (padding.isEmpty()) return {};
+    NamedTensors seconds;
+    for (const std::string& name : padding.arrays) seconds[name] = data.arrays().at(pairedName(name));
+    const Padding ofSeconds = Objective::findPadding({data.path(), seconds});
+    if (ofSeconds.isEmpty()) return {};
+    for (const std::string& name : ofSeconds.arrays) padding.arrays.insert(pairedName(name));
+    padding.masks.insert(pairedName(kMaskInput));
+    std::ranges::transform(padding.lengths, ofSeconds.lengths, padding.lengths.begin(), std::ranges::max);
+    return padding;
+  }
+
+  /// Vectors of length 1, in the shape [pairs, 2, features].
+  Value features(const Values& values, const Batch& batch) const override {
+    const Value output = values[0];
+    const int64_t pairs = batch.examples;
+    Value mask = batch.inputOf(output.graph(), kMaskInput);
+    if (mask) mask = interleave(mask, batch.inputOf(output.graph(), pairedName(kMaskInput)));
+    if (!isFloat(output.dtype()) || output.rank() < 2 || output.dim(0) != 2 * pairs) {
+      reject(
+          "the contrastive loss needs float features for each example, but for {} examples the model's output is {}. "
+          "Choose another with --model-output.",
+          2 * pairs, toString(output.type()));
+    }
+    output.graph().setOrigin("the loss");
+    const Value features = flatten(pool(output, mask, pooling_), 1);
+    // As in PyTorch, a length below 1e-12 counts as that.
+    const Value length = sqrt(maximum(sum(square(features), {1}), 1e-24));
+    return reshape(features / length, {pairs, 2, features.dim(1)});
+  }
+
+  Comparison compare(Value embeddings) const override {
+    const auto member = [&](int64_t which) { return squeeze(sliceAxis(embeddings, 1, which, 1), 1); };
+    const Value logits = matmul(member(0) / temperature_, transposeMatrix(member(1)));
+    const Value own = iota(logits.graph(), {logits.dim(0)}, 0);
+    const Value losses = crossEntropy(logits, own);
+    const Value isCorrect = equal(squeeze(argMax(logits, 1), 1), own);
+    const Value sum = total(losses);
+    const Value count = full(logits.graph(), {logits.dtype(), {}}, static_cast<double>(logits.dim(0)));
+    return {losses, {sum, count, total(cast(isCorrect, logits.dtype()))}};
+  }
+
+  LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings&) const override {
+    return compare(features(values, batch)).terms;
+  }
+
+ private:
+  Pooling pooling_;
+  double temperature_;
+};
+
+}  // namespace
+
+std::unique_ptr<Objective> makeContrastive(const ObjectiveContext& context) {
+  return std::make_unique<Contrastive>(context);
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "train/losses/labelled.h"
+
+namespace onnxfit {
+
+/// Against class numbers or probabilities, with label smoothing and class weights as PyTorch has them.
+class CrossEntropy : public LabelledObjective {
+ public:
+  explicit CrossEntropy(const ObjectiveContext& context);
+
+ protected:
+  bool areClasses(const TensorType& output, const TensorType& labels) const override;
+  /// The class that each row of logits should predict, given the class numbers in the rows' shape.
+  virtual Value targetsOf(Value labels) const { return labels; }
+
+ private:
+  LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override;
+  int64_t findClassAxis(Value logits, Value labels) const;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,48 @@
+// What the losses have in common that compare one of the model's tensors with an array of labels.
+#pragma once
+
+#include "train/objective.h"
+
+namespace onnxfit {
+
+inline constexpr const char* kLabelsInput = "onnxfit::labels";
+
+class LabelledObjective : public Objective {
+ public:
+  enum class Reads { Output, Logits };
+
+  LabelledObjective(const ObjectiveContext& context, Reads reads);
+
+  bool hasAccuracy() const override { return reads_ == Reads::Logits; }
+  void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output,
+                  const Observer& observer) const override;
+  std::string nameInFile(const std::string& array, const ArrayFile& file) const override;
+  Padding findPadding(const Dataset& data) const override;
+  LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const final;
+
+ protected:
+  /// Whether labels of this type are class numbers. Otherwise they are floats like the output.
+  virtual bool areClasses(const TensorType& /*output*/, const TensorType& /*labels*/) const { return false; }
+  /// `isReal`, if not null, is false for the examples that only fill a batch of fixed size.
+  virtual LossTerms compareWithLabels(Value output, Value labels, Value isReal) const = 0;
+
+  /// The output in the labels' shape, for a loss on each element.
+  static Value shapedLike(Value output, Value labels);
+  static Shape withoutOnes(Shape shape);
+
+  EvalOptions options_;
+
+ private:
+  struct Target {
+    std::string tensor;
+    bool isRearranged = false;  ///< The tensor is a Softmax or Sigmoid that was reshaped or transposed.
+    std::optional<int64_t> classAxis;
+  };
+  static Target findTarget(const ObjectiveContext& context, Reads reads);
+  LabelledObjective(const ObjectiveContext& context, Reads reads, const Target& target);
+
+  Reads reads_;
+  bool isRearranged_;
+};
+
+}  // namespace onnxfit

@@ -1,0 +1,44 @@
+#include "train/metrics.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "data/padding.h"
+#include "ir/builder.h"
+
+namespace onnxfit {
+
+LossTerms LossTerms::addUp(Value losses, Value counts, Value isCorrect, Value isReal, Value weights) {
+  if (!counts) counts = full(losses.graph(), {DType::Bool, losses.shape()}, 1);
+  if (isReal) counts = counts & reshape(isReal, joined(isReal.shape(), Shape(losses.rank() - 1, 1)));
+  const auto tally = [&](Value flags) { return total(cast(flags, losses.dtype())); };
+  LossTerms terms{total(select(counts, losses, 0.0)), tally(counts), isCorrect ? tally(isCorrect & counts) : Value()};
+  if (weights) terms.predictions = std::exchange(terms.count, total(select(counts, weights, 0.0)));
+  return terms;
+}
+
+std::vector<NamedValue> LossTerms::outputs(bool withAccuracy) const {
+  std::vector<NamedValue> named = {{kLossSumOutput, sum}, {kCountOutput, count}};
+  if (withAccuracy && correct) named.push_back({kCorrectOutput, correct});
+  if (withAccuracy && predictions) named.push_back({kPredictionsOutput, predictions});
+  return named;
+}
+
+Evaluation Totals::evaluation(const std::string& path, int64_t examples) const {
+  if (count == 0)
+    reject("{}: every label is {}, or of a class without weight, so there is nothing to evaluate", path, kIgnoredLabel);
+  return {
+      .loss = loss(), .accuracy = correct ? std::optional(*correct / predictions) : std::nullopt, .examples = examples};
+}
+
+void Totals::add(const NamedTensors& outputs) {
+  if (outputs.empty()) return;
+  lossSum += outputs.at(kLossSumOutput).real(0);
+  count += outputs.at(kCountOutput).real(0);
+  if (outputs.contains(kCorrectOutput)) correct = correct.value_or(0) + outputs.at(kCorrectOutput).real(0);
+  predictions += outputs.at(outputs.contains(kPredictionsOutput) ? kPredictionsOutput : kCountOutput).real(0);
+  if (outputs.contains(kGradientNormOutput)) gradientNorm = outputs.at(kGradientNormOutput).real(0);
+  isSkipped = outputs.contains(kSkippedOutput) && outputs.at(kSkippedOutput).integer(0) != 0;
+}
+
+}  // namespace onnxfit

@@ -1,0 +1,81 @@
+#pragma once
+
+#include "data/dataset.h"
+#include "model/import.h"
+#include "model/inputs.h"
+#include "train/metrics.h"
+
+namespace onnxfit {
+
+/// What an objective is made from. It must not keep these references.
+struct ObjectiveContext {
+  const onnx::Model& model;
+  const EvalOptions& options;
+  std::string argument;  ///< What follows the colon in `--loss`.
+  bool hasNewHead;
+  const Observer& observer;
+};
+
+/// A loss on a model: the tensors that it reads, the arrays that it needs, and its graph. Each is a file in losses/ and
+/// a row of options/losses.h.
+class Objective {
+ public:
+  /// Whether an example's loss depends on the other examples of its batch.
+  enum class Coupling {
+    None,
+    Unknown,   ///< It may, so a micro-batch is a batch of its own.
+    Features,  ///< Only through `features`. The engine then gives micro-batches the whole batch's gradient.
+  };
+
+  Objective(const onnx::Model& model, onnx::Names tensors);
+  virtual ~Objective() = default;
+
+  const onnx::Names& tensors() const { return tensors_; }
+  const ModelInputs& inputs() const { return inputs_; }
+
+  /// The file that the loss was read from, if any.
+  virtual std::string file() const { return ""; }
+  virtual Coupling coupling() const { return Coupling::None; }
+  virtual bool hasAccuracy() const { return false; }
+  /// Whether the loss reads all of the first tensor, which then cannot depend on padding that the loss ignores.
+  virtual bool readsPrediction() const { return true; }
+
+  /// Adds further arrays for the model to those of its inputs. `editInputs` must then merge them into those.
+  virtual void addInputs(NamedTensors& /*arrays*/, const ArrayFile& /*file*/) const {}
+  virtual void editInputs(InputValues& /*values*/) const {}
+  /// Adds the arrays that only the loss reads, and checks them. `output` is the first tensor's type in a sample batch.
+  virtual void addTargets(NamedTensors& /*arrays*/, const ArrayFile& /*file*/, const TensorType& /*output*/,
+                          const Observer& /*observer*/) const {}
+  /// The file's name for one of the arrays.
+  virtual std::string nameInFile(const std::string& array, const ArrayFile& /*file*/) const { return array; }
+  /// The padding that the data seems to have.
+  virtual Padding findPadding(const Dataset& data) const { return Padding::find(data, inputs_.records, ""); }
+
+  /// `values` are those of `tensors`.
+  virtual LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const = 0;
+
+  /// For Coupling::Features: a row for each example, and then each example's loss from those of a whole batch.
+  virtual Value features(const Values& /*values*/, const Batch& /*batch*/) const { return {}; }
+  struct Comparison {
+    Value losses;
+    LossTerms terms;
+  };
+  virtual Comparison compare(Value /*features*/) const { return {}; }
+
+ protected:
+  /// Rejects a tensor that no loss can read, and makes the loss the origin of the nodes to come.
+  static Value beginLoss(Value output);
+
+ private:
+  onnx::Names tensors_;
+  ModelInputs inputs_;
+};
+
+/// The objective that `--loss` names. Rejects the options that are only for other losses.
+std::unique_ptr<Objective> makeObjective(const onnx::Model& model, const EvalOptions& options, bool hasNewHead,
+                                         const Observer& observer);
+
+/// The name of the labels' array in a file. Empty for a loss that takes none.
+std::string chooseLabels(const EvalOptions& options, const ArrayFile& file);
+
+}  // namespace onnxfit
