@@ -20,12 +20,12 @@ Value powerGradient(Value base, Value exponent, Value y, bool ofBase, Value dy) 
   return select(equal(base, 0.0), 0.0, dy * y * log(base));
 }
 
-/// Against a constant bound the gradient stops at the bound, as ReLU's does. Two values that tie share it.
+/// Max and Min. Against a constant bound the gradient is 0 at the bound, as ReLU's is. Tied operands share it.
 Value extremumGradient(const Node& node, size_t position, Value dy) {
   const Value self = node.operands[position];
   const Value other = node.operands[1 - position];
   const auto beats = [&](Value x) { return node.op == Op::Max ? less(other, x) : less(x, other); };
-  // Reading the result lets the operand die in the forward pass.
+  // Comparing the result, not the operand, lets the forward pass free the operand.
   if (uniformValue(other)) return select(beats(node.result()), dy, 0.0);
   return select(beats(self), dy, select(equal(self, other), 0.5 * dy, 0.0));
 }
@@ -93,7 +93,7 @@ Value productGradient(Value x, const Ints& axes, Value dy) {
   return select(equal(otherZeros, 0.0), dy * reduce(Op::ReduceProd, nonZero, axes) / nonZero, 0.0);
 }
 
-/// An element that a later update replaces has no effect.
+/// The gradient of a Scatter that keeps the last update: an element that a later update replaces gets none.
 Value overwriteGradient(const Node& node, size_t position, Value dy) {
   const int64_t axis = node.attributes.integer("axis");
   const Value indices = node.operands[1];
@@ -105,7 +105,7 @@ Value overwriteGradient(const Node& node, size_t position, Value dy) {
                 0.0);
 }
 
-/// The rules of the reductions above, over each element of the base and the updates that land on it.
+/// Applies the reductions' gradient rules to each element of the base and the updates that land on it.
 Value scatterGradient(const Node& node, size_t position, Value dy) {
   const std::string& combine = node.attributes.text("combine");
   if (combine == "last") return overwriteGradient(node, position, dy);
@@ -181,7 +181,7 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
   }
 }
 
-/// A {refusal} says why the value has no gradient at all.
+/// A {refusal} attribute says why the value has no gradient at all.
 Value straightThroughGradient(const Node& node, size_t position, Value dy) {
   if (node.attributes.has("refusal")) {
     reject("{}: {}, so freeze the weights before this node", node.origin, node.attributes.text("refusal"));
@@ -189,7 +189,7 @@ Value straightThroughGradient(const Node& node, size_t position, Value dy) {
   return position == 1 ? dy : Value();
 }
 
-/// For a loss that is summed over the replicas. Each tensor gets a node of its own, for the merging pass to join.
+/// Assumes a loss that is summed over the replicas. Each tensor gets its own collective, for the merge pass to join.
 Value collectiveGradient(const Node& node, Value x, Value dy) {
   if (!dy) return {};
   const auto [op, grouping, reduction] = Collective::of(node);

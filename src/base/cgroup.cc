@@ -23,7 +23,7 @@ std::optional<int64_t> quotaOf(const Path& group) {
 }
 
 std::optional<int64_t> limitIn(const Path& file) {
-  // Version 1 writes a vast number for none.
+  // Version 1 of cgroups writes a vast number where there is no limit.
   constexpr int64_t kNoLimit = int64_t{1} << 62;
   int64_t limit = 0;
   return std::ifstream(file) >> limit && limit < kNoLimit ? std::optional(limit) : std::nullopt;

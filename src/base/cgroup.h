@@ -14,8 +14,8 @@ std::optional<int64_t> cgroupCores(const std::string& root = "/");
 /// A group with a limit on memory, which this process is in or below.
 struct CgroupMemory {
   std::string folder;
-  int64_t freeBytes;                 ///< With the files' pages, which the system can take back.
-  std::optional<int64_t> swapBytes;  ///< If that has a limit too.
+  int64_t freeBytes;                 ///< Counts cached files as free, since the system can evict them.
+  std::optional<int64_t> swapBytes;  ///< Set if swap has a limit too.
 };
 std::vector<CgroupMemory> cgroupMemory(const std::string& root = "/");
 

@@ -16,7 +16,7 @@ namespace {
 
 int withinQuota(int64_t cores) { return static_cast<int>(std::min(cores, cgroupCores().value_or(cores))); }
 
-/// The cores of the calling thread's mask, or none if the system does not tell.
+/// The cores in the calling thread's affinity mask, or none if the system does not tell.
 std::vector<int> readMask() {
   cpu_set_t mask;
   std::vector<int> cores;
@@ -34,7 +34,7 @@ void writeMask(const std::vector<int>& cores) {
   CPU_ZERO(&mask);
   for (int core : cores) CPU_SET(core, &mask);
   sched_setaffinity(0, sizeof(mask), &mask);
-  // A pool's threads keep the mask that they were born with. The next parallel region makes new ones.
+  // OpenMP's threads keep the mask that they started with. End them, and the next parallel region makes new ones.
   omp_pause_resource_all(omp_pause_soft);
 }
 

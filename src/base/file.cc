@@ -17,7 +17,7 @@ namespace {
 
 std::string lastError() { return std::generic_category().message(errno); }
 
-/// A process's id would not do: threads share it, and so do containers that write to one folder.
+/// The name is random, because a process id is shared by threads, and by containers that write to one folder.
 std::string partialPathFor(const std::string& path) {
   return fmt::format("{}.{:08x}.partial", path, std::random_device()());
 }
@@ -49,7 +49,7 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)), partialPath_(
   if (path_.empty() || (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
     reject("cannot write \"{}\": it is a folder or a device. Give the path of a file.", path_);
   }
-  // Whatever has this name already is not opened: a link would lead the bytes elsewhere, and a pipe would block.
+  // Never open an existing file of this name: a link would lead the bytes elsewhere, and a pipe would block.
   descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {
     reject("cannot write {}: {}. Choose a folder that exists and that you may write to.", path_, lastError());

@@ -34,7 +34,7 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(Bytes bytes);
-  /// Writes at any place, and leaves the place where `write` goes on as it is.
+  /// Writes at `offset`, without moving the position at which `write` continues.
   void writeAt(int64_t offset, Bytes bytes);
   void commit();
 

@@ -6,12 +6,12 @@
 
 namespace onnxfit {
 
-/// Lets another thread tell whether the one that made this is getting anywhere.
+/// Lets another thread tell whether the thread that made this object is making progress.
 class LifeSigns {
  public:
   LifeSigns();
 
-  /// Whether that thread has run since the last call, or is only waiting for a core or for a disk.
+  /// Whether the watched thread has run since the last call, or is only waiting for a core or for a disk.
   bool showsLife();
 
  private:

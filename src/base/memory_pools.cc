@@ -22,7 +22,7 @@ std::string newIdentity() {
   return fmt::format("{:08x}{:08x}", random(), random());
 }
 
-/// Containers have host names of their own, but share the kernel.
+/// Identifies the kernel, not the host name: containers on one machine have host names of their own.
 std::string machineIdentity(const std::string& root) {
   std::string identity;
   std::ifstream(root + "/proc/sys/kernel/random/boot_id") >> identity;
@@ -39,7 +39,7 @@ std::vector<MemoryPool> memoryPools(const std::string& root) {
     pools.push_back({"the machine", machine, kKilobyte * *available + swap});
   }
   for (const auto& [folder, freeBytes, swapBytes] : cgroupMemory(root)) {
-    // Containers see different groups under one path.
+    // The inode identifies the cgroup, because containers see different groups under one path.
     struct stat status {};
     stat(folder.c_str(), &status);
     pools.push_back({"the cgroup " + folder, fmt::format("{}/{}", machine, status.st_ino),

@@ -6,12 +6,12 @@
 
 namespace onnxfit {
 
-/// Something that bounds the memory which this process can still get.
+/// One bound on the memory that is available to this process.
 struct MemoryPool {
   std::string name;      ///< For messages.
-  std::string identity;  ///< One word, and the same in just the processes that draw on this pool.
+  std::string identity;  ///< One word, shared by exactly the processes that draw on this pool.
   int64_t freeBytes;
-  bool countsUnusedPages = false;  ///< Then it is the allocation that fails, and nothing is killed.
+  bool countsUnusedPages = false;  ///< If so, an excess fails the allocation instead of killing the process.
 };
 
 /// The machine's memory and swap, the cgroups' limits, and the process's own. `root` holds proc/ and sys/.

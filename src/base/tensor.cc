@@ -183,7 +183,7 @@ void Tensor::setStrided(const Tensor& source, const Ints& strides, int64_t offse
 }
 
 bool Tensor::allFinite() const {
-  const bool isFloat32 = dtype() == DType::F32;  // Spares the common case a call for each element.
+  const bool isFloat32 = dtype() == DType::F32;  // Spares float32, the common case, a call for each element.
   for (int64_t i = 0, count = isFloat(dtype()) ? size_ : 0; i < count; ++i) {
     if (!std::isfinite(isFloat32 ? load<float>(data(), i) : real(i))) return false;
   }

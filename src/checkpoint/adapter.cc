@@ -65,13 +65,13 @@ SavedHead headIn(const Metadata& metadata) {
           shapeAt(metadata, "head_labels")};
 }
 
-/// A head is built from its description before it gets its values, so those must bear out its size.
+/// A head is allocated from its description, so the description must not claim far more than the tensors hold.
 void checkHead(const SavedHead& head, const NamedTensors& tensors) {
   if (head.features.rank() < 2 || head.features.size() == 0) rejectDamage("its head has no features");
   int64_t largest = 0;
   for (const auto& [name, tensor] : tensors) largest = std::max(largest, tensor.size());
   const auto outputs = parse<int64_t>(head.head.substr(head.head.find(':') + 1));
-  // Its width is one of these two axes. The other is tokens or pixels.
+  // The features' width is axis 1 or the last axis. The other of the two is tokens or pixels.
   const int64_t widest = std::max(head.features.shape[1], head.features.shape.back());
   if (outputs > largest || elementCount({outputs, widest}) > std::max(kMostFoldedElements, 64 * largest)) {
     rejectDamage("its head is larger than its tensors");

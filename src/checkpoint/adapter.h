@@ -9,24 +9,24 @@ namespace onnxfit {
 
 /// All that it takes to add the same head again, without any data.
 struct SavedHead {
-  std::string head;  ///< As `--head` and `--pool` spell them.
+  std::string head;  ///< As `--head` spells it. Likewise `pool` and `--pool`.
   std::string pool;
-  std::string source;   ///< The tensor that it was put on.
-  TensorType features;  ///< What it reads, and the labels' shape, in one and the same batch.
+  std::string source;   ///< The tensor that the head was put on.
+  TensorType features;  ///< The head's input, in the batch whose labels had `labelShape`.
   Shape labelShape;
 };
 
 struct Adapter {
   static Adapter read(const std::string& path, const std::shared_ptr<const MappedFile>& file);
-  /// Whole or not at all.
+  /// Writes the file atomically.
   void write(const std::string& path) const;
 
   int64_t rank = 0;
   double alpha = 0;
-  std::string baseChecksum;  ///< Of the weights that it changes.
+  std::string baseChecksum;  ///< Of the weights that the adapter changes.
   std::optional<SavedHead> head;
   NamedTensors tensors;                              ///< The factors, and any other tensors that were trained.
-  std::map<std::string, std::string> modelMetadata;  ///< What the run changed of it, such as the labels' names.
+  std::map<std::string, std::string> modelMetadata;  ///< The entries that the run changed, such as the labels' names.
 };
 
 }  // namespace onnxfit

@@ -10,7 +10,7 @@
 namespace onnxfit {
 
 struct Checkpoint::State {
-  /// Opens it on first use, since a replica needs few of a large job's files.
+  /// Opens the file on first use, since a replica needs few of a large job's files.
   const ShardFile& shardFile(const std::string& name) {
     const std::scoped_lock lock(mutex);
     return shardFiles.try_emplace(name, pathIn(path, name)).first->second;
@@ -33,7 +33,7 @@ std::optional<Checkpoint> Checkpoint::newestIn(const std::string& folder) {
   const std::vector<SavedStep> saved = savedStepsIn(folder);
   if (saved.empty()) return std::nullopt;
   const Checkpoint newest(saved.front().path);
-  // Under a wrong name it would hide the checkpoints that the resumed run saves.
+  // A checkpoint whose folder has the wrong step's name could hide those that the resumed run saves.
   if (const int64_t step = newest.contents().position.step; step != saved.front().step) {
     reject("{}: this is the checkpoint of step {}. Give its folder that number again.", newest.path(), step);
   }
@@ -83,7 +83,7 @@ Tensor Checkpoint::read(const std::string& name, Chunk chunk) const {
   }
   if (chunk.count == 0) return Tensor({whole.dtype, {0}});
 
-  // The files must bear out the manifest's sizes before those are allocated.
+  // Check the manifest's sizes against the files before allocating anything of those sizes.
   std::vector<const Piece*> needed;
   for (const Piece& piece : state_->manifest.pieces.at(name)) {
     if (piece.chunk.first >= chunk.first + chunk.count) break;

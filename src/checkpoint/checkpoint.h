@@ -13,7 +13,7 @@ namespace onnxfit {
 struct RunPosition {
   int64_t step = 0;     ///< The steps taken.
   int64_t epoch = 0;    ///< The epochs finished.
-  int64_t example = 0;  ///< The examples taken in the current one.
+  int64_t example = 0;  ///< The examples taken in the current epoch.
   int64_t skipped = 0;  ///< The steps that changed nothing. A checkpoint has this among its settings.
 
   bool operator==(const RunPosition&) const = default;
@@ -27,7 +27,7 @@ struct CheckpointContents {
   RunPosition position;
   /// By topic: "model", "optimizer", "schedule", "random", "data" and others.
   std::map<std::string, Settings> settings;
-  /// Whole, and in logical order.
+  /// The tensors' whole types, with their axes in logical order.
   std::map<std::string, TensorType> tensors;
 };
 

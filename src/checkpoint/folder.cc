@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kStepPrefix = "step-";
 constexpr std::string_view kDraftSuffix = ".partial";
-/// For a checkpoint that has made way for another of the same step. It counts until that one is there.
+/// Marks a checkpoint that is being replaced by another of the same step. It stays valid until the new one exists.
 constexpr std::string_view kReplacedSuffix = ".replaced";
 constexpr std::string_view kDamagedSuffix = ".damaged";
 
@@ -60,7 +60,7 @@ void move(const std::string& from, const std::string& to) {
   if (error) fail("cannot rename {} to {}: {}", from, to, error.message());
 }
 
-/// What cannot be removed does no harm, and the next save tries again.
+/// A draft that cannot be removed does no harm, and the next save tries again.
 void removeDraft(const std::string& path) {
   std::error_code error;
   // After a failure the other replicas remove their own unfinished files, which can trip a walk over the folder.

@@ -32,9 +32,9 @@ class Draft {
   Draft& operator=(const Draft&) = delete;
   ~Draft();
 
-  /// Within the folder. No earlier save had this name, so no machine can take an earlier save's files for its own.
+  /// The draft's name in the folder. It is unique, so no machine can take an earlier save's files for this one's.
   const std::string& name() const { return name_; }
-  /// Makes it the checkpoint of its step, in place of any other. The files in it must have been synced.
+  /// Makes the draft the checkpoint of its step, in place of any other. Its files must have been synced.
   void publish();
 
  private:
@@ -55,7 +55,7 @@ class DamagedCheckpoint : public UserError {
   DamagedCheckpoint(const std::string& finding, const std::string& cure)
       : UserError(finding + ". " + cure), findingLength_(finding.size()) {}
 
-  /// The message without its cure.
+  /// The message, without its advice on what to do.
   std::string_view finding() const { return {what(), findingLength_}; }
 
  private:

@@ -20,10 +20,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A job that has just been killed may take a moment to go.
+/// How long to wait for the lock, since a job that has just been killed may take a moment to exit.
 constexpr auto kLongestWait = 2s;
 
-/// Only a courtesy to whoever finds the folder taken, so a full disk does not matter.
+/// Writes the holder's process and host into the lock file. That only informs others, so errors are ignored.
 void sign(int descriptor) {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
@@ -56,7 +56,7 @@ FolderLock::~FolderLock() {
   close(descriptor_);
 }
 
-// A file and not the folder itself, because only that lock reaches other machines over NFS.
+// The lock is on a file, not on the folder itself, because only a file's lock reaches other machines over NFS.
 bool FolderLock::tryToTake() {
   descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {

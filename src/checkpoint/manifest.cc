@@ -17,7 +17,7 @@ using Json = nlohmann::json;
 constexpr std::string_view kFormat = "onnxfit-checkpoint";
 constexpr int64_t kVersion = 1;
 
-/// It covers the bytes after it, so that checking it needs no canonical form of JSON.
+/// The first line's checksum covers the raw bytes after it, so checking it needs no canonical form of JSON.
 std::string firstLineFor(std::string_view rest) {
   return fmt::format("{{\"checksum\": \"{:016x}\",\n", checksum(asBytes(rest)));
 }

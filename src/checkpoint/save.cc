@@ -35,7 +35,7 @@ uint64_t fingerprintOf(const CheckpointContents& contents) {
   return fingerprint;
 }
 
-/// A line for each piece. It gives the tensor by number, because every replica receives all the reports.
+/// A line for each piece. Tensors go by number to keep it short, because every replica receives all the reports.
 std::string reportOf(const CheckpointContents& contents, const std::map<std::string, Piece>& pieces) {
   std::string report;
   int64_t number = 0;
@@ -86,7 +86,7 @@ void checkCheckpointFolderIsShared(const std::string& folder, Communicator& comm
 void saveCheckpoint(const std::string& folder, const CheckpointContents& contents, Communicator& communicator,
                     const std::function<Chunk(const std::string& name)>& chunkOf,
                     const std::function<Tensor(const std::string& name)>& read) {
-  // It outlives `together`, so that after a failure it is removed only once no replica writes to it.
+  // The draft outlives `together`, so that after a failure it is removed only once no replica writes to it.
   std::optional<Draft> draft;
   communicator.together([&] {
     communicator.checkIn(fingerprintOf(contents));

@@ -24,7 +24,7 @@ class ShardFile {
   void checkHolds(const std::string& name, const TensorType& whole, const Piece& piece) const;
   /// Rejects a piece that the file holds, but that does not match its checksum.
   void checkElements(const std::string& name, const Piece& piece) const;
-  /// Checks all of a piece that the file holds, and copies what it has of `wanted` to its place in `result`.
+  /// Checks the whole of a piece that the file holds, and copies its overlap with `wanted` into `result`.
   void copyOverlap(const std::string& name, const Piece& piece, Chunk wanted, Tensor& result) const;
 
  private:

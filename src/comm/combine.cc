@@ -71,7 +71,7 @@ void combineAs(Reduction reduction, Terms terms, std::byte* result, int64_t coun
   }
 }
 
-/// The case of every gradient. Memory bounds its speed, so the baseline's vectors are wide enough.
+/// The fast path for gradients. It is bound by memory, so the baseline instruction set's vectors are wide enough.
 void addFloats(Terms terms, std::byte* result, int64_t count, float divisor) {
   using Unaligned [[gnu::aligned(1), gnu::may_alias]] = float;
   constexpr int64_t kTile = 2048;

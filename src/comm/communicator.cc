@@ -131,7 +131,7 @@ std::string Communicator::attempt(const std::function<void()>& work) {
 void Communicator::watched(const Timeout& timeout, const std::function<void()>& work) {
   if (size() == 1 || !transport_->isThreadSafe()) return together(work);
   together([&] {
-    // Each watchdog counts on the others, so none may start unless all do.
+    // Each watchdog needs its neighbours' heartbeats, so none may start unless all do.
     checkIn(kStartOfWatch);
     const Watchdog watchdog(*transport_, timeout);
     together(work);
@@ -157,7 +157,7 @@ void Communicator::agree(uint64_t fingerprint, const std::exception_ptr& error, 
   const bool isOwn = news.firstFailed == rank();
   const std::string chosen = exchangeText(isOwn ? encodeError(error) : "")[news.firstFailed];
   if (isOwn) std::rethrow_exception(error);
-  // A fault that all replicas share is rank 0's too, and then reads as it would on one replica.
+  // Rank 0's error gets no prefix, so a fault that all replicas share reads as it would on one replica.
   throwEncoded(chosen, news.firstFailed != 0 ? fmt::format("rank {}: ", news.firstFailed) : "");
 }
 

@@ -20,7 +20,7 @@ struct TransferDeleter {
 };
 using TransferPtr = std::unique_ptr<Transfer, TransferDeleter>;
 
-/// One replica's way to the others. Every replica must make the same calls in the same order, from one thread.
+/// One replica's link to the others. Every replica must make the same calls in the same order, from one thread.
 class Communicator {
  public:
   explicit Communicator(std::unique_ptr<Transport> transport);
@@ -30,11 +30,11 @@ class Communicator {
   int64_t size() const;
 
   TransferPtr prepare(const Node& collective) const;
-  /// Begins a collective, and returns without waiting. `tensors` has the addresses of the node's row-major operands,
-  /// then of its results, and `staging` has `stagingBytes(node)`. All must stay untouched until `finish`. A result of
-  /// AllReduce may lie on its own operand. None of these three allocates.
+  /// Begins a collective without waiting. `tensors` has the addresses of the node's row-major operands, then of its
+  /// results, and `staging` has `stagingBytes(node)`. All must stay untouched until `finish`. An AllReduce may work in
+  /// place. `start`, `progress` and `finish` allocate nothing.
   void start(Transfer& transfer, std::byte* const* tensors, std::byte* staging);
-  /// Moves the begun collectives on, as far as that needs no waiting.
+  /// Advances the collectives in flight as far as it can without waiting.
   void progress();
   void finish(Transfer& transfer);
 
@@ -44,18 +44,18 @@ class Communicator {
   /// Runs `work`. If that throws on any replica, every replica throws the first one's error, here or from its next
   /// `checkIn`. Calls may nest.
   void together(const std::function<void()>& work);
-  /// The same, but the replicas go on after an Error. Returns its message, or else nothing.
+  /// Like `together`, but the replicas go on after an Error. Returns the error's message, or an empty string.
   std::string attempt(const std::function<void()>& work);
-  /// `together`, while the replicas watch each other for stalls. Calls must not nest.
+  /// Like `together`, with a watchdog on each replica to detect stalls. Calls must not nest.
   void watched(const Timeout& timeout, const std::function<void()>& work);
 
   /// Checks in, and returns the greatest of the replicas' numbers.
   int64_t greatest(int64_t own);
-  /// Every replica's text, by rank. Checks in first, like the next one.
+  /// Checks in, and returns every replica's text, by rank.
   std::vector<std::string> gatherText(const std::string& own);
-  /// A tensor of this type, from each member's chunk of it.
+  /// Checks in, and assembles a tensor of type `whole` from each member's chunk of it.
   Tensor gatherChunks(const Tensor& own, const TensorType& whole, const Grouping& grouping);
-  /// Every rank's vector, whose lengths all know, on one `receiver` or else on all. The others get none.
+  /// Gathers every rank's vector on `receiver` alone, or on all ranks if there is none. All must know the `lengths`.
   std::vector<Tensor> gatherVectors(const Tensor& own, const Ints& lengths, std::optional<int64_t> receiver);
 
  private:
@@ -73,7 +73,7 @@ class Communicator {
   Transfer* oldestInFlight_ = nullptr;
   uint64_t rollCalls_ = 0;
   std::vector<uint64_t> transfersWith_;  // By peer.
-  /// The error now on its way up is known to every replica.
+  /// Every replica already knows of the error that is now being thrown.
   bool failureAgreed_ = false;
 };
 

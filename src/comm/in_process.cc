@@ -15,7 +15,7 @@ namespace {
 struct Offer {
   uint64_t tag = 0;
   std::byte* const* pieces = nullptr;
-  std::atomic<bool> copied = true;  // Until it is first left somewhere.
+  std::atomic<bool> copied = true;  // True before the offer is first posted.
   Offer* next = nullptr;
 };
 
@@ -47,8 +47,8 @@ class Mailbox {
     bell_.notify_one();
   }
 
-  /// Returns at once if it has rung since the last wait. It never spins, because replicas may outnumber the cores.
-  /// It does wake now and then, which tells a watchdog that the thread has not stalled.
+  /// Returns at once if the bell has rung since the last wait. It never spins, because replicas may outnumber the
+  /// cores. It wakes now and then, which shows the watchdog that the thread has not stalled.
   void waitForRing() {
     std::unique_lock lock(mutex_);
     bell_.wait_for(lock, std::chrono::milliseconds(100), [&] { return rung_; });

@@ -1,4 +1,4 @@
-// MPI lives in a module that is loaded on demand, so that one machine needs none of it.
+// MPI lives in a module that is loaded on demand, so that a run without a launcher does not need MPI.
 #pragma once
 
 #include "comm/transport.h"
@@ -11,7 +11,7 @@ struct Job {
   int64_t ranksOnThisMachine = 1;
 };
 
-/// Loads the module and joins the job. Once in a process.
+/// Loads the module and joins the job. Call it at most once in a process.
 Job joinMpiJob();
 
 }  // namespace onnxfit

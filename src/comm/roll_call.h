@@ -6,8 +6,8 @@
 
 namespace onnxfit {
 
-/// Tells every replica how all of them stand, in ceil(log2 N) rounds. In round r, each passes all that it has heard to
-/// the replica 2^r places on. Some news arrives twice, so it can hold only minima and maxima.
+/// Tells every replica the status of all, in ceil(log2 N) rounds. In round r, each passes all that it has heard to the
+/// replica 2^r places on. Some reports arrive twice, so News can hold only minima and maxima.
 class RollCall {
  public:
   struct News {
@@ -20,7 +20,7 @@ class RollCall {
   explicit RollCall(Transport& transport);
 
   void start(uint64_t tag, uint64_t fingerprint, bool failed, int64_t vote);
-  /// Goes on as far as it can without waiting, and tells whether all have been heard.
+  /// Advances as far as it can without waiting, and tells whether all replicas have been heard.
   bool advance();
   const News& news() const { return known_; }
 

@@ -7,8 +7,8 @@ namespace onnxfit {
 
 /// How long a replica may show no sign of life.
 struct Timeout {
-  double seconds = 0;  ///< 0: for ever.
-  /// Optional. Gets a message that names the replica, on another thread, before the transport is abandoned.
+  double seconds = 0;  ///< 0 means no timeout.
+  /// Optional. Called on another thread with a message that names the stalled replica, before the transport fails.
   std::function<void(const std::string&)> onStall;
 };
 

@@ -85,7 +85,7 @@ class Transfer::Planner {
     return pieces;
   }
 
-  /// Each member begins with its neighbours, so that they do not all turn to the same one first.
+  /// Each member begins with its neighbours, so that the members do not all send to the same peer first.
   template <class Sent, class Received>
   Routes routes(const Sent& sentTo, const Received& receivedFrom) const {
     Routes all;
@@ -150,10 +150,10 @@ void Transfer::start(std::span<uint64_t> counts, std::byte* const* tensors, std:
 
 void Transfer::advance() {
   const auto allDone = [](const Routes& routes) {
-    // Asking is what moves a message on, so none may be skipped.
+    // Polling is what advances a message, so every route must be polled: no short circuit.
     return std::ranges::count_if(routes, [](const Route& route) { return !route.message->isDone(); }) == 0;
   };
-  // The sends must be done too, because a result may lie on its operand.
+  // The sends must be done too, because a result may overwrite its operand.
   if (phase_ == Phase::Scatter && allDone(scatter_)) {
     combineAll();
     phase_ = Phase::Gather;

@@ -17,10 +17,10 @@ class Transfer {
  public:
   Transfer(const Node& node, Transport& transport);
 
-  /// Two ranks start the transfers that they share in the same order, so a count of those names a message. It is kept
-  /// in `counts`, by peer.
+  /// Two ranks start the transfers that they share in the same order, so the count of such transfers identifies a
+  /// message. `counts` has that count for each peer.
   void start(std::span<uint64_t> counts, std::byte* const* tensors, std::byte* staging);
-  /// Goes on as far as it can without waiting.
+  /// Advances as far as it can without waiting.
   void advance();
   bool isDone() const { return phase_ == Phase::Done; }
 

@@ -1,5 +1,5 @@
-// All that the collectives need from the way between replicas. Their algorithms lie above this, so every transport
-// gives the same bits.
+// The point-to-point messages that the collectives need. The collectives' algorithms lie above this interface, so every
+// transport gives the same bits.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ class Message {
   /// Begins to send or receive, and does not wait. It meets the peer's end that has the same tag. `pieces` has an
   /// address for each piece, and must last until the message is done.
   virtual void post(uint64_t tag, std::byte* const* pieces) = 0;
-  /// Moves it on, and tells whether its pieces are the caller's again. Both ends must keep asking.
+  /// Advances the message, and tells whether its pieces are the caller's again. Both ends must keep polling.
   virtual bool isDone() = 0;
 };
 
@@ -36,15 +36,14 @@ class Transport {
   virtual int64_t rank() const = 0;
   virtual int64_t size() const = 0;
 
-  /// Makes all that the message will need, so that posting it allocates nothing. No piece may be empty.
+  /// Allocates all that the message will need, so that posting it allocates nothing. No piece may be empty.
   virtual std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) = 0;
-  /// Gives the core away until a message may have moved on, or for a fraction of a second. For a waiter that has asked
-  /// all of its messages.
+  /// Yields the core until a message may have progressed, or for a fraction of a second. Poll all messages first.
   virtual void pause() = 0;
 
   /// Whether a second thread may use messages of its own meanwhile.
   virtual bool isThreadSafe() const { return true; }
-  /// Makes every message throw this from now on, unless a peer that wakes up could still reach their memory.
+  /// Makes every message throw `reason` from now on, unless a peer that wakes up could still reach their memory.
   virtual void abandon(const std::string& /*reason*/) {}
 };
 

@@ -19,7 +19,7 @@ constexpr Seconds kPauseWhileEnding{1e-4};
 constexpr uint64_t kTag = tagFor(Traffic::Heartbeat, 0);
 constexpr std::array<int64_t, 1> kPieces = {sizeof(int64_t)};
 
-// Any other word is the rank of a replica that has stalled.
+// The words that watchdogs send. Any other word is an alarm: the rank of a replica that has stalled.
 constexpr int64_t kAlive = -1;
 constexpr int64_t kFarewell = -2;
 

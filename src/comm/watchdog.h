@@ -11,25 +11,25 @@
 
 namespace onnxfit {
 
-/// Finds a replica that has died or stalled, however long the others' honest work takes. The replicas form a ring.
-/// Each has a thread that sends a heartbeat to the next for as long as the replica's own thread shows life, and that
-/// raises the alarm if none comes from the one before. An alarm travels on round the ring.
+/// Finds a replica that has died or stalled, however long the others' real work takes. The replicas form a ring. Each
+/// has a thread that sends a heartbeat to the next for as long as the replica's own thread shows life, and that raises
+/// an alarm if none comes from the previous one within the timeout. An alarm travels on round the ring.
 class Watchdog {
  public:
   /// Watches over the calling thread. Every replica must make one at the same point, and destroy it at the same point.
   Watchdog(Transport& transport, Timeout timeout);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
-  /// Takes leave of both neighbours, so that no message stays under way.
+  /// Exchanges farewells with both neighbours, so that no message stays in flight.
   ~Watchdog();
 
  private:
   void watch() noexcept;
   /// Sleeps until the next heartbeat is due, and tells whether the watch is to end.
   bool rest();
-  /// Tells whether any word has come.
+  /// Tells whether the previous replica has sent anything since the last call.
   bool listen();
-  /// Says nothing while the last word is under way. An alarm that had to wait for that takes this word's place.
+  /// Sends `word`, unless the last one is still in flight. An alarm that has had to wait is sent in its place.
   void say(int64_t word);
   void raiseAlarm(int64_t stalled);
 

@@ -18,7 +18,7 @@ struct Definition {
         v(repeatHeads(in[2], q.dim(1))),
         scores(scaled(matmul(q, transposeMatrix(k))) + terms.bias) {}
 
-  /// This and `dropped` are their own adjoints.
+  /// `scaled` and `dropped` are their own adjoints, so the backward pass uses them too.
   Value scaled(Value x) const {
     x = x * attributes.real("scale");
     return terms.shown ? select(terms.shown, x, 0.0) : x;

@@ -5,14 +5,14 @@
 
 namespace onnxfit {
 
-/// The place of the bias among the operands. From there on they are terms, or the Inputs of a {body} that gives those.
+/// The bias's position among the operands. The operands from there on are the terms, or the Inputs of their {body}.
 constexpr size_t firstAttentionTerm(Op op) { return op == Op::Attention ? 3 : 7; }
 
 /// What acts on each score, all of shape [B, H, S, T].
 struct AttentionTerms {
   Value bias;
   Value shown;  ///< Optional. Where it is false, the score is the bias alone.
-  Value kept;   ///< With {boost}. Dropout keeps these weights, and multiplies them by that.
+  Value kept;   ///< Only with {boost}. The weights that dropout keeps, and multiplies by {boost}.
 
   /// Adds the nodes of a {body} to the operands' graph.
   static AttentionTerms of(const Node& attention, const Values& operands);

@@ -18,7 +18,7 @@ struct Grouping {
   int64_t memberOf(int64_t replica) const { return replica / stride % size; }
   /// The replica that has this place in the group of `replica`.
   int64_t peerOf(int64_t replica, int64_t member) const { return replica + (member - memberOf(replica)) * stride; }
-  /// The groups of the replicas that have the same place. Only for neighbours (stride 1), and for the result of this.
+  /// Groups the replicas that have the same place in their groups. Only for stride 1, or for such a complement.
   Grouping complement() const;
 
   bool operator==(const Grouping&) const = default;
@@ -35,7 +35,7 @@ struct Chunk {
   int64_t count = 0;
 };
 
-/// Each member has ceil(elements / members) in turn, so the last ones may have fewer, or none.
+/// Members take ceil(elements / members) elements each, in order, so the last ones may have fewer, or none.
 Chunk chunkOf(int64_t elements, int64_t members, int64_t member);
 
 /// An AllReduce, ReduceScatter or AllGather, without its tensors.
@@ -49,7 +49,7 @@ struct Collective {
   bool operator==(const Collective&) const = default;
 };
 
-/// Over a grouping, by addition.
+/// Adds up `x` within each group.
 Value allReduce(Value x, const Grouping& grouping);
 
 /// How many tensors a collective moves.
@@ -57,7 +57,7 @@ size_t tensorCount(const Node& collective);
 /// The type of a collective's tensor on the side where it is whole: the result of AllGather and Receive, or else the
 /// operand.
 const TensorType& wholeType(const Node& collective, size_t position);
-/// The bytes of all its whole tensors.
+/// The bytes of all the collective's whole tensors.
 int64_t wholeBytes(const Node& collective);
 
 /// An AllReduce up to this size goes to every member in one round. A larger one is scattered and then gathered.

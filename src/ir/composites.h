@@ -14,7 +14,7 @@ Value crossEntropy(Value logits, Value labels);
 
 /// Every axis of a batch norm's operand but the channels.
 Ints batchNormAxes(Value x);
-/// A batch norm's first result, given its other two.
+/// A batch norm's first result, y, from its other two: the mean and the variance.
 Value normaliseBatch(Value x, Value scale, Value bias, Value mean, Value variance, double epsilon);
 
 /// What a composite means: its results, computed from `operands` with simpler primitives, in their graph.

@@ -93,9 +93,9 @@ enum class Op : uint8_t {
   // Between replicas: {grouping, reduction}, as collective.h reads them. Each takes any number of tensors of one dtype,
   // and has a result for each. Once it has a {turn}, every replica starts it in that order, needed or not.
   AllReduce,
-  ReduceScatter,    ///< Declared, as vectors: this member's chunk of each reduction, then zeros if there is room.
+  ReduceScatter,    ///< Declared, as vectors: this member's chunk of each reduction, padded with zeros to that type.
   AllGather,        ///< Declared: the members' chunks, joined. An operand may be longer than its chunk.
-  Send,             ///< {peer}, in place of those two. Its one result is empty.
+  Send,             ///< {peer}, in place of {grouping, reduction}. Its one result is empty.
   Receive,          ///< Declared. {peer}: the operands of that rank's next Send to this one.
   Place,            ///< {as}: its operand, and a PlaceMode that tells the partitioner how ranks hold it from here on.
   StraightThrough,  ///< value, carrier: the value, but its gradient goes to the carrier.

@@ -41,7 +41,7 @@ Graph copyLiveNodes(const Graph& graph, const RewriteRule& rule) {
   GraphCopier copier(graph, result);
   Values roots = graph.roots();
   for (const Node* node : graph.nodes()) {
-    // The other replicas may need what this one does not.
+    // A numbered collective stays even if this replica does not need its result, since other replicas may.
     if (isCollective(node->op) && node->attributes.has("turn")) roots.push_back(node->result());
   }
   const std::vector<bool> live = findAncestors(graph, roots);

@@ -184,7 +184,7 @@ Types matMul(const Candidate& c) {
   c.require(rank >= 2 && c[1].rank() == rank && c[0].dtype() == c[1].dtype() && c[0].dim(-1) == c[1].dim(-2) &&
                 sublist(c[0].shape(), 0, rank - 2) == sublist(c[1].shape(), 0, rank - 2),
             "[..., M, K] and [..., K, N] of one dtype");
-  // bfloat16 has too few digits to add up in.
+  // A product of bfloat16 factors is float32, because bfloat16 has too few digits for the sums.
   return {{c[0].dtype() == DType::BF16 ? DType::F32 : c[0].dtype(), replaced(c[0].shape(), rank - 1, c[1].dim(-1))}};
 }
 
@@ -292,7 +292,7 @@ Types batchNorm(const Candidate& c) {
   return {c[0].type(), channel, channel};
 }
 
-/// The types of attention's terms, which are its last operands or what its body makes of those.
+/// The types of attention's terms: its last operands, or the outputs of its {body}.
 Types attentionTerms(const Candidate& c) {
   Types terms;
   for (size_t i = firstAttentionTerm(c.op); i < c.operands.size(); ++i) terms.push_back(c[i].type());

@@ -26,7 +26,7 @@ int64_t countLongAxes(const Shape& shape) {
   return std::ranges::count_if(shape, [](int64_t size) { return size > 1; });
 }
 
-/// For each value, the order of axes that spares its first reader with an opinion a copy.
+/// For each value, the order of axes that its first reader with a preference wants, which spares that reader a copy.
 std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
   std::vector<Order> wishes(graph.valueCount());
   std::vector<bool> isPackedView(graph.nodes().size());
@@ -38,7 +38,7 @@ std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
       const Value operand = node.operands[position];
       Order wish;
       if (const std::optional<Packing> packing = rules.packing(node, position)) {
-        // A packing speaks of the axes before the Reshape that joins its blocks.
+        // A packing describes the axes as they are before the Reshape that joins its blocks.
         isPackedView[operand.node().id] = operand.op() == Op::Reshape;
         const Value digits = operand.op() == Op::Reshape ? operand.operand(0) : operand;
         if (digits.shape() == packing->digitShape()) wishes[digits.id()] = packing->digitOrder();
@@ -82,7 +82,7 @@ class Assigner {
     if (!result_.views[value.id()].storage) result_.views[value.id()] = std::move(view);
   }
 
-  /// Unlike the builder, this never merges views, so that each has its operand's at hand.
+  /// Adds a view. Unlike the builder, this never merges views, so each View follows from its operand's.
   Value viewOf(Value operand, Op op, const Attributes& attributes, const TensorType& type) {
     if (!canViewThrough(op, operand.shape(), result_.viewOf(operand))) operand = unblocked(operand);
     const Value value = apply(op, {operand}, attributes, {type});
@@ -129,7 +129,7 @@ class Assigner {
 
   void addView(const Node& old) {
     Value operand = copier_[old.operands[0]];
-    // Its other readers would need a copy of their own, whereas here they all share one.
+    // Copy a blocked operand now, so that all its readers share one copy instead of making one each.
     if (old.op != Op::Reshape && users_[old.operands[0].id()].size() > 1) operand = unblocked(operand);
     copier_.bind(old.result(), viewOf(operand, old.op, old.attributes, old.types[0]));
   }

@@ -19,7 +19,7 @@ enum class Form {
 struct LayoutRules {
   std::function<Form(const Node&, size_t position)> operand;
   std::function<Form(const Node&, size_t position)> result;
-  /// For a kernel that needs more than a Form can say: the exact packing of an operand, or, counting on, of a result.
+  /// For a kernel that needs more than a Form can say: a slot's exact packing. Slots count operands, then results.
   std::function<std::optional<Packing>(const Node&, size_t slot)> packing = [](const Node&, size_t) {
     return std::nullopt;
   };

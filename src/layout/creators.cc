@@ -11,7 +11,7 @@ namespace {
 using Kind = Creator::Kind;
 using Part = WeightLayout::Part;
 
-/// A weight that is added to an activation would otherwise be followed through the whole model.
+/// Bounds the search, which would otherwise follow a weight that is added to an activation through the whole model.
 constexpr size_t kLongestPath = 12;
 
 struct Candidate {
@@ -154,7 +154,7 @@ WeightLayouts chooseLayouts(const Graph& graph, const std::set<std::string>& sta
       continue;
     waiting.emplace_back(node->attributes.text("name"), search.from(node->result()));
   }
-  // In this order, the first one left is the one to break a cycle with.
+  // Sort by best creator, so that the first State still waiting is the one at which to break a cycle.
   std::ranges::stable_sort(waiting, {}, [](const auto& entry) {
     const std::vector<Candidate>& candidates = entry.second.candidates;
     return candidates.empty() ? decltype(candidates[0].rank()){1, 0, 0} : candidates[0].rank();

@@ -13,8 +13,8 @@ struct Creator {
   enum class Kind {
     Lookup,  ///< A gather or a scatter. It goes first, unless a Product reads the same table: then it goes last.
     Convolution,
-    /// It reads any layout without a copy, only a little slower. So where two want the same elements in different
-    /// orders, as the forward and the backward pass do, neither asks.
+    /// A matmul reads any layout without a copy, only a little slower. So where two matmuls want the same elements in
+    /// different orders, as the forward and the backward pass do, neither counts as a creator.
     Product,
   };
 

@@ -36,7 +36,7 @@ class Packing {
   Ints digitOrder() const;
   /// The shape of a row-major tensor that holds the box in this order.
   Shape packedShape() const { return permuted(digitShape(), digitOrder()); }
-  /// Views between the box and that tensor.
+  /// Views from the box to a tensor of `packedShape`, and back.
   Value pack(Value box) const;
   Value unpack(Value packed) const;
 

@@ -25,7 +25,7 @@ std::pair<Ints, int64_t> stridesAndOffset(const Packing& packing, const Shape& s
   return {strides, offset};
 }
 
-/// A plane through the box along a part's border, and through as few other parts as can be.
+/// Chooses a plane that cuts the box along one part's border, and through as few other parts as possible.
 std::pair<int64_t, int64_t> chooseCut(const std::vector<Part>& parts, const Box& box) {
   std::map<std::pair<int64_t, int64_t>, int64_t> crossings;
   std::vector<Box> inside;
@@ -57,7 +57,7 @@ class Storer {
   }
 
  private:
-  /// A value as it lies in a layout.
+  /// A value's counterpart as it is stored in a layout.
   struct Twin {
     const WeightLayout* layout = nullptr;
     Value stored;
@@ -89,7 +89,7 @@ class Storer {
     return true;
   }
 
-  /// A slice of a weight in several parts reads just those that it needs, instead of their concatenation.
+  /// A slice of a weight that is stored in several parts reads only the parts that it needs, not their concatenation.
   bool addViewOfPart(const Node& node) {
     if (!isView(node.op) || node.types[0].size() == 0) return false;
     std::optional<Packing> packing = Packing::rowMajor(Box::whole(node.types[0].shape));

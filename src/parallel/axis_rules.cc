@@ -8,7 +8,7 @@ using Rules = std::vector<AxisRule>;
 constexpr int64_t kWhole = AxisRule::kWhole;
 constexpr int64_t kSummed = AxisRule::kSummed;
 
-/// Each of these axes is the same one in every operand and result.
+/// One rule for each of `axes`, which splits every operand and result along that axis.
 Rules sharedAxes(const Node& node, const Ints& axes) {
   Rules rules;
   for (int64_t axis : axes) rules.push_back({Ints(node.operands.size(), axis), Ints(node.types.size(), axis)});
@@ -34,7 +34,7 @@ Rules broadcastRules(const Node& node) {
   return rules;
 }
 
-/// Slice and Pad.
+/// The rules of Slice and Pad, which can be split along the axes that they leave untouched.
 Rules untouchedAxes(const Node& node) {
   Ints axes = axesExcept(node, {});
   std::erase_if(axes, [&](int64_t axis) {
@@ -43,7 +43,7 @@ Rules untouchedAxes(const Node& node) {
   return sharedAxes(node, axes);
 }
 
-/// Gather and the scatters. What a gather gives is what a scatter takes as its updates.
+/// The rules of Gather and the scatters. A gather's result corresponds to a scatter's updates.
 Rules lookupRules(const Node& node) {
   const int64_t lookedUp = node.attributes.integer("axis");
   const int64_t indexRank = node.operands[1].rank();
@@ -138,7 +138,7 @@ std::vector<Ints> linearOperands(const Node& node) {
     case Op::Div:
     case Op::Cast: return areFloats ? std::vector<Ints>{{0}} : std::vector<Ints>();
     case Op::ScatterAdd: return {{0, 2}};
-    // A Broadcast is linear too, but its operand costs less to add up than its result.
+    // A Broadcast is linear too, but its operand costs less to all-reduce than its result.
     default: return {};
   }
 }

@@ -9,7 +9,7 @@ namespace onnxfit {
 struct AxisRule {
   /// In place of an axis: every device needs all of this operand.
   static constexpr int64_t kWhole = -1;
-  /// In place of an axis: the tensor is the sum of what the devices hold.
+  /// In place of an axis: each device holds a partial sum of the tensor.
   static constexpr int64_t kSummed = -2;
 
   Ints operands;

@@ -9,11 +9,11 @@
 namespace onnxfit {
 namespace {
 
-/// A block has far fewer nodes in a row. This stops a search that has run into the residual stream.
+/// Stops a search that has run into the residual stream. A block has far fewer nodes in a row.
 constexpr int kDeepestSearch = 64;
 /// A block ends by all-reducing its result, which must not dwarf what was split, as a low-rank product's would.
 constexpr int64_t kMostWidening = 4;
-/// A split table costs an all-reduce, which is not worth it for one this many times smaller than the largest.
+/// A split table costs an all-reduce, so a table this many times smaller than the largest stays whole.
 constexpr int64_t kSmallTableShare = 16;
 
 /// What all searches read.
@@ -33,7 +33,7 @@ class Search {
   double savedBytes() const { return savedBytes_; }
   const std::string& obstacle() const { return obstacle_; }
 
-  /// Whether the value comes out split like this. If not, it stays whole.
+  /// Tries to have the value computed with this split. On failure the value stays whole.
   bool reach(Value value, const Split& split, int depth = 0) {
     if (!survey_.dependence.needsWeights(value) || depth > kDeepestSearch) return false;
     if (const auto [seen, isNew] = values_.try_emplace(value.id()); !isNew) return seen->second == split;
@@ -43,7 +43,7 @@ class Search {
     return strategy && reachOperands(node, *strategy, depth) && markSplit(value, split);
   }
 
-  /// Whether a product can add up its terms in parts, with nothing on the way there needing more than its own part.
+  /// Whether the product can be computed as partial sums over `terms`, with no exchange on the way to it.
   bool close(const Node& product, size_t activation, const Split& terms) {
     const std::optional<Strategy> strategy = strategyFromOperand(product, activation, terms);
     const size_t weight = 1 - activation;
@@ -139,8 +139,8 @@ class Search {
   WeightSplits splits_;
   double savedBytes_ = 0;
   std::string obstacle_;
-  std::map<int, std::optional<Split>> values_;   // By id, all that were tried.
-  std::set<int> nodes_;                          // Those that work on parts.
+  std::map<int, std::optional<Split>> values_;   // By value id: all that were tried.
+  std::set<int> nodes_;                          // The ids of the nodes that work on parts.
   std::vector<std::pair<Value, Split>> unread_;  // Split activations whose readers are yet to be checked.
 };
 
@@ -176,7 +176,7 @@ class Chooser {
     }
   }
 
-  /// Nothing says how many heads there are, so it tries each way to group the terms, the coarsest first.
+  /// The graph does not state the number of heads, so this tries each grouping of the terms, the coarsest first.
   void tryBlock(const Node& product) {
     const size_t activation = survey_.dependence.isParameter(product.operands[1]) ? 0 : 1;
     const Value x = product.operands[activation];

@@ -9,7 +9,7 @@ namespace onnxfit {
 struct SplitChoice {
   WeightSplits splits;
   std::map<std::string, std::string> reasons;  ///< For every State: what it is split as, or why it is not.
-  double savedShare = 0;                       ///< Of the weights' bytes, on the device that holds the most.
+  double savedShare = 0;                       ///< The share of the weights' bytes that the fullest device is spared.
 };
 
 /// Finds from a forward graph's structure which weights devices can split while exchanging little:
@@ -17,7 +17,7 @@ struct SplitChoice {
 /// - A block: a product with a weight that is split by rows, whose other factor comes, with no exchange on the way,
 ///   from weights that are split by columns. That is an MLP, gated or not, and attention by heads or by groups of them.
 /// - A large table, by rows.
-/// - What gives a cross-entropy its logits, by classes.
+/// - The projection that gives a cross-entropy its logits, by classes.
 SplitChoice chooseSplits(const Graph& forward, int64_t devices, const std::set<std::string>& keptWhole);
 
 }  // namespace onnxfit

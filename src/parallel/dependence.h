@@ -18,7 +18,7 @@ class Dependence {
     }
   }
 
-  /// Otherwise it is data or a mask, which every device can compute for itself.
+  /// A value that needs no weights is data or a mask, which every device can compute for itself.
   bool needsWeights(Value value) const { return onState_[value.node().id]; }
   /// A weight, or what is made of weights alone, such as a dequantised one.
   bool isParameter(Value value) const { return needsWeights(value) && !onInput_[value.node().id]; }

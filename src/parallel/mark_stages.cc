@@ -8,14 +8,14 @@
 namespace onnxfit {
 namespace {
 
-/// The value on another stage. Views follow it there, so that all views of one tensor travel once.
+/// Marks the value as moving to another stage. Its views are rebuilt there, so that one tensor travels only once.
 Value moved(Value value, int64_t from, int64_t to) {
   if (from == kAnyStage || from == to) return value;
   if (!isView(value.op()) || value.op() == Op::Slice) return staged(value, from, to);
   return value.graph().addLike(value.node(), {moved(value.operand(0), from, to)}).result();
 }
 
-/// `choose` gives a node's stage from those of its operands, of which at least one has one.
+/// `choose` gives a node's stage from its operands' stages, of which at least one is not kAnyStage.
 Graph mark(const Graph& graph, const HomeOf& homeOf, const std::function<int64_t(const Node&, const Ints&)>& choose) {
   Graph marked;
   GraphCopier copier(graph, marked);

@@ -6,7 +6,7 @@
 
 namespace onnxfit {
 
-/// In place of a stage: it needs no weight.
+/// In place of a stage: the value needs no weight, so any stage can compute it.
 inline constexpr int64_t kAnyStage = -1;
 
 using HomeOf = std::function<int64_t(const std::string& state)>;
@@ -15,8 +15,8 @@ using HomeOf = std::function<int64_t(const std::string& state)>;
 /// any other: it goes to its other stage once in a step, and its gradient comes back once.
 Graph markStages(const Graph& forward, const StagePlan& plan);
 
-/// After the optimizer, whose nodes may mix stages too, as when it clips. A scalar then goes to a tensor's stage, and
-/// otherwise to the earliest, which finishes last.
+/// Marks the optimizer's nodes, which may mix stages too, as clipping does. A scalar that meets a tensor goes to the
+/// tensor's stage. Otherwise the operands go to the earliest of their stages, which finishes last.
 Graph markOptimizerStages(const Graph& step, const HomeOf& homeOf);
 
 }  // namespace onnxfit

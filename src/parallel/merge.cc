@@ -37,7 +37,7 @@ class Participants {
     return hasTurn(node) || (isCollective(node.op) && (!only_ || Collective::of(node).grouping == *only_));
   }
 
-  /// Its operands' nodes, and the collective that it already follows in turn.
+  /// The nodes that must precede `node`: those of its operands, and the collective whose turn is before its own.
   std::vector<const Node*> sourcesOf(const Node& node) const {
     std::vector<const Node*> sources;
     if (previous_[node.id] != nullptr) sources.push_back(previous_[node.id]);
@@ -67,9 +67,9 @@ std::vector<int> countFollowers(const Graph& graph, const Participants& collecti
   return followers;
 }
 
-/// A collective that none follows, such as the loss's, can go with any that comes after all that it needs. If it would
-/// otherwise travel alone, it counts as having that one's followers. It never holds up one that needs no other, as the
-/// count of the labels does, because the backward pass waits for that.
+/// No other collective depends on, say, the loss's all-reduce. So instead of travelling alone, it may take on the
+/// follower count of a bucket that starts after its operand is ready, and join that. It never delays a collective that
+/// needs no earlier one, such as the count of the labels, because the backward pass waits for that collective.
 void findCompany(const Graph& graph, const Participants& collectives, std::vector<int>& followers) {
   constexpr int kNone = std::numeric_limits<int>::max();
   std::vector<int> fewestBefore(graph.nodes().size(), kNone);
@@ -92,8 +92,8 @@ void findCompany(const Graph& graph, const Participants& collectives, std::vecto
   }
 }
 
-/// Every update waits for the loss's sum. Any later than the first gradients, it would keep those in memory. Any
-/// earlier, it would come between the loss and the start of the backward pass, which may be computed in chunks.
+/// Every update waits for the gate, the loss's sum, so it goes with the first bucket of gradients. A later gate would
+/// keep gradients in memory. An earlier one would part the loss from the backward pass, which may share its chunks.
 void addGate(std::vector<Bucket>& buckets, const Bucket& gate, const Participants& collectives, int64_t bucketBytes) {
   const Node& loss = *gate.members[0];
   const auto first = std::ranges::find_if(buckets, [&](const Bucket& bucket) {
@@ -111,7 +111,7 @@ void addGate(std::vector<Bucket>& buckets, const Bucket& gate, const Participant
   first->bytes += gate.bytes;
 }
 
-/// In the order in which their last members are due.
+/// Returns the buckets in the order in which their last members are due.
 std::vector<Bucket> fillBuckets(const Graph& graph, const Participants& collectives, int64_t bucketBytes) {
   std::vector<int> followers = countFollowers(graph, collectives);
   findCompany(graph, collectives, followers);
@@ -170,7 +170,7 @@ class Merger {
     return bucketOf_[node->id] != nullptr ? bucketOf_[node->id]->members : std::vector{node};
   }
 
-  /// The node after all that it needs, less those that are `isDone`, which it marks. One member stands for a bucket.
+  /// `last`, after all the nodes that it needs. Skips those that are `isDone`, marks the rest. A bucket counts once.
   std::vector<const Node*> withSources(const Node* last, std::vector<bool>& isDone) const {
     std::vector<const Node*> order;
     for (std::vector pending = {last}; !pending.empty();) {

@@ -14,9 +14,9 @@ namespace onnxfit {
 /// this looks at anything that differs between replicas. The one that is the {gate} of all updates goes with the first
 /// bucket of gradients, or just ahead of it.
 ///
-/// Collectives that have a turn already stay apart, and in that order. With `only`, it passes over those of other
-/// groupings, and merges nothing but scalars. A split model's tensor groups go first in that way: the other sizes
-/// differ between ranks that must agree on their order.
+/// Collectives that have a turn already stay apart, and in that order. With `only`, the pass ignores collectives of
+/// other groupings, and merges nothing but scalars. A split model's tensor groups are merged first in that way, because
+/// their other tensors' sizes differ between ranks that must agree on the order.
 Graph mergeCollectives(const Graph& graph, int64_t bucketBytes, const std::optional<Grouping>& only = {});
 
 }  // namespace onnxfit

@@ -4,8 +4,8 @@
 
 namespace onnxfit {
 
-/// The ranks of a run, along three axes. Those that split a layer talk the most, so they are neighbours. Then come
-/// the replicas of one stage, and then the stages.
+/// The ranks of a run, along three axes. The ranks that split a layer communicate the most, so they are neighbours.
+/// Then come the replicas of one stage, and then the stages.
 struct Mesh {
   struct Position {
     int64_t device = 0;

@@ -48,7 +48,7 @@ std::optional<MicroBatchInput> parseMicroBatchInput(const std::string& name) {
 
 Graph joinMicroBatches(const std::vector<const Graph*>& graphs) {
   Graph joined;
-  // Autodiff sweeps from the end. With the first micro-batch there, gradients add up in the order in which they come.
+  // Autodiff sweeps from the end. With the first micro-batch last, gradients add up in the micro-batches' order.
   std::vector<std::vector<NamedValue>> outputs(graphs.size());
   for (int64_t i = std::ssize(graphs) - 1; i >= 0; --i) {
     outputs[i] = copyInto(joined, *graphs[i], graphs[i]->outputs, i, {});

@@ -14,7 +14,7 @@ struct MicroBatchInput {
   int64_t microBatch;
   std::string input;
 };
-/// The inverse. None for an Input that belongs to the whole step.
+/// The inverse of `inMicroBatch`. None for an Input that belongs to the whole step.
 std::optional<MicroBatchInput> parseMicroBatchInput(const std::string& name);
 
 /// One graph of the micro-batches' forward graphs. They share the States, their outputs are added up, and each one's

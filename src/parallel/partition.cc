@@ -36,7 +36,7 @@ class Partitioner {
       add(*node);
     }
     for (const NamedValue& output : graph_.outputs) {
-      // Nothing waits for an output before the end.
+      // Nothing needs an output before the end of the step.
       readyAt_[output.value.node().id] = static_cast<int>(graph_.nodes().size());
       local_.outputs.push_back(placeRoot(output, Placement::whole()));
     }
@@ -47,7 +47,7 @@ class Partitioner {
   }
 
  private:
-  /// A value as this replica has it.
+  /// A value as this replica holds it.
   struct Form {
     Placement placement;
     Value local;
@@ -62,7 +62,7 @@ class Partitioner {
     return value.op() == Op::State && forms_[value.id()][0].placement.kind == Kind::Shard;
   }
 
-  /// The placement that its readers should count on. A sum with several readers is added up once for them all.
+  /// The placement that the value's readers see. A partial sum with several readers is reduced once for them all.
   Placement placementOf(Value value) const {
     if (showsShardedState(value)) return Placement::whole();
     const Placement& placement = forms_[value.id()][0].placement;
@@ -116,7 +116,7 @@ class Partitioner {
            fetch(operand, placement));
   }
 
-  /// The sum of a tensor of one element is a Reshape.
+  /// Whether the node sums all of a sharded tensor. The sum of a tensor of one element appears as a Reshape.
   bool sumsShard(const Node& node) const {
     return (node.op == Op::ReduceSum || node.op == Op::Reshape) && node.types[0].size() == 1 &&
            placementOf(node.operands[0]).kind == Kind::Shard;
@@ -125,7 +125,7 @@ class Partitioner {
   Strategy choose(const Node& node) const {
     Placements given;
     for (Value operand : node.operands) given.push_back(placementOf(operand));
-    // What moves a tensor along another axis of the mesh is the same for any part or partial sum of it.
+    // A transfer along another axis of the mesh treats a part or a partial sum like any tensor: placements stay.
     if (isStaged(node) || (isCollective(node.op) && spec_.mesh.splitsModel())) return {given, given};
     // The largest operand costs the most to move.
     Ints bySize = range(0, std::ssize(given));
@@ -205,7 +205,7 @@ class Partitioner {
     if (wanted.kind == Kind::Split) return wanted.parts.takePart(whole, spec_.replica);
     const int64_t member = wanted.group.memberOf(spec_.replica);
     if (wanted.kind == Kind::Summed) {
-      // Every member keeps reading the value, so that all see the same dependencies between collectives.
+      // Member 0 contributes the value, but all read it, so that their collectives have the same dependencies.
       return uniformValue(whole) == 0 ? whole : select(full(local_, {DType::Bool, {}}, member == 0), whole, 0.0);
     }
     const auto [first, count] = chunkOf(whole.size(), wanted.group.size, member);
@@ -245,7 +245,7 @@ class Partitioner {
     return whole;
   }
 
-  /// The count also keeps two collectives apart on a replica where their operands happen to be the same node.
+  /// Sets {due}. Its counter also keeps two collectives apart on a replica where they have the same operand.
   Attributes dueAt(int position, Attributes attributes) {
     attributes.set("due", Ints{position, collectives_++});
     return attributes;
@@ -277,7 +277,7 @@ class Partitioner {
 }  // namespace
 
 Graph partition(const Graph& graph, const PartitionSpec& spec) {
-  // Batch norm needs its sums over the examples in the open.
+  // Decompose batch norm, so that the partitioner sees its sums over the examples.
   const Graph open = rewrite(
       graph, [](const Node& node) { return node.op == Op::BatchNorm ? decompose(node, node.operands) : Values(); });
   return Partitioner(open, spec).run();

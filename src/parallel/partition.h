@@ -7,14 +7,14 @@
 
 namespace onnxfit {
 
-/// For an Input or a State.
+/// Gives the placement of an Input or a State.
 using PlaceLeaf = std::function<Placement(Op leaf, const std::string& name, const TensorType&)>;
 
 struct PartitionSpec {
   int64_t replica;
   Grouping shardGroup;
   PlaceLeaf placeLeaf;
-  /// The groupings above count replicas. If the model is split, the graph is of one part, and this finds their ranks.
+  /// The groupings above count replicas. In a split model, the mesh maps them to the ranks that hold this part.
   Mesh mesh;
 };
 

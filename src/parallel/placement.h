@@ -8,9 +8,9 @@ namespace onnxfit {
 
 struct Placement {
   enum class Kind {
-    Whole,   ///< Each has all of it.
-    Split,   ///< Each has a part, cut along an axis.
-    Summed,  ///< It is the sum of what the members of a group have.
+    Whole,   ///< Each device has all of the tensor.
+    Split,   ///< Each device has a part, cut along an axis.
+    Summed,  ///< Each member of a group has a partial sum of the tensor.
     Shard,   ///< Each member of a group has its `chunkOf` the flattened tensor.
   };
 

@@ -25,16 +25,16 @@ struct Split {
   bool isEven() const;
   /// The size of a unit in each outer run.
   Ints inners() const { return unequalInners.empty() ? Ints(outer, inner) : unequalInners; }
-  /// The places along the axis that one unit has, in all runs together.
+  /// The positions along the axis that one unit covers, in all outer runs together.
   int64_t unitLength() const;
   /// Where a device's part lies along the axis, for each run.
   std::vector<Chunk> stretchesOf(int64_t device) const;
 
   Split along(int64_t otherAxis) const { return {otherAxis, outer, inner, bounds, unequalInners}; }
   Split withInners(const Ints& sizes) const;
-  /// The same units on an axis of this length, if they divide it.
+  /// This split's units on an axis of another length, if they divide that length.
   std::optional<Split> stretchedTo(int64_t length) const;
-  /// The same elements after a reshape, unless that cuts through the units.
+  /// The split that gives each device the same elements after a reshape, unless the reshape cuts through the units.
   std::optional<Split> reshaped(const Shape& from, const Shape& to) const;
 
   Shape partShape(const Shape& whole, int64_t device) const;

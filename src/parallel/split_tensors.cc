@@ -48,7 +48,7 @@ class TensorSplitter {
   }
 
  private:
-  /// A value as this device has it: whole or split.
+  /// A value as this device holds it: whole or split.
   struct Form {
     Placement placement;
     Value local;
@@ -116,14 +116,14 @@ class TensorSplitter {
     return local_.add(node.op, operands, attributes, strategy.localTypes(node, device_));
   }
 
-  /// The sum of the devices' partial sums. Each has all of its gradient.
+  /// All-reduces the devices' partial sums. The gradient passes straight through to each partial sum.
   Value closed(Value partialSum) const { return straightThrough(allReduce(partialSum, group_), partialSum); }
 
-  /// A whole value, for work of which each device does a part, and so finds only a part of the gradient.
+  /// A whole value that feeds split work. Each device finds a partial sum of its gradient, which is all-reduced.
   Value opened(Value value) {
     const Value local = whole(value);
     if (!dependence_.needsWeights(value) || !isFloat(value.dtype())) return local;
-    // Beneath the views, all readers share one all-reduce, and a broadcast does not swell it.
+    // The all-reduce goes beneath the views, so that all readers share it and a broadcast does not enlarge it.
     if (isView(value.op()) && value.op() != Op::Slice && !formOf(value).placement.isSplit()) {
       return local_.addLike(value.node(), {opened(value.operand(0))}).result();
     }
@@ -152,8 +152,8 @@ class TensorSplitter {
     return record(value, wanted, narrowed);
   }
 
-  /// The whole results of a node that works along the very axis that is split, without gathering that. None if it is
-  /// not such a node.
+  /// Computes the whole results of a node that works along the split axis itself, without gathering its operand.
+  /// Returns none for any other node.
   Values acrossTheSplit(const Node& node) {
     if (node.operands.empty()) return {};
     const auto [placement, x] = formOf(node.operands[0]);
@@ -185,7 +185,7 @@ class TensorSplitter {
   }
   Value sideBySide(Value column, int64_t axis) const { return closed(inOwnColumn(column, axis)); }
 
-  /// Each device reduces its classes to a number for each row. Only those travel, with the logit of the label.
+  /// Each device reduces its classes to a number for each row. Only those numbers and the label's logit travel.
   Values crossEntropy(Value logits, Value labels, double firstClass, int64_t classes) {
     const auto isAmong = [](Value label, int64_t count) {
       return lessEqual(0.0, label) & less(label, static_cast<double>(count));

@@ -17,9 +17,9 @@ std::optional<Strategy> strategyFromOperand(const Node& node, size_t position, c
 /// One device's share of a forward graph whose States are split like this. It is right for any splits, and quick for
 /// those of `chooseSplits`.
 ///
-/// Splits spread by the axis rules. A sum of the devices' partial sums is all-reduced, and passes its gradient back as
-/// it is. A whole value that meets a split one passes as it is, and all-reduces its gradient. So autodiff needs to know
-/// nothing of devices, and each gets the same bits for whatever is whole.
+/// Splits spread by the axis rules. Partial sums are all-reduced, and their gradient passes straight through. A whole
+/// value that meets a split one passes unchanged, and its gradient is all-reduced. So autodiff needs to know nothing of
+/// devices, and each device gets the same bits for whatever is whole.
 Graph splitTensors(const Graph& forward, const WeightSplits& splits, const Mesh& mesh, int64_t device);
 
 }  // namespace onnxfit

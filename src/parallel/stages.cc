@@ -9,7 +9,7 @@
 namespace onnxfit {
 namespace {
 
-// In the time of one multiplication or addition of a matmul, on a CPU.
+// These costs are in units of one multiplication or addition of a matmul, on a CPU.
 constexpr double kPerByteWritten = 4;
 constexpr double kPerByteUpdated = 40;
 constexpr double kPerByteSent = 40;
@@ -28,7 +28,7 @@ std::vector<const Node*> statesBehind(Value parameter, std::vector<bool>& isSeen
   return states;
 }
 
-/// The nodes from one that first reads some weights, up to the next such.
+/// The nodes from one that first reads some weights, up to the next node that does.
 struct Layer {
   std::vector<std::string> weights;
   double weightBytes = 0;
@@ -122,7 +122,7 @@ StageChoice cut(const std::vector<Layer>& layers, int64_t stages, double perByte
 StageChoice chooseStages(const Graph& forward, int64_t stages, const StageCosts& costs) {
   const std::vector<Layer> layers = findLayers(forward, costs);
   if (layers.empty()) return {};
-  // Where traffic outweighs the work, the quickest cut leaves a stage almost empty. That is not what was asked for.
+  // Where traffic outweighs the work, the quickest cut leaves a stage almost empty, which defeats a pipeline.
   const StageChoice quickest = cut(layers, stages, kPerByteSent);
   const StageChoice evenest = cut(layers, stages, 0);
   return 2 * quickest.savedShare >= evenest.savedShare ? quickest : evenest;

@@ -25,7 +25,7 @@ struct StageCosts {
 struct StageChoice {
   StagePlan plan;
   int64_t stages = 1;  ///< Fewer than were asked for, if the graph has too few layers.
-  /// Of the work or of the weights' bytes, whichever gains more: what the fullest stage is spared.
+  /// The share of the work or of the weights' bytes, whichever is larger, that the fullest stage is spared.
   double savedShare = 0;
 };
 

@@ -13,7 +13,7 @@
 namespace onnxfit {
 namespace {
 
-// In place of a micro-batch.
+// Special values in place of a micro-batch's number.
 constexpr int64_t kNone = -1;
 constexpr int64_t kSeveral = -2;
 
@@ -72,8 +72,8 @@ class StageTaker {
     return stage;
   }
 
-  /// A sum over micro-batches belongs to the last so far. What is computed from all their data, such as the number of
-  /// labels, belongs to none.
+  /// A sum over micro-batches belongs to the latest micro-batch in it. A value that is computed from the data of all
+  /// micro-batches, such as the number of labels, belongs to none.
   int64_t microBatchFor(const Node& node) const {
     if (node.op == Op::Input) {
       const std::optional<MicroBatchInput> parsed = parseMicroBatchInput(node.attributes.text("name"));
@@ -108,7 +108,7 @@ class StageTaker {
         if (isInTimetable(operand.node())) slot = std::max(slot, of(operand.node()).slot);
       }
     }
-    // The rest waits until it is needed.
+    // A node outside the timetable takes the slot of its first reader.
     for (auto node = step_.nodes().rbegin(); node != step_.nodes().rend(); ++node) {
       for (Value operand : (*node)->operands) {
         Facts& source = facts_[operand.node().id];

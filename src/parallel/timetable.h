@@ -4,8 +4,8 @@
 
 namespace onnxfit {
 
-/// One forward, one backward: after as many forward passes as there are later stages, a stage alternates between the
-/// two, so that it never holds the activations of more micro-batches than there are stages.
+/// The 1F1B schedule: after as many forward passes as there are later stages, a stage alternates one forward with one
+/// backward pass, so that it never holds the activations of more micro-batches than there are stages.
 class Timetable {
  public:
   Timetable(int64_t stages, int64_t microBatches);

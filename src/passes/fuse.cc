@@ -14,7 +14,7 @@ namespace {
 class Body {
  public:
   Body(const FusionGroups& grouping, std::vector<const Node*> members) : grouping_(grouping) {
-    // The leader reads nothing from the group, so it can go first.
+    // A leading matmul or convolution reads nothing from its group, so it can go first.
     std::ranges::sort(members, {}, [](const Node* node) { return leadsGroup(node->op) ? -1 : node->id; });
     for (const Node* member : members) add(*member);
   }

@@ -29,20 +29,20 @@ Shape longAxes(Shape shape) {
   return shape;
 }
 
-/// Whether `x` is a view that would need no copy of a broadcast operand either.
+/// Whether `x` is a view that strides can express even if its operand is a broadcast.
 bool isStridedView(Value x) {
   return isView(x.op()) && (x.op() != Op::Reshape || longAxes(x.shape()) == longAxes(x.operand(0).shape()));
 }
 
 Value beneathViews(Value x) { return isStridedView(x) ? beneathViews(x.operand(0)) : x; }
 
-/// `other`, seen as `x` sees what lies beneath its views.
+/// Applies to `other` the chain of views that leads from `beneathViews(x)` to `x`.
 Value viewedLike(Value x, Value other) {
   if (!isStridedView(x)) return other;
   return apply(x.op(), {viewedLike(x.operand(0), other)}, x.node().attributes, {{other.dtype(), x.shape()}});
 }
 
-/// Barriers keep the order of the elements too.
+/// Looks through barriers too, since they also keep the order of the elements.
 Value beneathReshapes(Value x) { return x.op() == Op::Reshape || isBarrier(x) ? beneathReshapes(x.operand(0)) : x; }
 
 /// A graph that computes terms from views of smaller tensors. All its values have the scores' shape.

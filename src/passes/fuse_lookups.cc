@@ -15,7 +15,7 @@ Value positionsIn(Graph& graph, const Shape& shape, const Shape& stretched) {
   return flat(broadcast(reshape(iota(graph, {elementCount(shape)}, 0), shape), stretched));
 }
 
-/// The axis from which on a shape has `width` elements, if there is one.
+/// The axis such that it and all later axes hold `width` elements together, if there is one.
 std::optional<int64_t> rowAxis(const Shape& shape, int64_t width) {
   for (int64_t axis = std::ssize(shape); axis >= 0; --axis) {
     if (elementCount(shape, axis, std::ssize(shape)) == width) return axis;
@@ -23,7 +23,7 @@ std::optional<int64_t> rowAxis(const Shape& shape, int64_t width) {
   return std::nullopt;
 }
 
-/// Matches on the old graph, which knows who reads what, and builds in the new one.
+/// Matches patterns in the old graph, whose users are known, and builds their replacements in the new one.
 class LookupFuser {
  public:
   using Rule = Values (LookupFuser::*)(const Node&);
@@ -53,8 +53,7 @@ class LookupFuser {
     for (size_t position = 0; position < group.operands.size(); ++position) {
       const Value sparse = soleSource(group.operands[position]);
       if (!isAlongRows(sparse, Op::ScatterAdd) || uniformValue(sparse.operand(0)) != 0) continue;
-      // With more updates than rows, the scatter is the greater part of the work, and its own kernel shares that
-      // better.
+      // With more updates than rows, the scatter is most of the work, and its own kernel parallelises better.
       const int64_t count = sparse.operand(1).size();
       if (count == 0 || count > sparse.dim(0)) continue;
       Values operands = copier_[group.operands];
@@ -90,7 +89,7 @@ class LookupFuser {
     return {asRows(copier_[x.operand(0)], width), flat(copier_[x.operand(1)])};
   }
 
-  /// The same for a broadcast that repeats whole rows.
+  /// Like `gatheredRows`, for a broadcast that repeats whole rows.
   Values repeatedRows(Value x, int64_t width) {
     if (x.op() != Op::Broadcast) return {};
     const Value rows = x.operand(0);
@@ -100,7 +99,7 @@ class LookupFuser {
             positionsIn(result_, sublist(rows.shape(), 0, *axis), sublist(x.shape(), 0, *axis))};
   }
 
-  /// A number for each row, if `x` only repeats that along the row.
+  /// One factor for each row, if `x` only repeats that factor along the row.
   Value rowFactors(Value x, int64_t width) {
     const std::optional<int64_t> axis = rowAxis(x.shape(), width);
     if (x.op() != Op::Broadcast || !axis || elementCount(x.operand(0).shape(), *axis, x.rank()) != 1) return {};
@@ -138,14 +137,14 @@ class LookupFuser {
     if (!isAlongRows(scatter.result(), Op::ScatterAdd)) return {};
     const Value base = scatter.operands[0];
     const int64_t width = base.size() / base.dim(0);
-    // A single number is no longer than the index that would stand for it.
+    // A broadcast of rows of width 1 is not worth a lookup: each index would be as large as its row.
     Values operands = bagRows(scatter.operands[2], width, /*mayRepeat=*/width > 1);
     if (operands.empty()) return {};
     operands.insert(operands.begin(), {asRows(copier_[base], width), flat(copier_[scatter.operands[1]])});
     return ifRunnable(scatter, Op::BagSum, operands, scatter.attributes);
   }
 
-  /// A part that is no lookup is taken row by row.
+  /// An operand of the Concat that is not a lookup becomes a table whose rows are all taken in order.
   Values concatOfLookups(const Node& concat) {
     const int64_t lines = elementCount(concat.types[0].shape, 0, concat.attributes.integer("axis"));
     std::vector<Values> parts;

@@ -12,7 +12,7 @@ namespace {
 
 /// Bounds the memory streams and registers of one kernel.
 constexpr size_t kLargestGroup = 48;
-/// So many cheap operations on a tile in the cache take about as long as fetching it from memory.
+/// This many cheap operations on a tile in the cache take about as long as fetching the tile from memory.
 constexpr int kLongestRecomputation = 12;
 constexpr int kNone = FusionGroups::kNone;
 
@@ -27,7 +27,7 @@ bool isCheap(Op op) { return op == Op::Add || op == Op::Sub || op == Op::Mul || 
 
 /// How a value follows, by cheap operations with broadcasts, from one tensor that is stored anyway.
 struct Derivation {
-  Value source;  ///< Null if it does not.
+  Value source;  ///< Null if the value has no such derivation.
   int operations = 0;
 };
 
@@ -65,7 +65,7 @@ class Grouper {
     }
     mergeWithOperands([](Op op) { return op != Op::ReduceSum && op != Op::Conv; });
     mergeSumsOfOneTensor();
-    // A group cannot have both sums and a convolution, and the sums spare as much.
+    // Convolutions merge last: a group cannot have both sums and a convolution, and fusing the sums saves as much.
     mergeWithOperands([](Op op) { return op == Op::Conv; });
     return std::move(result_);
   }
@@ -77,11 +77,11 @@ class Grouper {
   }
   /// Whether the node can take its operands tile by tile from its own group.
   bool readsInTiles(const Node* node) const { return node && fusible_[node->id] && !leadsGroup(node->op); }
-  /// Otherwise it is stored, however the groups turn out.
+  /// A value with any other kind of reader is stored, however the groups turn out.
   bool isReadOnlyInTiles(Value value) const {
     return std::ranges::all_of(users_[value.id()], [&](const Node* user) { return readsInTiles(user); });
   }
-  /// Such a node has no place of its own in the order.
+  /// Views and recomputed nodes have no place of their own in the order.
   bool isTransparent(const Node* node) const { return isView(node->op) || result_.recomputed[node->id]; }
 
   Derivation derivationOf(Value value) const {
@@ -131,7 +131,7 @@ class Grouper {
     });
   }
 
-  /// Whether everything that `node` reads is ready before `position`, with the same exception.
+  /// Whether everything that `node` reads is ready before `position`, but for tile-wise reads inside groups a and b.
   bool readsOnlyBefore(const Node* node, int position, int a, int b) const {
     return std::ranges::all_of(node->operands, [&](Value operand) {
       const Node* source = &operand.node();
@@ -171,7 +171,7 @@ class Grouper {
     }
   }
 
-  /// Such sums, like a mean and a variance, share their one pass over memory though neither reads the other.
+  /// Sums over one tensor, such as a mean and a variance, share one pass over memory though neither reads the other.
   void mergeSumsOfOneTensor() {
     std::vector<const Node*> lastSumOf(graph_.valueCount());
     for (const Node* node : graph_.nodes()) {

@@ -20,7 +20,7 @@ struct FusionGroups {
   std::vector<bool> recomputed;
 };
 
-/// Such a node reads whole tensors, so it can only stand first in a group.
+/// A matmul or a convolution reads whole tensors, so it can only stand first in a group.
 constexpr bool leadsGroup(Op op) { return op == Op::MatMul || op == Op::Conv; }
 
 FusionGroups findFusionGroups(const Graph& graph, const std::function<bool(const Node&)>& canFuse);

@@ -22,8 +22,8 @@ struct Cut {
   Shape shapeOf(Value x) const { return {outer, count, inner(x)}; }
 };
 
-/// A slice must drop half of one axis, to pay for the copies of what it now cuts instead. It leaves the first axis
-/// alone, because examples may be dealt out to replicas.
+/// A slice is hoisted only if it drops at least half of one axis, which pays for copying the operands that it then
+/// cuts. That axis must not be the first, because examples may be dealt out to replicas.
 std::optional<Cut> cutOf(const Node& node) {
   if (node.op != Op::Slice || node.types[0].size() == 0) return std::nullopt;
   const Shape& whole = node.operands[0].shape();
@@ -36,7 +36,7 @@ std::optional<Cut> cutOf(const Node& node) {
   return Cut{elementCount(whole, 0, axis), whole[axis], node.attributes.ints("start")[axis], part[axis]};
 }
 
-/// How many of the node's first operands the cut moves on to. With none, it cannot pass.
+/// How many of the node's first operands the cut moves on to. 0 means that the cut cannot pass the node.
 size_t countCutOperands(const Node& node, const Cut& cut) {
   if (isElementwise(node.op) || node.op == Op::Reshape) return node.operands.size();
   const bool isRowwise = node.op == Op::MatMul || node.op == Op::LayerNorm;
@@ -66,7 +66,7 @@ class Hoister {
   }
 
  private:
-  /// What `user` needs of `x`, unless that is all.
+  /// The part of `x` that `user` needs, or none if it needs all of `x`.
   std::optional<Cut> need(const Node* user, Value x) const {
     if (user == nullptr) return std::nullopt;
     const std::optional<Cut>& cut = cuts_[user->id];
@@ -90,7 +90,7 @@ class Hoister {
     }
   }
 
-  /// Elsewhere there is little to gain, and later passes would miss the shapes that they know, as in a mask.
+  /// A cut that shrinks no matmul gains little, and would hide shapes that later passes match, such as a mask's.
   void dropCutsThatSpareNoProduct() {
     const auto isCut = [&](Value operand) { return cuts_[operand.node().id].has_value(); };
     std::vector<bool> stays(cuts_.size());
@@ -128,8 +128,8 @@ class Hoister {
   }
 
   const Graph& graph_;
-  std::vector<std::optional<Cut>> cuts_;  // By node id: all that is needed of its first result.
-  Values parts_;                          // By node id: that, with three axes.
+  std::vector<std::optional<Cut>> cuts_;  // By node id: the part of its first result that is needed.
+  Values parts_;                          // By node id: that part's value, with three axes.
   Graph result_;
   GraphCopier copier_;
 };

@@ -7,7 +7,7 @@
 namespace onnxfit {
 namespace {
 
-/// The States from which floats lead to the loss.
+/// The States that reach the loss through floating-point values.
 std::map<std::string, TensorType> weightsBehind(Value loss) {
   std::map<std::string, TensorType> weights;
   std::vector<bool> isReached(loss.node().id + 1);

@@ -4,8 +4,8 @@
 
 namespace onnxfit {
 
-/// Gives a gradient of zero to each weight that led to the loss of `original`, the first output, but has been cut off
-/// in `simplified`: behind a product over nothing, say. Otherwise it would have none, and would stop decaying.
+/// Gives a zero gradient to each weight that reaches the loss (the first output) in `original` but not in `simplified`,
+/// as behind an empty product. Such a weight would otherwise have no gradient, and would stop decaying.
 Graph keepWeights(const Graph& original, Graph simplified);
 
 }  // namespace onnxfit

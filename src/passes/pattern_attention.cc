@@ -7,7 +7,7 @@
 namespace onnxfit {
 namespace {
 
-/// `x` without its constant factors, also those beneath views. They are multiplied into `scale`.
+/// `x` without its constant factors, even beneath views. Multiplies `scale` by those factors.
 Value withoutScale(Value x, double& scale) {
   if (isView(x.op())) {
     const Value inner = withoutScale(x.operand(0), scale);
@@ -61,7 +61,7 @@ Scores parseScores(Value y, int depth) {
     }
     const Value shown = side == 0 ? y.operand(0) : logicalNot(y.operand(0));
     scores.bias = select(shown, scores.bias, other);
-    // Only -inf swallows the product for certain. A finite fill has weight in a row that is masked entirely.
+    // Only a fill of -inf hides the product for certain. A finite fill has weight in a row that is masked entirely.
     if (uniformValue(other) != kMasked) scores.shown = scores.shown ? scores.shown & shown : shown;
     return scores;
   }
@@ -98,7 +98,7 @@ Value matchAttention(Value y) {
   if (!scores.product) return {};
   const Value q = withoutScale(scores.product.operand(0), scores.scale);
   const Value k = untransposed(withoutScale(scores.product.operand(1), scores.scale));
-  // The mask tells examples from heads, and broadcasts without a copy only in its own shape.
+  // The mask's shape separates examples from heads, and only in that shape does it broadcast without a copy.
   const Value mask = regroupsMatrices(scores.bias) ? scores.bias.operand(0) : scores.bias;
   const auto asHeads = [&](Value x) {
     return reshape(x, {elementCount(mask.shape(), 0, mask.rank() - 3), mask.dim(-3), x.dim(-2), x.dim(-1)});

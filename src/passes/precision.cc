@@ -46,7 +46,7 @@ class Lowerer {
 
   Value rounded(Value old) {
     if (rounded_[old.id()]) return rounded_[old.id()];
-    // A Cast of its own goes beneath a transposition, where the forward and the backward product share it.
+    // A separate Cast goes beneath a Transpose, so that the forward and the backward product share it.
     const bool passesView = old.op() == Op::Transpose || old.op() == Op::Broadcast ||
                             (isView(old.op()) && plan_.isRoundedAtSource[storageOf(old).id()]);
     const Value source = passesView ? rounded(old.operand(0)) : exact(old);
@@ -55,7 +55,7 @@ class Lowerer {
                apply(passesView ? old.op() : Op::Cast, {source}, attributes, {{DType::BF16, old.shape()}});
   }
 
-  /// Each result in its own place, and then those that are also wanted in the other precision.
+  /// The node's results in order, followed by bfloat16 copies of those that are wanted in both precisions.
   std::vector<WantedResult> wantedResults(const Node& node) const {
     std::vector<WantedResult> results;
     for (Value result : node.results()) {
@@ -95,7 +95,7 @@ class Lowerer {
 
   const Graph& graph_;
   const PrecisionPlan& plan_;
-  std::vector<bool> isReadAsFloat32_;  // By value id, like the next.
+  std::vector<bool> isReadAsFloat32_;  // By value id, as is `rounded_`.
   Values rounded_;
   Graph result_;
   GraphCopier copier_;

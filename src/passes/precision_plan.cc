@@ -20,8 +20,8 @@ bool isSum(Value value) {
   return value.op() == Op::ReduceSum;
 }
 
-/// The gradient of an extremum finds the winners by equality, perhaps among values that were computed again. So if one
-/// follows a product, the first and the second computation must not be rounded at different places.
+/// The gradient of an extremum finds the winners by equality, perhaps among recomputed values. So if an extremum
+/// follows a product, the original and the recomputation must not be rounded at different places.
 bool hasExtremumAfterProduct(const Graph& graph) {
   Values extrema;
   for (const Node* node : graph.nodes()) {
@@ -37,7 +37,7 @@ bool hasExtremumAfterProduct(const Graph& graph) {
 /// What a value flows into, through any number of nodes.
 struct Destinations {
   bool product = false;  ///< A large product's factor.
-  bool loss = false;     ///< The first root, which is the loss if there is one, by a way round all such factors.
+  bool loss = false;     ///< The first root (the loss, if any), by a path through no such factor.
 
   void add(const Destinations& other) {
     product |= other.product;
@@ -53,7 +53,7 @@ std::vector<Destinations> findDestinations(const Graph& graph) {
     const Node& node = **place;
     Destinations ofNode;
     for (Value result : node.results()) ofNode.add(destinations[result.id()]);
-    // The tensors of a bucket have nothing to do with each other.
+    // A bucket's tensors are independent: each operand flows only into its own result.
     const bool isBucket = isCollective(node.op) && !isPointToPoint(node.op);
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Destinations onward = isBucket ? destinations[node.result(i).id()] : ofNode;
@@ -63,7 +63,7 @@ std::vector<Destinations> findDestinations(const Graph& graph) {
   return destinations;
 }
 
-/// By value id: it is made by products or attention, from nothing else of its size.
+/// For each value's id, whether it comes from large products or attention, and from no other full-size tensor.
 std::vector<bool> findResultsOfProducts(const Graph& graph) {
   std::vector<bool> isResult(graph.valueCount());
   for (const Node* node : graph.nodes()) {

@@ -10,7 +10,7 @@
 namespace onnxfit {
 namespace {
 
-/// Above this, the oracle would slow the compile and the result would bloat every executable.
+/// Folding a larger constant on the oracle would slow the compile, and the result would bloat every executable.
 constexpr int64_t kLargestFold = 1 << 16;
 
 Value simplified(Value value);
@@ -33,7 +33,7 @@ Value compactConstant(Graph& graph, const Tensor& value) {
 Value fold(const Node& node) {
   if (node.op == Op::Constant) return compactConstant(*node.graph, node.attributes.tensor("value"));
   if (isLeaf(node.op) || isView(node.op) || node.types.size() != 1) return {};
-  if (isCollective(node.op) || node.op == Op::Place) return {};  // They mean more than one replica's arithmetic.
+  if (isCollective(node.op) || node.op == Op::Place) return {};  // Neither is local arithmetic.
   if (!std::ranges::all_of(node.operands, isFoldable) || node.types[0].size() > kLargestFold) return {};
   return compactConstant(*node.graph, reference::Evaluator(nullptr)(node.result()));
 }
@@ -88,7 +88,7 @@ Value joinPads(Value a, Value b) {
 
 Value simplifySum(Value a, Value b) {
   if (uniformValue(b) == 0) return a;
-  // A lookup's gradient goes straight into the other gradient of its table.
+  // Scatter a lookup's gradient straight into its table's other gradient, instead of into zeros.
   if (b.op() == Op::ScatterAdd && uniformValue(b.operand(0)) == 0) {
     return scatterAdd(a, b.operand(1), b.operand(2), b.node().attributes.integer("axis"));
   }
@@ -120,7 +120,7 @@ Value simplifyView(const Node& node) {
   const Value x = node.operands[0];
   const Shape& shape = node.types[0].shape;
   if (uniformValue(x) && elementCount(shape) > 1) return broadcast(reshape(storageOf(x), {}), shape);
-  // The builder merges these with a view of their own kind beneath them.
+  // The builder merges a view with one of the same kind beneath it.
   if (node.op == Op::Reshape) return reshape(x, shape);
   if (node.op == Op::Broadcast) return broadcast(x, shape);
   if (node.op != Op::Transpose) return {};
@@ -148,7 +148,7 @@ Value lookUpInPlace(const Node& node) {
   return transpose(scatterAdd(table.operand(0), indices, rows, axis), order);
 }
 
-/// A replica that got no example adds nothing, and should not take long about it.
+/// Folds a sum over an empty tensor, so that a replica without examples does no work.
 Value sumOfNothing(const Node& node) {
   if (std::ranges::count(node.operands, 0, &Value::size) == 0) return {};
   if (node.op == Op::ScatterAdd) return node.operands[0];

@@ -9,8 +9,7 @@
 namespace onnxfit {
 
 bool isLargeProduct(const Node& node) {
-  // A thinner product waits for memory rather than for arithmetic, so converting its operands would cost more than it
-  // saves.
+  // A product with a shorter side is bound by memory, so converting its operands would cost more than it saves.
   constexpr int64_t kShortestSide = 32;
   if (node.op == Op::Fused) {
     const std::vector<const Node*>& body = node.attributes.graph("body").nodes();

@@ -15,7 +15,7 @@ struct WantedResult {
 };
 
 /// A Fused node that does the work of `node`, which may be Fused already, on operands of which some have become
-/// bfloat16. It widens those, except for a large matmul's factors.
+/// bfloat16. Its body widens those operands to float32, except for a large matmul's factors.
 const Node& withCasts(const Node& node, const Values& operands, const std::vector<WantedResult>& results);
 
 }  // namespace onnxfit

@@ -14,7 +14,7 @@ namespace {
 /// The nodes that touch the logits or their gradient, by id, each with the rule that splits it by rows.
 using Region = std::map<int, AxisRule>;
 
-/// Empty if one of them cannot be split so.
+/// Empty if any node that touches the logits cannot be split by rows.
 Region findRegion(const Graph& graph, Value logits) {
   const std::vector<std::vector<const Node*>> users = findUsers(graph);
   Region region;
@@ -48,10 +48,10 @@ Region findRegion(const Graph& graph, Value logits) {
   return region;
 }
 
-/// For each node's id, whether it must come before the chunks. None if such a node needs their results.
+/// For each node's id, whether it must come before the chunks. None if such a node needs the chunks' results.
 std::optional<std::vector<bool>> findEarlier(const Graph& graph, const Region& region) {
   std::vector<bool> isEarlier(graph.nodes().size());
-  bool collectivesAreEarlier = false;  // They must stay in the order of their turns.
+  bool collectivesAreEarlier = false;  // Collectives must stay in the order of their turns.
   for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
     const Node& node = **place;
     const auto own = region.find(node.id);

@@ -5,7 +5,7 @@
 namespace onnxfit {
 
 struct ChunkLimits {
-  /// Each chunk reads the whole projection again, so fewer rows than this would slow the products down.
+  /// Each chunk reads the whole projection again, so fewer rows than this would slow the matmuls down.
   int64_t rows = 512;
   int64_t smallestLogitsBytes = 16 << 20;
 };

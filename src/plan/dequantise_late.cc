@@ -9,7 +9,7 @@
 namespace onnxfit {
 namespace {
 
-/// What a node's results follow from. The later kind wins.
+/// What a node's results are computed from. Of several kinds, the one that is listed later counts.
 enum class Source { Weights, QuantisedWeights, Data };
 
 /// A State, or the whole of a sharded one.
@@ -57,7 +57,7 @@ class Expander {
     return sources_[value.node().id] == Source::QuantisedWeights && !isWeight(storageOf(value).node());
   }
 
-  /// Each time behind one more barrier, or the nodes would be the same ones again.
+  /// Each repetition is behind one more barrier, or the graph would merge its nodes with the earlier ones.
   Value repeat(Value value) {
     if (repeated_.contains(value.id())) return repeated_[value.id()];
     if (isWeight(value.node())) {

@@ -6,7 +6,7 @@
 namespace onnxfit {
 namespace {
 
-/// A pass over this much takes far longer than a launch.
+/// A pass over this many bytes takes far longer than a launch, so holding more gradients would gain nothing.
 constexpr int64_t kMostHeldBytes = 64 << 20;
 
 /// By node id.

@@ -8,7 +8,7 @@ namespace onnxfit {
 
 struct GatheredSchedule {
   Schedule order;
-  /// For each step of a gathering, the last one. So those that do not read each other share no memory either.
+  /// Maps each step of a gathering to its last step, so that independent nodes in it share no memory.
   std::map<int, int> heldUntil;
 };
 

@@ -102,7 +102,7 @@ class Planner {
     return isCollective(node.op) ? node.op == Op::AllReduce && operand == result : canOverwrite_(node, operand, result);
   }
 
-  /// Whether `result` may go where the buffer's present tenant is.
+  /// Whether `result` may overwrite the value that is in the buffer now.
   bool canTakeOver(int buffer, Value result, int step) const {
     const Node& node = result.node();
     const Value tenant = tenants_[buffer];
@@ -133,7 +133,7 @@ class Planner {
     return newBuffer({.firstStep = step}, result);
   }
 
-  /// Largest first, each in the lowest gap among the buffers that are live at the same time.
+  /// Places the largest buffers first, each in the lowest gap among the buffers that are live at the same time.
   void packArena() {
     std::vector<Buffer*> waiting;
     for (Buffer& buffer : plan_.buffers) {

@@ -12,8 +12,8 @@ struct Buffer {
   enum class Space { Arena, Constants, State };
 
   Space space = Space::Arena;
-  std::string state;   ///< Its name, in that space.
-  int64_t offset = 0;  ///< In the other two.
+  std::string state;   ///< The State's name, in Space::State.
+  int64_t offset = 0;  ///< In the arena or among the constants.
   int64_t bytes = 0;
   /// The first and last step that use it. Inputs are written at -1, and outputs are read after the last step.
   int firstStep = -1;
@@ -34,7 +34,7 @@ using OverwriteRule = std::function<bool(const Node&, size_t operand, size_t res
 
 /// Places every tensor. Tensors share the arena when their lifetimes do not meet, a result takes over the memory of
 /// an operand that dies, and an update is written straight into its State once nothing reads the old value.
-/// `heldUntil` names steps whose dying tensors keep their memory up to a later one.
+/// `heldUntil` maps a step to a later one, up to which the tensors that die in that step keep their memory.
 MemoryPlan planMemory(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite,
                       const std::map<int, int>& heldUntil = {});
 

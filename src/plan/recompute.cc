@@ -10,12 +10,12 @@
 namespace onnxfit {
 namespace {
 
-/// The operations that a cheap value may be away from kept ones: enough for a norm and the gate of a hard swish.
+/// The longest chain of operations from kept values to a cheap one: enough for a norm and a hard swish's gate.
 constexpr int kLongestCheapChain = 5;
-/// A value this many times smaller than a typical saved one is not worth any work.
+/// A value this many times smaller than a typical saved one is not worth recomputing.
 constexpr int64_t kNegligibleShare = 16;
 
-/// The smallest values, up to this size, hold a tenth of all the bytes.
+/// The size at which the values, from the smallest up, reach a tenth of all the bytes.
 int64_t typicalSize(Ints sizes) {
   std::ranges::sort(sizes);
   int64_t rest = std::accumulate(sizes.begin(), sizes.end(), int64_t{0}) / 10;
@@ -23,7 +23,7 @@ int64_t typicalSize(Ints sizes) {
   return typical == sizes.end() ? 0 : *typical;
 }
 
-/// Where the forward pass ends, and which of its values the rest reads.
+/// Where the forward pass ends, and which of its values the rest of the step reads.
 struct Passes {
   explicit Passes(const Graph& graph)
       : isForward(findAncestors(graph, {graph.roots().at(0)})), isSaved(graph.valueCount()) {
@@ -33,7 +33,7 @@ struct Passes {
       for (Value operand : node->operands) {
         const Value storage = storageOf(operand);
         if (!isForward[storage.node().id] || isLeaf(storage.op())) continue;
-        // Attention's masks would dwarf the rest, but are not stored in the end.
+        // Attention's masks are left out: they would dwarf the other sizes, and fusion keeps them from being stored.
         if (!isSaved[storage.id()] && node->op != Op::AttentionGrad) sizes.push_back(storage.type().bytes());
         isSaved[storage.id()] = true;
       }
@@ -71,13 +71,13 @@ class Recomputer {
  private:
   bool isDropped(Value value) const { return isDropped_[storageOf(value).id()]; }
 
-  /// Without the barrier, the second computation would be the same nodes as the first.
+  /// Without the barrier, the graph would merge the recomputed nodes with the originals.
   Value kept(Value value) const {
     const bool isSetting = storageOf(value).op() == Op::State || storageOf(value).op() == Op::Constant;
     return isSetting || value.op() == Op::Broadcast ? copier_[value] : behindBarrier(copier_[value]);
   }
 
-  /// A batch norm whose statistics are kept need not find them again.
+  /// A recomputed batch norm reuses its statistics if they are kept.
   Values repeat(const Node& node, const Values& operands) {
     if (node.op != Op::BatchNorm || isDropped(node.result(1)) || isDropped(node.result(2))) {
       return result_.addLike(node, operands).results();
@@ -158,7 +158,7 @@ class Timeline {
   }
 
  private:
-  /// The step after which the least crosses, once the segment is at least half full. The latest of equals.
+  /// The step after which the fewest bytes cross, once the segment is at least half full. Ties go to the latest.
   int64_t chooseCut(int64_t first, int64_t budget) const {
     const auto savedThrough = [&](int64_t step) { return savedBefore_[step + 1] - savedBefore_[first]; };
     int64_t best = first;

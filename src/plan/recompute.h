@@ -1,5 +1,5 @@
-// Computing forward values again in the backward pass, instead of keeping them. The forward pass is what the graph's
-// first root needs. Random numbers come from counters, so they too are the same the second time.
+// Gradient checkpointing: the backward pass computes forward values again, instead of keeping them. The forward pass is
+// what the graph's first root needs. Random numbers come from counters, so they are the same the second time.
 #pragma once
 
 #include "ir/graph.h"

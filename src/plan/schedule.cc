@@ -101,12 +101,12 @@ class Scheduler {
     return earliest;
   }
 
-  /// If every node would overwrite too soon, the memory plan sends this one's update through the arena.
+  /// If every ready node would overwrite a State too soon, take the first: its update then goes through the arena.
   int choose() const { return chooseSafely().value_or(*ready_.begin()); }
 
   const Node* nextCollective() const { return startable_.contains(turn_) ? startable_.at(turn_) : nullptr; }
 
-  /// It could start at any time, and only takes memory: the gathering of sharded weights.
+  /// Whether the collective gathers sharded weights. Such a one could start at any time, and only takes memory.
   bool isPrefetch(const Node& collective) const {
     return collective.op == Op::AllGather &&
            std::ranges::all_of(reads_[collective.id], [](Value storage) { return isLeaf(storage.op()); });
@@ -118,7 +118,7 @@ class Scheduler {
            (isPrefetch(collective) && std::ranges::any_of(inFlight_, isPrefetching));
   }
 
-  /// A bucket has until the next of its kind has started, so that few are ever held at once.
+  /// Starting a bucket finishes the earlier ones of its kind, so that few buckets are in memory at once.
   void start(const Node& collective) {
     order_.push_back(&collective);
     startable_.erase(turn_++);
@@ -148,7 +148,7 @@ class Scheduler {
     if (inFlight_.empty()) return nullptr;
     const std::optional<int> next = chooseSafely();
     if (next && memoryGrowth(*graph_.nodes()[*next]) <= kNegligibleBytes) return nullptr;
-    // A full bucket whose turn has not come is waiting for an update, and that for an earlier bucket.
+    // A full bucket whose turn has not come waits for an update, which waits for an earlier bucket: finish that one.
     const auto isBucket = [&](const Node* each) { return !isPrefetch(*each) && !isPointToPoint(each->op); };
     const auto oldest = std::ranges::find_if(inFlight_, isBucket);
     if (oldest != inFlight_.end() && nextCollective() == nullptr &&
@@ -164,7 +164,7 @@ class Scheduler {
   std::vector<const std::string*> updated_;
   std::map<std::string, int> states_;          // The value id of each.
   std::vector<Values> reads_;                  // By node: the storage that it reads.
-  std::vector<int> missing_;                   // By node: how much of that is yet to be written.
+  std::vector<int> missing_;                   // By node: how many of its reads are yet to be written.
   std::vector<std::set<int>> pendingReaders_;  // By storage.
   std::set<int> ready_;
   std::map<int64_t, const Node*> startable_;  // The collectives that have their operands, by turn.

@@ -20,7 +20,7 @@ double extentOf(const Shape& shape, size_t first = 0) {
 
 void Cost::add(const Node& node) {
   readsData |= node.op == Op::Input || node.op == Op::State;
-  // A file has paid for the elements of its leaves, but an empty one can claim any size for its other axes.
+  // A leaf's size is bounded by its file, unless the leaf is empty: its other axes can then claim any size.
   if (isLeaf(node.op) && node.types[0].size() > 0) return;
   for (const TensorType& type : node.types) elements += extentOf(type.shape);
   if (isView(node.op) || node.op == Op::Gather) return;

@@ -8,10 +8,10 @@ namespace onnxfit::reference {
 struct Cost {
   double elements = 0;
   double operations = 0;
-  bool readsData = false;  ///< One of them is an Input or a State.
+  bool readsData = false;  ///< One of the nodes is an Input or a State.
 
   void add(const Node& node);
-  /// Rejects more than compiling a model may take.
+  /// Rejects a cost above the limits on compiling a model.
   void check() const;
 };
 

@@ -44,7 +44,7 @@ void compute(const std::vector<const Node*>& nodes, const Leaves& leaves, Known&
   }
 }
 
-/// Unlike an Evaluator, which serves the compiler, this takes on any amount of work.
+/// Unlike an Evaluator, which serves the compiler, this function has no limit on its work.
 Tensor compute(Value value, const Leaves& leaves, Known& known) {
   compute(missingFor(value, known), leaves, known);
   return known[&value.node()][value.index()];
@@ -132,7 +132,7 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
 }
 
 Tensor Evaluator::operator()(Value value) {
-  // To add up all that is known at every call would take quadratic time, and shape arithmetic makes many small calls.
+  // Small calls skip the cost check: shape arithmetic makes many, and a total for each would take quadratic time.
   constexpr double kTrifle = static_cast<double>(kMostFoldedElements) / 2048;
   Cost cost;
   const std::vector<const Node*> missing = missingFor(value, known_);

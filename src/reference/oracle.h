@@ -11,7 +11,7 @@ namespace onnxfit::reference {
 
 using Tensors = std::vector<Tensor>;
 
-/// The results of one node that is not an Input or a State. Of collectives, it takes only groups of one.
+/// The results of one node that is not an Input or a State. A collective must have groups of one member.
 Tensors evaluate(const Node& node, const Tensors& operands);
 
 /// Computes values of a graph on demand, and remembers them. The graph may grow in the meantime.

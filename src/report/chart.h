@@ -8,7 +8,7 @@ namespace onnxfit {
 struct Chart {
   struct Line {
     const Curve* curve;
-    bool isHeldOut;  ///< It has another colour, and a mark at each point.
+    bool isHeldOut;  ///< A held-out curve has another colour, and a mark at each point.
   };
 
   std::vector<Line> lines;

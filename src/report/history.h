@@ -45,7 +45,7 @@ struct Curve {
 using History = std::map<std::string, Curve>;
 
 std::string toJson(const History& history);
-/// What `toJson` had, up to `lastStep`. Empty if the text is anything else.
+/// Parses the output of `toJson`, up to `lastStep`. Empty if the text is anything else.
 History historyUpTo(int64_t lastStep, std::string_view json);
 
 }  // namespace onnxfit

@@ -110,7 +110,7 @@ std::string chartCard(const ReportPage& page, std::string_view title, std::strin
   return fmt::format("<section><h2>{}{}</h2>{}</section>\n", title, notes, chart.draw());
 }
 
-/// A mean of rates would hide the slow steps, so it gives way to the examples over the seconds.
+/// Replaces each mean of rates, which would hide the slow steps, with the examples over the seconds.
 void correctThroughput(History& history) {
   if (!history.contains(kThroughputCurve) || !history.contains(kExamplesCurve) || !history.contains(kSecondsCurve))
     return;

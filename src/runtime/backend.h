@@ -44,7 +44,7 @@ class Kernel {
   virtual void run(const KernelArguments& arguments) = 0;
 };
 
-/// A collective node, on the terms of `Communicator::start` and `finish`.
+/// Runs one collective node, under the contract of `Communicator::start` and `finish`.
 class Exchange {
  public:
   virtual ~Exchange() = default;
@@ -59,8 +59,8 @@ using Replay = std::function<void()>;
 
 using DeviceMemory = std::shared_ptr<std::byte>;
 
-/// A device: its memory, its kernels, and what it would like from the passes. It works in the order of the calls, but
-/// may lag behind them. Only `download` and `wait` catch up, and they throw the error of a kernel that has failed.
+/// A device: its memory, its kernels, and what it wants from the passes. It works in the order of the calls, but may be
+/// asynchronous. Only `download` and `wait` synchronise, and they throw the error of a kernel that has failed.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -72,7 +72,7 @@ class Backend {
   virtual void copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
   /// A hint that these tensors will be uploaded after the work that is under way. It replaces the last such hint.
   virtual void expectUploads(const NamedTensors& /*tensors*/) {}
-  /// Hands the device the kernels that the back end has held back, in the hope of joining them with later ones.
+  /// Hands the device the kernels that the back end has been holding back to join them with later ones.
   virtual void submit() {}
   virtual void wait() {}
   /// Whether the host has time to spare while a run is under way.
@@ -95,7 +95,7 @@ class Backend {
   virtual std::unique_ptr<Exchange> prepare(const KernelSpec& collective, Communicator& communicator);
   /// Called by all ranks at once, before each run that has collectives.
   virtual void connect(Communicator& /*communicator*/) {}
-  /// Notes the calls that `run` makes instead of doing them. A device that cannot does not call it, and returns null.
+  /// Records the calls that `run` makes instead of doing them. A device that cannot record skips `run`, and gives null.
   virtual Replay record(const std::function<void()>& /*run*/) { return {}; }
 
   /// Called around the kernels of each run.

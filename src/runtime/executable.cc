@@ -147,7 +147,7 @@ void Executable::run(const std::function<void()>& meanwhile) {
   (replay_ && !timed_) ? replay_() : runSteps();
   hasRun_ = true;
   if (meanwhile) meanwhile();
-  // Otherwise a State could take what a failed run has left, or a replica go on with what a failed one sent.
+  // Wait for errors first. Otherwise a State could take a failed run's result, or a replica use what a failed one sent.
   if (communicates || !lateUpdates_.empty()) backend.wait();
   if (communicates) communicator_->checkIn(fingerprint_);
   for (const auto& [state, value, bytes] : lateUpdates_) backend.copy(state, resolve(value), bytes);

@@ -26,7 +26,7 @@ class Executable {
   };
 
   /// A graph with collectives needs a communicator. Before each run, the ranks check that they have the same
-  /// collectives. The parts of a split model do not, and compare the `fingerprint` that they are given.
+  /// collectives. The ranks of a split model have different ones, so they compare the given `fingerprint` instead.
   Executable(const Graph& graph, Workspace& workspace, Communicator* communicator = nullptr,
              std::optional<uint64_t> fingerprint = {});
 
@@ -39,7 +39,7 @@ class Executable {
   void run(const std::function<void()>& meanwhile = {});
   void readOutput(size_t position, Tensor& into) const;
 
-  /// Sets the inputs by name, runs, and returns all outputs. Unlike the above, this allocates.
+  /// Sets the inputs by name, runs, and returns all outputs. Unlike `setInput` and `run`, this allocates.
   NamedTensors operator()(const NamedTensors& inputs, const std::function<void()>& meanwhile = {});
 
   const Graph& graph() const { return program_.graph(); }
@@ -66,7 +66,7 @@ class Executable {
     size_t lastArgument;
     Exchange* exchange;
     double seconds = 0;
-    Clock::time_point start;  ///< In the last timed run, like the next.
+    Clock::time_point start;  ///< In the last timed run, as is the end.
     Clock::time_point end;
   };
   /// An update that could not be written in place.

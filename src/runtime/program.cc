@@ -9,7 +9,7 @@
 namespace onnxfit {
 namespace {
 
-/// Collectives are not the back end's to run. They send plain stretches of memory.
+/// Adds the layout rules of collectives, which no kernel runs. They send contiguous stretches of memory.
 LayoutRules withCollectives(LayoutRules rules) {
   const auto extended = [](const auto& rule) {
     return [rule](const Node& node, size_t slot) { return isCollective(node.op) ? Form::RowMajor : rule(node, slot); };

@@ -22,7 +22,7 @@ class Workspace {
 
   /// Makes the arena at least this large. It may move, and keeps nothing between runs.
   void reserveArena(int64_t bytes);
-  /// These two only when no executable is left.
+  /// Call these two only when no executable is left.
   void releaseArena();
   void releaseStatesExcept(const std::set<std::string>& kept);
   std::byte* arena() const { return arena_.get(); }
@@ -30,7 +30,7 @@ class Workspace {
  private:
   struct State {
     TensorType type;
-    DeviceMemory memory;  ///< It keeps its whole block alive.
+    DeviceMemory memory;  ///< Keeps the whole block that it was cut from alive.
   };
 
   DeviceMemory carve(int64_t bytes);
@@ -38,7 +38,7 @@ class Workspace {
   Backend& backend_;
   std::map<std::string, State> states_;
   DeviceMemory block_;
-  std::span<std::byte> unused_;  // Of that block.
+  std::span<std::byte> unused_;  // The free end of `block_`.
   DeviceMemory arena_;
   int64_t arenaBytes_ = -1;
 };

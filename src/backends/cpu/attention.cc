@@ -1,4 +1,4 @@
-// Attention in tiles: a block of keys stays in the cache while all the queries pass by, a strip of a few at a time.
+// Attention in tiles, as in FlashAttention: a block of keys stays in the cache while all queries pass by in strips.
 // Scores exist only for one tile, the backward pass computes them again, and keys that a strip cannot see are skipped.
 #include "ir/attention.h"
 
@@ -22,7 +22,7 @@ enum Role : size_t { kQ, kK, kV, kY, kRowMax, kRowSum, kDy, kDq, kDk, kDv, kRole
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 /// Queries whose scores exist at once in the backward pass. It is the depth of the products that give dk and dv.
 constexpr int64_t kBlockQueries = 64;
-/// With this many, the packed keys and values, the scores, dk and dv all fit in the L2 cache.
+/// With this many keys in a block, the packed keys and values, the scores, dk and dv all fit in the L2 cache.
 constexpr int64_t kMostBlockKeys = 288;
 constexpr int64_t kLineFloats = 16;
 
@@ -52,7 +52,7 @@ class AttentionKernel final : public Kernel {
       const size_t slot = role < firstTerm ? role : spec.resultSlot(role - firstTerm);
       const Ints& strides = spec.strides[slot];
       const Value value = role < firstTerm ? spec.node.operands[role] : spec.node.result(role - firstTerm);
-      // An axis of size 1 may have any stride, but the tiles tell a matrix's form by it.
+      // An axis of size 1 may have any stride, but the tile routines tell a matrix's orientation by its strides.
       tensors_.push_back(
           {slot, heads_ / value.dim(1), {strides[0], strides[1], strides[2], value.dim(3) == 1 ? 1 : strides[3]}});
     }
@@ -93,7 +93,7 @@ class AttentionKernel final : public Kernel {
 
   struct Strided {
     size_t slot;
-    int64_t group;  ///< The query heads that share each of its heads.
+    int64_t group;  ///< The number of query heads that share each head of this tensor.
     std::array<int64_t, 4> strides;
   };
 
@@ -238,7 +238,7 @@ class AttentionKernel final : public Kernel {
     }
   }
 
-  /// Makes what they have summed for a query relative to its new maximum, and returns their total.
+  /// Rescales what earlier blocks have summed for a query to its new maximum, and returns their rescaled total.
   float shrinkEarlierBlocks(const Block& block, int64_t query, float largest) const {
     const float before = *block.row(kRowMax, query);
     if (!(largest > before)) return *block.row(kRowSum, query);
@@ -280,7 +280,7 @@ class AttentionKernel final : public Kernel {
     }
   }
 
-  /// The guard's statistics give a row of -inf scores weights of 0.
+  /// With {guarded}, a row of -inf scores gets statistics that make its weights 0.
   SoftmaxStatistics statisticsOf(const Block& block, int64_t query) const {
     const float largest = *block.row(kRowMax, query);
     return isGuarded_ && largest == kMasked ? SoftmaxStatistics{0, 1}
@@ -308,7 +308,7 @@ class AttentionKernel final : public Kernel {
                           &statistics[i - top], weightedSums + query);
       for (const Part part : {kScores, kDScores}) clearOutside(block, part, i, scores.rows, seen, read);
     });
-    // A lone key's weight is 1 whatever its score, but dy . v - dy . y would leave rounding for q and k to magnify.
+    // A lone key's scores have no gradient, but dy . v - dy . y would leave rounding errors for q and k to magnify.
     for (int64_t i = 0; i < strip.count; ++i) {
       const KeyRange seen = block.visibleKeys(strip.first + i);
       if (seen.size() == 1 && seen.within(block.keys) == seen) *block.score(kDScores, top + i, seen.begin) = 0;

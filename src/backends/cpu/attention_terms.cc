@@ -49,7 +49,7 @@ bool TermProgram::variesAlong(size_t axis) const {
 void TermProgram::evaluate(float* out, const KernelArguments& arguments, Frame& frame, RowIndex row,
                            KeyRange keys) const {
   if (keys.size() == 0) return;
-  // Tiles of one length can reuse each other's broadcasts. So the last overlaps the one before it.
+  // Tiles of equal length can reuse each other's broadcasts, so the last tile overlaps the one before it.
   const int64_t count = ceilDiv(keys.size(), ceilDiv(keys.size(), program_.tileSize()));
   for (int64_t next = keys.begin; next < keys.end; next += count) {
     const int64_t first = std::min(next, keys.end - count);

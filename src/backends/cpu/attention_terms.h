@@ -33,7 +33,7 @@ class TermProgram {
   int64_t scratchBytes() const;
   bool variesAlong(size_t axis) const;
 
-  /// One thread's use of it. Operands that are the same from row to row stay in its registers.
+  /// One thread's registers for the term. Operands that are the same from row to row stay in them.
   struct Frame {
     Frame(const TermProgram& term, std::byte* scratch)
         : tiles(term.program_, scratch), draws(reinterpret_cast<float*>(scratch + term.program_.frameBytes())) {}
@@ -72,13 +72,13 @@ class TermRows {
   /// Finds which keys each query sees, once for all the heads and examples that share a mask. It goes by the values, so
   /// causal masks, windows, padding and packed sequences are all skipped, however they were spelled.
   void survey(const KernelArguments& arguments) const;
-  /// What the survey found for a head's first query. That for each next one is `queryStride` further on.
+  /// The keys that a head's first query sees. Each next query's entry is `queryStride` further on.
   const VisibleKeys* visibleKeys(const KernelArguments& arguments, int64_t example, int64_t head) const {
     return &surveyed(arguments, {example, head, 0});
   }
   int64_t queryStride() const { return surveyStrides_[2]; }
 
-  /// Computes rows for one task. Each is valid until the next of its kind is asked for.
+  /// Computes rows for one task. A row is valid until the next row of the same term is asked for.
   class Reader {
    public:
     Reader(const TermRows& terms, const KernelArguments& arguments, int thread);

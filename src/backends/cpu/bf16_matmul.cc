@@ -117,12 +117,12 @@ struct Panel {
   int64_t sumBytes = 0;  ///< Without an epilogue, the sums go straight into the result.
 };
 
-/// It does not depend on the epilogue, so that a product that is computed again has the same bits.
+/// The choice ignores the epilogue, so that a recomputed product has the same bits as the original.
 int64_t choosePanelRows(const KernelSpec& spec, int threads) {
   // oneDNN packs b once for at most this many rows.
   constexpr int64_t kFewestRows = 256;
   constexpr int64_t kBytesPerThread = 1 << 20;
-  // Some rows of a transposed a have gaps, so it is worth more memory to take them all.
+  // A subset of a transposed a's rows has gaps and needs a copy, so taking all rows is worth more memory.
   constexpr int64_t kBytesIfTransposed = 16 << 20;
   const int64_t rows = spec.node.operands[0].dim(0);
   const int64_t bytes = std::max(threads * kBytesPerThread, spec.strides[0][1] == 1 ? 0 : kBytesIfTransposed);
@@ -171,7 +171,7 @@ class BFloat16MatMulKernel final : public Kernel {
   int64_t panelRows_;
   Factor b_;
   std::vector<Panel> panels_;  // A whole one, and perhaps a shorter last one.
-  Ints rowBytes_;              // By slot, like the next.
+  Ints rowBytes_;              // By slot, as is `streams_`.
   std::vector<std::byte*> streams_;
 };
 
@@ -187,7 +187,7 @@ Form form(const Node& node, size_t slot) {
 
 bool canOverwrite(const Node& /*node*/, size_t operand, size_t /*result*/) { return operand >= 2; }
 
-/// On other processors than x86's, oneDNN does not emulate.
+/// True on any processor but x86, since oneDNN emulates bfloat16 only there.
 bool hasBFloat16Instructions() {
 #if defined(__x86_64__)
   constexpr auto kNeeded = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);

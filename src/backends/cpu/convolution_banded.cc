@@ -1,5 +1,5 @@
-// A convolution with an epilogue. Each task has oneDNN convolve a few small images, or a band of a large one's rows,
-// on one thread. Its post-operations would not do, because they cannot also keep what the backward pass needs.
+// A convolution with an epilogue. Each task has oneDNN convolve a few small images, or a band of a large one's rows, on
+// one thread. oneDNN's post-operations would not do, because they cannot also keep what the backward pass needs.
 #include <atomic>
 #include <map>
 
@@ -156,7 +156,7 @@ class BandedKernel final : public Kernel {
 
 }  // namespace
 
-// Each band reads all the weights. Where those are many, the arithmetic dwarfs a pass over the result in any case.
+// Each band reads all the weights, so they must be small. With large ones, an epilogue would save little anyway.
 bool suitsBands(const Node& convolution) { return convolution.operands[1].type().bytes() <= 2 * kBandBytes; }
 
 std::unique_ptr<Kernel> makeBandedConvolution(const KernelSpec& spec, int threads) {

@@ -18,7 +18,7 @@ namespace {
 
 using Taps = std::vector<DepthwiseTap>;
 
-/// So much of a row waits in the cache for an epilogue.
+/// The floats of a row that wait in the cache for an epilogue.
 constexpr int64_t kSegmentFloats = 16384;
 
 /// The window's movement along the spatial axes from `first` to before `last`.

@@ -9,7 +9,7 @@
 namespace onnxfit::cpu {
 namespace {
 
-/// The node's work with an operand in place of the convolution and its two.
+/// The Fused node's work, with one operand in place of the convolution and the convolution's two operands.
 TileProgram translate(const KernelSpec& spec) {
   const Graph& whole = spec.node.attributes.graph("body");
   const Node& convolution = convolutionOf(spec.node);

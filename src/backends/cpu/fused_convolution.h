@@ -27,7 +27,7 @@ class ConvolutionEpilogue {
     int64_t channels;
   };
 
-  /// One task's use of it.
+  /// One task's use of the epilogue.
   class Task {
    public:
     Task(const ConvolutionEpilogue& epilogue, const KernelArguments& arguments, std::byte* scratch)

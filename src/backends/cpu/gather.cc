@@ -12,8 +12,8 @@ void copyRow(std::byte* to, const std::byte* table, int64_t index, int64_t rows,
   isInside(index, rows) ? std::memcpy(to, table + index * rowBytes, rowBytes) : std::memset(to, 0, rowBytes);
 }
 
-/// `kRowBytes` is 0 for rows of any length. Known, it turns the copy into one move, of which the processor overlaps
-/// many by itself.
+/// `kRowBytes` is 0 for rows of any length. A known length turns each row's copy into one move, and the processor
+/// overlaps many such moves by itself.
 template <int64_t kRowBytes>
 std::unique_ptr<Kernel> makeGatherOf(const Lookup& lookup, int threads) {
   const Partition partition(lookup.outer * lookup.count, lookup.inner + 4, threads);

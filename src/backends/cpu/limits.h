@@ -2,7 +2,7 @@
 
 namespace onnxfit::cpu {
 
-/// What no kernel can beat on this machine, but for one whose tensors stay in cache.
+/// This machine's peak rates, which only a kernel whose tensors stay in cache can beat.
 struct Limits {
   double operationsPerSecond;  ///< Of float32 multiply-adds in registers.
   double bytesPerSecond;       ///< Read and written by a copy.

@@ -15,7 +15,7 @@ std::span<const IndexSorter::Entry> IndexSorter::sort(const int64_t* indices, st
   }
   std::span<Entry> entries(first, kept);
   std::span<Entry> spare(first + count_, kept);
-  // Bags and coalesced rows come in order.
+  // Skip the sort for bags and coalesced rows, which come in order.
   if (std::ranges::is_sorted(entries, {}, &Entry::row)) return entries;
 
   constexpr int64_t kWidestDigit = 11;  // Its counters still fit in the L1 cache.

@@ -26,10 +26,10 @@ struct Lookup {
 
 inline bool isInside(int64_t index, int64_t size) { return static_cast<uint64_t>(index) < static_cast<uint64_t>(size); }
 
-/// How many rows ahead a kernel asks for them: enough to keep all of a core's line buffers busy.
+/// How many rows ahead a kernel prefetches: enough to keep all of a core's line buffers busy.
 inline constexpr int64_t kRowsAhead = 8;
 
-/// Starts fetching a row. The processor follows a long one by itself.
+/// Starts fetching a row. The processor's own prefetcher continues along a long row.
 inline void prefetchRow(const std::byte* row, int64_t bytes) {
   constexpr int64_t kMostBytes = 8 * kAlignment;
   for (int64_t at = 0; at < std::min(bytes, kMostBytes); at += kAlignment) __builtin_prefetch(row + at, 0, 2);

@@ -107,7 +107,7 @@ class MatMulKernel final : public Kernel {
             std::min(blockColumns_, columns_ - column)};
   }
 
-  /// Three quarters and the rest, which may be empty. The operand that both pieces need is the one cheaper to repeat.
+  /// Cuts a block into three quarters and a rest, which may be empty. Both pieces read the cheaper operand whole.
   std::array<Block, 2> cut(const Block& block) const {
     Block large = block;
     Block small = block;
@@ -180,7 +180,7 @@ class MatMulKernel final : public Kernel {
     }
   }
 
-  /// Points the strip at its rows of `a`, packing them with their group if need be, and asks for those that follow.
+  /// Points the strip at its rows of `a`, packing them with their group if need be, and prefetches the next rows.
   void supplyA(Strip& strip, Matrix a, int64_t row, int64_t rows, float* packed, PrefetchList& upcoming) const {
     const int64_t height = tiles_.stripRows;
     if (!packsA_) {

@@ -16,11 +16,11 @@ constexpr int64_t kWidestTransposition = 64;
 
 struct Axis {
   int64_t size;
-  int64_t from;  ///< The strides.
+  int64_t from;  ///< The stride in the source, as `to` is in the result.
   int64_t to;
 };
 
-/// At least two, in the result's order, with neighbours merged where both tensors allow.
+/// At least two axes, in the result's order, with neighbours merged where both tensors allow.
 std::vector<Axis> axesOf(const KernelSpec& spec) {
   std::vector<Axis> axes;
   for (int64_t axis : memoryOrder(spec.strides[1])) {
@@ -87,7 +87,7 @@ class RepackKernel final : public Kernel {
 
 bool accepts(const Node& node) { return node.op == Op::Copy && isAllFloat32(node); }
 
-/// Only where operand and result coincide, and then each element is copied onto itself.
+/// In place, operand and result have the same strides, so each element is copied onto itself.
 bool canOverwrite(const Node& /*node*/, size_t /*operand*/, size_t /*result*/) { return true; }
 
 }  // namespace

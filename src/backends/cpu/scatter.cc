@@ -22,7 +22,7 @@ constexpr int64_t kShortestSharedRow = 16;
 
 int64_t axisOf(const Node& node) { return node.op == Op::BagSum ? 0 : node.attributes.integer("axis"); }
 bool startsFromZero(const Node& node) { return uniformValue(node.operands[kBase]) == 0; }
-/// Such updates may be columns of a wider matrix, as the gradient of a Concat is.
+/// Updates that form a matrix may be columns of a wider one, as the gradient of a Concat is.
 bool updatesAreMatrix(const Node& node) {
   return axisOf(node) == 0 && node.operands[kTargets].rank() == 1 && node.operands[kUpdates].rank() == 2;
 }
@@ -63,7 +63,7 @@ class ScatterKernel final : public Kernel {
     constexpr int64_t kMostPieces = 256;
     constexpr int64_t kMostScratchBytes = 64 << 20;
     if (node.op == Op::Scatter || lookup_.outer > 1 || lookup_.inner < kShortestSharedRow) return 0;
-    // Each piece leaves a row for one thread to add, so it should have many.
+    // Each piece leaves one row for a single thread to add at the end, so a piece should have many updates.
     const int64_t pieces = std::min({lookup_.count * lookup_.inner / kSmallestPiece, lookup_.count / 32, kMostPieces});
     const int64_t bound = node.attributes.has("scratch") ? node.attributes.integer("scratch") : kMostScratchBytes;
     return pieces > 1 && scratchFor(pieces) <= bound ? pieces : 0;

@@ -26,7 +26,7 @@ Shape matrixShape(const Node& node) {
 
 size_t slotOf(const Node& input) { return std::stoul(input.attributes.text("name")); }
 
-/// The body without the terms that are zero where the updates are. Its Inputs keep their names.
+/// The body for a tile without updates, where the terms that are then zero drop out. Its Inputs keep their names.
 Graph withoutZeroTerms(const Graph& body, const Node& node) {
   std::set<int> zeros;
   const auto isZero = [&](Value x) { return zeros.contains(x.id()); };
@@ -50,7 +50,7 @@ Graph withoutZeroTerms(const Graph& body, const Node& node) {
 /// One way to run the body.
 struct Variant {
   TileProgram program;
-  std::vector<size_t> slots;  ///< By stream. That of the updates stands for the tile that they are spread out in.
+  std::vector<size_t> slots;  ///< By stream. The updates' slot stands for the tile that they are spread out in.
   int64_t tileRows;
 };
 

@@ -5,8 +5,8 @@
 
 namespace onnxfit::cpu {
 
-/// The one node in a Fused body whose others only widen operands from bfloat16 or round results to it. If there is no
-/// such node, the given one.
+/// The one node in a Fused body whose other nodes only widen operands from bfloat16 or round results to it. Returns
+/// `node` itself if there is no such node.
 const Node& withoutCasts(const Node& node);
 
 /// The slot of `withoutCasts(node)` that one of the node's own slots stands for.
@@ -29,9 +29,9 @@ class Staging {
   /// other axes number the parts. Along those, a shorter tensor shares each of its parts among neighbours.
   Staging(const KernelSpec& spec, int64_t partRank, int threads);
 
-  /// What to compile the kernel for. A tensor that is only bfloat16 has all its parts at one address.
+  /// The spec to compile the kernel for. A tensor that is only bfloat16 has all its parts at one address.
   const KernelSpec& spec() const { return inner_; }
-  /// To be added to the kernel's own.
+  /// Scratch memory in addition to the kernel's own.
   int64_t scratchBytes() const { return threads_ * bytesPerThread_; }
 
   /// The arguments for the kernel's work outside the parts, in which it must touch no converted tensor.
@@ -50,7 +50,7 @@ class Staging {
  private:
   struct Conversion {
     size_t narrowSlot;  ///< Among the given arguments.
-    size_t wideSlot;    ///< Among the kernel's.
+    size_t wideSlot;    ///< Among the kernel's arguments.
     Shape shape;
     Ints narrowStrides;
     int64_t bufferOffset = -1;  ///< In a thread's scratch. None if the kernel writes a float32 result of its own.

@@ -54,7 +54,7 @@ ThreadCountScope::~ThreadCountScope() { omp_set_num_threads(previous_); }
 void flushDenormals(bool on) noexcept {
 #pragma omp parallel
   {
-    // The pool may have made this thread in the meantime, so only these bits are ever restored.
+    // The pool may have made this thread since `on` was last true, so only the flush bits are ever restored.
     thread_local uint64_t previous = 0;
     if (on) previous = floatControl() & kFlushBits;
     setFloatControl((floatControl() & ~kFlushBits) | (on ? kFlushBits : previous));

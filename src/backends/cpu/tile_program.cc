@@ -150,7 +150,7 @@ void TileProgram::translate(const Graph& body, const KernelSpec& spec) {
     const int slot = slotOf[value.id()];
     const bool isSum = value.op() == Op::ReduceSum;
     bool isDirect = !isSum && definedAt[slot] >= 0;
-    // Written over an operand, it has to wait until that has been read for the last time.
+    // A result that overwrites an operand must wait until that operand has been read for the last time.
     for (size_t operand = 0; operand < spec.node.operands.size(); ++operand) {
       if (spec.overwrites[result][operand] && lastUse[streams_[operand].slot] > definedAt[slot]) isDirect = false;
     }

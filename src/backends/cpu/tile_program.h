@@ -78,7 +78,7 @@ class TileProgram {
     bool isResult = false;
     bool isSum = false;
     bool isDirect = false;  ///< A result that its instruction may write straight into the tensor.
-    bool isScalar = false;  ///< An operand of one number, which its readers take as that.
+    bool isScalar = false;  ///< An operand that is one number, which its readers take as a scalar.
   };
 
   void translate(const Graph& body, const KernelSpec& spec);

@@ -82,7 +82,7 @@ class WinogradKernel : public Kernel {
   const TileRoutines& products_ = tileRoutines();
   const WinogradRoutines& transforms_ = winogradRoutines();
   const int64_t panel_ = products_.panelColumns;
-  /// So many target channels always lie in one panel, and in one block of the weights.
+  /// An aligned run of this many target channels lies in one panel, and in one block of the weights.
   const int64_t piece_ = std::gcd(panel_, kBlock);
   WinogradTiling tiling_;
   int threads_;
@@ -177,7 +177,7 @@ class ImageKernel final : public WinogradKernel {
   }
 
   std::optional<ConvolutionEpilogue> epilogue_;
-  /// As many as leave the epilogue room in the L1 cache.
+  /// The tiles that are finished together: as many as leave the epilogue space in the L1 cache.
   const int64_t finishedTiles_ = ceilDiv(128, tiling_.targets());
   const int64_t tileFloats_ = finishedTiles_ * kTileSide * kTileSide * tiling_.targets();
   const int64_t weightDistance_ = products_.packedSize(tiling_.sources(), tiling_.targets()) + kSkew;
@@ -190,7 +190,7 @@ class ImageKernel final : public WinogradKernel {
 class WeightKernel final : public WinogradKernel {
  public:
   WeightKernel(const Node& node, int threads) : WinogradKernel(node, threads), weights_(node.types[0].size()) {
-    // With fewer tiles, clearing and adding up a range's sums would be felt.
+    // With fewer tiles in a range, clearing and adding up its sums would take a noticeable share of the time.
     chooseTasks(/*fewestTiles=*/2 * kRoundTiles, /*partsPerThread=*/2);
     const int64_t panels = ceilDiv(ceilDiv(tiling_.targets(), panel_), targetParts_);
     threadFloats_ = kPoints * (productDistance_ + bands_ * bandDistance_ + panels * panelDistance_);
@@ -273,8 +273,8 @@ class WeightKernel final : public WinogradKernel {
   int64_t threadFloats_ = 0;
 };
 
-/// The transforms pay only if many channels share each tile's, a whole round of tiles shares the weights', and the
-/// tiles lie mostly inside the images.
+/// The transforms pay only if many channels share each tile's transform, a whole round of tiles shares the weights'
+/// transform, and the tiles lie mostly inside the images.
 bool accepts(const Node& node) {
   if (node.op < Op::Conv || node.op > Op::ConvWeightGrad || !isAllFloat32(node)) return false;
   const auto [input, output, window, strides, dilations, padding] = SlidingWindow(node);

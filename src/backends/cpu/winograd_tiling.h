@@ -23,7 +23,7 @@ class WinogradTiling {
   int64_t targets() const { return sliding_.outputShape[1]; }
   int64_t tiles() const { return countTiles(sliding_.outputShape); }
 
-  /// Pixels beyond the image hold zeros. A tile that is to be written needs a place of its own `outside` instead.
+  /// Pixels beyond the image read as zeros. For a tile that will be written, give `outside` as a place to discard them.
   Pixels patch(float* source, int64_t tile);
   Pixels tile(float* target, int64_t tile, float* outside = nullptr);
 

@@ -154,8 +154,8 @@ class Lowerer {
     addLoop(routine_, {.shape = out[0].shape,
                        .reads = {y.corner(out[0].shape), shift_},
                        .writes = {{out[0], isGuarded ? "x1 == -infinity() ? 0 : x0" : "x0 + (x1 - x1)"}}});
-    // Any two numbers will do that make exp(score - rowMax) / rowSum the weights. The second takes what the first
-    // loses.
+    // rowMax and rowSum may be any numbers that make exp(score - rowMax) / rowSum the weights. Here rowSum makes up for
+    // the rounding of rowMax.
     addLoop(routine_, {.shape = out[1].shape,
                        .reads = {logSumExp.corner(out[1].shape), shift_},
                        .body = "const f32 largest = x1 + x0;",

@@ -216,7 +216,7 @@ class CudaBackend final : public Backend {
   mutable Context context_{LibraryPlans(*device_)};
   KernelCache kernels_{*device_};
   Uploader uploader_{*device_};
-  // The last to be made is the first to go, and its release waits for all work on the device.
+  // Declared after the other owners of memory, so it is released first, which waits for all work on the device.
   DeviceMemory fault_ = allocate(sizeof(Fault));
   Launcher launcher_{*device_, Stream::Compute, fault_.get()};
 };

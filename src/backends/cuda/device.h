@@ -121,7 +121,7 @@ class Device {
   /// The kernel has one parameter, which is made of these words.
   virtual void launch(Stream stream, Function function, int64_t blocks, int threads, const int64_t* words) = 0;
 
-  /// These two give null if the library has no way to do it.
+  /// Both overloads return null if the library has no algorithm for the problem.
   virtual std::unique_ptr<LibraryCall> plan(const Product& product) = 0;
   virtual std::unique_ptr<LibraryCall> plan(const OperationGraph& graph) = 0;
 
@@ -145,7 +145,7 @@ class Network {
 
   virtual ~Network() = default;
 
-  /// What one rank makes, and all then `join` with.
+  /// One rank makes the invitation, NCCL's unique id, and all ranks then `join` with it.
   virtual std::string newInvitation() = 0;
   virtual void join(const std::string& invitation, int64_t rank, int64_t size) = 0;
   /// Moves all these at once, on the Network stream. Two ranks' messages meet in their order.

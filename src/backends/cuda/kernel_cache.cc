@@ -24,7 +24,7 @@ std::filesystem::path cacheFolder() {
   return {};
 }
 
-/// A file is this and then the binary. The driver is not told a binary's length, so it must never see a damaged one.
+/// The checksum line ahead of a cached binary. The driver is not told a binary's length, so must never see damage.
 std::string sealOf(std::string_view binary, uint64_t key) {
   return fmt::format("{:016x}\n", checksum(asBytes(binary), key));
 }

@@ -13,7 +13,7 @@ class KernelCache {
 
   /// The kernel with this text, in which a @ stands for its name. It is usable after the next `compileNew`.
   const Function* request(const std::string& text);
-  /// As one source, because each call of the compiler has a cost of its own.
+  /// Compiles all new kernels as one source, because each call of the compiler has a fixed cost.
   void compileNew();
 
  private:

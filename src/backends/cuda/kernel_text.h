@@ -26,7 +26,7 @@ class KernelText {
   /// `name` points at the first element.
   KernelText& pointer(std::string_view name, const Strided& tensor, bool writes);
   KernelText& constant(std::string_view name, int64_t value);
-  /// Unlike a constant, this is no part of the text, so kernels that differ only in it are compiled once.
+  /// Unlike a constant, an argument is not in the text, so kernels that differ only in arguments compile once.
   KernelText& argument(std::string_view name, int64_t value);
   /// Makes `T` the type in which this dtype is computed.
   KernelText& computeIn(DType dtype);

@@ -11,7 +11,7 @@ namespace onnxfit::cuda {
 namespace {
 
 constexpr int64_t kMostWaiting = 128;
-/// Each waiting routine has so much of the scratch memory, which holds the slices of a few sums.
+/// Each waiting routine's share of the scratch memory, enough for the slices of a few sums.
 constexpr int64_t kShareBytes = 8 << 10;
 
 bool canWait(const Routine& routine) {

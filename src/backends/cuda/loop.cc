@@ -13,9 +13,9 @@ namespace onnxfit::cuda {
 namespace {
 
 constexpr int64_t kPack = 4;
-/// A few for each multiprocessor of a large GPU.
+/// A few blocks for each multiprocessor of a large GPU.
 constexpr int64_t kEnoughBlocks = 512;
-/// With fewer for each thread, combining the threads would take longer than reading.
+/// With fewer rounds for each thread, combining the threads' totals would take longer than reading.
 constexpr int64_t kLeastRounds = 8;
 constexpr int64_t kWarp = 32;
 
@@ -259,7 +259,7 @@ class LoopWriter {
   const Loop& loop_;
   std::vector<Strided> tensors_;  // The reads, the writes and the totals.
   KernelText text_;
-  Axes kept_;  // From the outside in, like the next. The innermost of all counts packs.
+  Axes kept_;  // Outermost first, as in `reduced_`. The innermost axis of all counts packs.
   Axes reduced_;
   Ints laneStrides_;  // Within a pack.
   bool isInnerReduced_ = false;

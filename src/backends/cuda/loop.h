@@ -29,7 +29,7 @@ void addLoop(Routine& routine, const Loop& loop);
 /// Converts too, as long as that is not from a float to an integer.
 void copy(Routine& routine, const Strided& to, const Strided& from);
 void fill(Routine& routine, const Strided& to, const std::string& value);
-/// The tensor itself, if it has these properties, or else a temporary that has.
+/// The tensor itself if it has this dtype and order of axes, or else a temporary that has them.
 Strided conforming(Routine& routine, const Strided& tensor, DType dtype, const Ints& order);
 /// Whether two tensors start at the same address.
 bool coincide(const Strided& a, const Strided& b);

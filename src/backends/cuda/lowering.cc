@@ -50,7 +50,7 @@ Lowering loweringOf(const Node& node) {
   }
 }
 
-/// These read and write through conversions at no cost, or make them where a library cannot.
+/// Whether the node's lowering takes bfloat16 tensors: at no cost, or by converting them where a library cannot.
 bool takesConversions(const Node& node) {
   const Lowering lowering = loweringOf(node);
   return lowering == lowerMatMul || lowering == lowerRows || lowering == lowerAttention ||

@@ -9,7 +9,7 @@ namespace onnxfit::cuda {
 
 /// What a kernel leaves in device memory when an index is out of range.
 struct Fault {
-  int64_t check = 0;  ///< Counting from 1.
+  int64_t check = 0;  ///< The failed check's number, from 1.
   int64_t index = 0;
 };
 
@@ -28,7 +28,7 @@ struct Site {
   Routine& routine;
   Context& context;
 
-  /// The one that the node computes in.
+  /// The dtype that the node computes in.
   DType dtype() const { return node.operands[0].dtype(); }
 };
 
@@ -38,7 +38,7 @@ Routine lower(const KernelSpec& spec, Context& context);
 
 /// For a Fused node that is one primitive between conversions, that primitive. Otherwise the node itself.
 const Node& coreOf(const Node& node);
-/// The shape that it passes over, if the node is a group of elementwise primitives and sums, or one of them.
+/// The shape that the node loops over, if it is an elementwise primitive, a sum, or a group of those.
 std::optional<Shape> loopShapeOf(const Node& node);
 
 /// Statements that compute an elementwise graph from x0, x1, ... The result of the node with id 7 is v7.
@@ -58,7 +58,7 @@ void lowerAttention(const Site& site);
 /// Whether cuDNN can do this Attention or AttentionGrad.
 bool hasAttentionPlan(const Node& node, LibraryPlans& plans);
 
-/// These two work along the middle axis of three. The order is stable.
+/// `argSort` and `cumSum` work along the middle axis of three. The sort is stable.
 void argSort(Routine& routine, const Strided& order, const Strided& keys, bool descending);
 void cumSum(Routine& routine, const Strided& sums, const Strided& terms);
 

@@ -58,7 +58,7 @@ Strided withUnitAxis(Strided x, int64_t axis) {
 
 }  // namespace
 
-// What cuBLASLt does not have, such as integers, is a sum over [batch..., M, K, N].
+// A product that cuBLASLt cannot do, such as one of integers, becomes a sum over [batch..., M, K, N].
 void lowerMatMul(const Site& site) {
   if (multiplyWithCublas(site)) return;
   const int64_t rank = site.out[0].rank();

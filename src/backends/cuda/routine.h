@@ -34,7 +34,7 @@ struct Strided {
   /// The largest power of two, up to kAlignment, that its address is known to be a multiple of.
   int64_t alignment() const;
 
-  /// Only if that needs no copy.
+  /// The new shape must need no copy.
   Strided reshaped(const Shape& to) const;
   Strided transposed(const Ints& order) const;
   Strided sliced(const Ints& first, const Ints& steps, const Shape& counts) const;

@@ -42,7 +42,7 @@ void Uploader::sendAhead(const NamedTensors& tensors) {
       total += roundUp(std::ssize(tensor.bytes()), kBoundary);
   }
   if (total > aheadBytes_) {
-    // Batches of many sizes must not mean many releases, each of which waits for the device.
+    // Grow by at least half, so that batches of many sizes cause few releases, each of which waits for the device.
     const int64_t bytes = std::max(total, aheadBytes_ + aheadBytes_ / 2);
     aheadOnHost_ = device_.allocatePinned(bytes);
     aheadOnDevice_ = device_.allocate(bytes);

@@ -13,8 +13,8 @@ class Uploader {
   explicit Uploader(Device& device) : device_(device), arrived_(device.newEvent()), taken_(device.newEvent()) {}
 
   void upload(std::byte* to, Bytes from);
-  /// Starts to move these to the device beside the Compute stream's work, so that their `upload` is a copy within it.
-  /// They must not change before that, or before `forget`.
+  /// Starts to move the tensors to the device beside the Compute stream's work, so that their `upload` is a copy within
+  /// the device. They must not change before that `upload`, or before `forget`.
   void sendAhead(const NamedTensors& tensors);
   void forget() { ahead_.clear(); }
   /// Call this when the Compute stream has caught up.

@@ -12,7 +12,7 @@
 namespace onnxfit::cuda {
 namespace {
 
-/// With more, one convolution would decide the size of the arena.
+/// With more scratch memory, one convolution would decide the size of the arena.
 constexpr int64_t kMostScratchBytes = int64_t{1} << 30;
 
 Shape spatial(const Shape& shape) { return sublist(shape, 2, std::ssize(shape)); }
@@ -86,8 +86,8 @@ OperationGraph::Tensor describe(const Strided& x) {
           stridesInOrder(shape, channelsLastOrder(std::ssize(shape)))};
 }
 
-/// The shape that the windows cover, padding included, if padding both ends alike would give another. Few of cuDNN's
-/// engines can do that, so they get the zeros written out.
+/// The input's shape with its padding, if padding both ends alike would not give the right output. Few of cuDNN's
+/// engines take uneven padding, so the zeros are written out.
 std::optional<Shape> unevenlyPadded(const SlidingWindow& geometry) {
   Shape padded = geometry.inputShape;
   bool isEven = true;
@@ -157,7 +157,7 @@ void lowerConvolution(const Site& site) {
   if (!convolveWithCudnn(site)) convolveDirectly(site);
 }
 
-// A gradient is gathered by the elements that it belongs to, so that nothing is added atomically.
+// Each element gathers its own gradient from the windows that cover it, so that nothing is added atomically.
 void lowerPool(const Site& site) {
   KernelText text(site.routine);
   text.read("source", asPlanes(site.in[0]));

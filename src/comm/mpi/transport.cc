@@ -52,7 +52,7 @@ class MpiTransport final : public Transport {
     int provided = 0;
     if (ownsMpi_) avoidForbiddenCrossMemoryReads();
     check(ownsMpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided) : MPI_Query_thread(&provided));
-    // A host program's own calls would not take our lock.
+    // If the host program owns MPI, its own calls do not take our lock, so MPI itself must be thread-safe.
     isThreadSafe_ = provided >= (ownsMpi_ ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE);
     // A communicator of our own keeps our tags and our handling of errors apart from a host program's.
     check(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
@@ -76,7 +76,7 @@ class MpiTransport final : public Transport {
 
   std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) override;
 
-  /// MPI moves only while it is polled, so a waiter keeps its core until things have stood still for a while.
+  /// MPI progresses only while it is polled, so a waiter keeps its core until nothing has moved for a while.
   void pause() override {
     if (Clock::now() - lastMovement_.load() < 2ms) return std::this_thread::yield();
     std::this_thread::sleep_for(50us);
@@ -84,7 +84,7 @@ class MpiTransport final : public Transport {
   void noteMovement() { lastMovement_ = Clock::now(); }
 
   bool isThreadSafe() const override { return isThreadSafe_; }
-  /// Threads take turns at MPI.
+  /// Serialises the threads' calls of MPI.
   std::unique_lock<std::mutex> takeTurn() { return std::unique_lock(mutex_); }
 
   void abandon(const std::string& reason) override {
@@ -92,7 +92,7 @@ class MpiTransport final : public Transport {
     if (error_.empty()) error_ = reason;
   }
 
-  /// Once it is broken, MPI must not get to move the messages whose memory has been given up.
+  /// Once the transport is broken, MPI must not be called: it could move messages whose memory has been freed.
   void requireUnbroken() const {
     if (!error_.empty()) fail("{}", error_);
   }
@@ -186,7 +186,7 @@ class MpiMessage final : public Message {
   void post(uint64_t tag, std::byte* const* pieces) override {
     const auto turn = transport_.takeTurn();
     transport_.requireUnbroken();
-    // Every MPI has tags of 15 bits. One comes round again only after 8192 transfers with that peer.
+    // Every MPI has tags of at least 15 bits. A tag repeats only after 8192 transfers with the same peer.
     const auto shortTag = static_cast<int>(tag & 0x7fff);
     for (size_t i = 0; i < parcels_.size(); ++i) {
       const auto [address, count, type] = locate(parcels_[i], pieces);
@@ -239,7 +239,7 @@ class MpiMessage final : public Message {
   int peer_;
   std::vector<Parcel> parcels_;
   std::vector<MPI_Request> requests_;
-  std::vector<int> finished_;  ///< Room for MPI's answer.
+  std::vector<int> finished_;  ///< A buffer for MPI's answer.
   int64_t pending_ = 0;
 };
 

@@ -62,7 +62,7 @@ HWY_NOINLINE void correlateRun(const DepthwiseRow& row, const PixelRun& run, flo
       });
 }
 
-/// The routines, given every length that a run can have, less one.
+/// Instantiates the routines for every length that a run can have. `kLess` lists those lengths minus one.
 template <int... kLess>
 constexpr DepthwiseRoutines routinesFor(std::integer_sequence<int, kLess...> /*lengths*/) {
   return {[](const DepthwiseRow& row, float* target, const float* source, const float* weights) {

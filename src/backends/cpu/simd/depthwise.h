@@ -16,7 +16,7 @@ struct DepthwiseTap {
 
 /// Evenly spaced pixels of a row whose windows meet the padding alike, so that they share each load of a weight.
 struct PixelRun {
-  /// As many as there are multiply-adds in flight.
+  /// The most pixels in a run: as many as the processor has multiply-adds in flight.
   static constexpr int kLongest = 8;
 
   int64_t target;

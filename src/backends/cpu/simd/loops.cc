@@ -149,7 +149,7 @@ void scalarLoop(void* result, const void* a, const void* b, const void* /*c*/, i
 
 template <class T>
 void selectLoop(void* result, const void* a, const void* b, const void* c, int64_t count) {
-  // Choosing again changes nothing, as long as the condition is intact.
+  // Selecting an element twice is harmless, as long as the result cannot have overwritten the condition.
   forEachElement<(sizeof(T) > 1)>(count, [=](int64_t i) HWY_ATTR {
     const T ifTrue = static_cast<const T*>(b)[i];
     const T ifFalse = static_cast<const T*>(c)[i];
@@ -157,7 +157,7 @@ void selectLoop(void* result, const void* a, const void* b, const void* c, int64
   });
 }
 
-/// Every update goes through this, and the compiler widens the conditions slowly.
+/// Vectorised by hand: every update's guard selects floats, and the compiler widens the conditions slowly.
 void selectFloats(void* result, const void* a, const void* b, const void* c, int64_t count) {
   constexpr hn::RebindToSigned<Floats> kWords;
   const auto* conditions = static_cast<const uint8_t*>(a);

@@ -55,8 +55,8 @@ VisibleKeys visibleKeys(const float* bias, int64_t count) {
     maxima = hn::Max(maxima, x);
     zeros = hn::Add(zeros, hn::IfThenElseZero(hn::Eq(x, splat(0)), splat(1)));
   });
-  // Products that could make up this much would be so large that their softmax is only rounding noise. The limit is
-  // relative, because in a row that a finite fill masks entirely, that fill is the largest bias and every key counts.
+  // A key whose bias is this far below the largest is hidden: products that large would make the softmax noise. The
+  // limit is relative, because in a row that a finite fill masks entirely, every key still counts.
   constexpr float kHopeless = 1e8F;
   const float largest = maxOf(maxima);
   const float limit = largest - kHopeless;

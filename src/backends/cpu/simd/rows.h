@@ -11,11 +11,11 @@ struct SoftmaxStatistics {
   float total;
 };
 
-/// The keys from the first to the last that a row's bias leaves any weight. There is always one.
+/// The range from the first to the last key to which a row's bias leaves any weight. It is never empty.
 struct VisibleKeys {
   int64_t begin;
   int64_t end;
-  bool isPlain;  ///< Between them, the mask changes no score.
+  bool isPlain;  ///< Within the range, the mask changes no score.
 };
 
 /// A score is scale * product + bias, or the bias alone where `shown` is 0. Either may be null.

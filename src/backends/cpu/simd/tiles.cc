@@ -18,7 +18,7 @@ namespace {
 constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? TileRoutines::kMostStripRows : 4;
 constexpr int kVectors = 3;
 constexpr int64_t kPanel = kVectors * kLanes;
-/// This many floats to a step is about the pace at which one core can draw on memory.
+/// The floats to prefetch in each step, which is about the rate at which one core can read memory.
 constexpr int64_t kFetchedPerStep = kLanes >= 16 ? 8 : 4;
 
 #define ONNXFIT_UNROLLED _Pragma("GCC unroll 8")

@@ -25,7 +25,7 @@ struct Upcoming {
 
 /// c = initial + a b, for a strip of a few rows.
 struct Strip {
-  /// Its rows or its columns are contiguous. In the second case, whole strips are read however few the rows.
+  /// Its rows or its columns are contiguous. With contiguous columns, a whole strip is read however few its rows.
   Matrix a;
   const float* packedB;
   int64_t rows;  ///< At most `TileRoutines::stripRows`.

@@ -34,7 +34,7 @@ struct WinogradRoutines {
   void (*fromPatch)(Spaced points, const Pixels& patch, int64_t count);
   void (*fromWindow)(Spaced points, Spaced window, int64_t count);
   void (*toTile)(const Pixels& tile, Spaced points, int64_t count);
-  /// The adjoints of the last two, for the weights' gradient.
+  /// The adjoints of `fromWindow` and `toTile`, for the weights' gradient.
   void (*addToWindow)(Spaced window, Spaced points, int64_t count);
   void (*fromTile)(Spaced points, const Pixels& tile, int64_t count);
 };

@@ -6,7 +6,7 @@
 namespace onnxfit::cuda {
 namespace {
 
-/// What NVIDIA recommends from Hopper on.
+/// The workspace size that NVIDIA recommends from Hopper on.
 constexpr uint64_t kMostScratchBytes = 32 << 20;
 
 void check(cublasStatus_t status) {
@@ -69,7 +69,7 @@ class MatMul final : public LibraryCall {
     set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSB, transposition(product.b));
   }
 
-  /// By the library's heuristics and not by timing, so that every run of a plan chooses alike.
+  /// Chooses by the library's heuristics and not by timing, so that every run of a plan chooses alike.
   bool chooseAlgorithm(const Product& product) {
     const auto wishes = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
     const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {

@@ -13,7 +13,7 @@ namespace {
 using Kind = OperationGraph::Kind;
 using Place = OperationGraph::Tensor::Place;
 
-/// Throws unless the status is success, or no more than a refusal of the problem.
+/// False if cuDNN refuses the problem. Throws on any other failure.
 bool isSupported(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_SUCCESS) return true;
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) {
@@ -244,7 +244,7 @@ Descriptor describeOperation(const Wiring& wiring, DType dtype) {
   }
 }
 
-/// Whether an engine gives the same bits on every run, and keeps all of float32's digits. On tensor cores it would not.
+/// Whether an engine gives the same bits on every run, and keeps all of float32's digits, as tensor cores do not.
 bool isExact(const Descriptor& configuration, DType dtype) {
   const std::vector<Descriptor> engine =
       configuration.readParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1);

@@ -9,7 +9,7 @@
 namespace onnxfit::cuda {
 namespace {
 
-/// The first with bfloat16.
+/// The first architecture with bfloat16.
 constexpr int kOldestArchitecture = 80;
 
 const char* describe(CUresult result) {
