@@ -28,7 +28,8 @@ endif()
 # tensor is among that because the oracle's kernels read and write the arena through it.
 file(GLOB racing CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/*.cc ${PROJECT_SOURCE_DIR}/src/runtime/*.cc
   ${PROJECT_SOURCE_DIR}/src/base/tensor.cc unit/model_*.cc)
-add_executable(onnxfit_race_tests EXCLUDE_FROM_ALL ${racing} unit/support.cc unit/comm_test.cc unit/random_models_test.cc)
+add_executable(onnxfit_race_tests EXCLUDE_FROM_ALL ${racing} unit/support.cc unit/ir_parser.cc
+  unit/comm_test.cc unit/random_models_test.cc)
 target_include_directories(onnxfit_race_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_race_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
 target_compile_options(onnxfit_race_tests PRIVATE -O0 -g1 -fsanitize=thread -fopenmp-simd)

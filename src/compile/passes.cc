@@ -2,24 +2,12 @@
 
 #include <algorithm>
 
-#include "ir/dump.h"
 #include "ir/rewrite.h"
+#include "ir/text.h"
 #include "ir/verify.h"
 #include "parallel/merge.h"
-#include "passes/decompose.h"
-#include "passes/fuse.h"
-#include "passes/fuse_attention.h"
-#include "passes/fuse_lookups.h"
-#include "passes/hoist_slices.h"
-#include "passes/keep_weights.h"
-#include "passes/mark_rounded.h"
-#include "passes/precision.h"
-#include "passes/recognise.h"
-#include "passes/simplify.h"
-#include "passes/sink_reshapes.h"
-#include "plan/chunk_logits.h"
-#include "plan/dequantise_late.h"
-#include "plan/recompute.h"
+#include "passes/passes.h"
+#include "plan/passes.h"
 
 namespace onnxfit {
 namespace {

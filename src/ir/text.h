@@ -4,7 +4,7 @@
 //     %s = reduce_sum %x {axes=[1]} : f32[2,1]
 //     output "s" = %s
 //
-// The printer numbers the values. The parser takes any names, and needs types only on declared primitives.
+// The printer numbers the values. The unit tests have a parser for this form.
 #pragma once
 
 #include <string>
@@ -15,6 +15,8 @@
 namespace onnxfit {
 
 std::string toText(const Graph& graph);
-Graph parseGraph(std::string_view text);
+
+/// If ONNXFIT_DUMP names a folder, writes the graph there as it stands after this pass.
+void dump(const Graph& graph, std::string_view pass);
 
 }  // namespace onnxfit

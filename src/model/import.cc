@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
-#include "ir/dump.h"
+#include "ir/text.h"
 #include "model/decoder_inputs.h"
 #include "onnx/packed.h"
 

@@ -92,8 +92,6 @@ size_t findChoice(const Option& option, const std::string& value) {
   reject("{} must be {}, not \"{}\"", spellOptions(option.flag()), listOfAlternatives(choices), value);
 }
 
-}  // namespace
-
 #define ROW(type, id, initial, placeholder_, onResume_, ranks_, scope_, help_, ...) \
   rows.push_back({.name = #id,                                                      \
                   .field = &options.id,                                             \
@@ -105,62 +103,40 @@ size_t findChoice(const Option& option, const std::string& value) {
                   .scope = Scope::scope_,                                           \
                   .help = help_,                                                    \
                   __VA_ARGS__});
-#define SECTION(title, LIST) \
-  heading = title;           \
-  LIST(ROW)
+#define SECTION(title, Part, LIST)                                                                \
+  if constexpr ([[maybe_unused]] const char* heading = title; std::is_base_of_v<Part, Command>) { \
+    LIST(ROW)                                                                                     \
+  }
 
-Options optionsOf(TrainOptions& options) {
+template <class Command>
+Options rowsOf(Command& options) {
   Options rows;
-  std::string_view heading;
-  SECTION("Files", ONNXFIT_FILE_OPTIONS)
-  SECTION("Files", ONNXFIT_OUTPUT_OPTIONS)
-  SECTION("Loss", ONNXFIT_LOSS_OPTIONS)
-  SECTION("What trains", ONNXFIT_WEIGHT_OPTIONS)
-  SECTION("What trains", ONNXFIT_LAYER_OPTIONS)
-  SECTION("LoRA", ONNXFIT_LORA_OPTIONS)
-  SECTION("Optimizer", ONNXFIT_OPTIMIZER_OPTIONS)
-  SECTION("Batches", ONNXFIT_BATCH_OPTIONS)
-  SECTION("Batches", ONNXFIT_EPOCH_OPTIONS)
-  SECTION("Memory", ONNXFIT_MEMORY_OPTIONS)
-  SECTION("Checkpoints", ONNXFIT_CHECKPOINT_OPTIONS)
-  SECTION("Reports", ONNXFIT_REPORT_OPTIONS)
-  SECTION("Machine", ONNXFIT_MACHINE_OPTIONS)
-  SECTION("Machine", ONNXFIT_SHARD_OPTIONS)
+  SECTION("Files", CommonOptions, ONNXFIT_FILE_OPTIONS)
+  SECTION("Files", TrainOptions, ONNXFIT_OUTPUT_OPTIONS)
+  SECTION("Files", MergeOptions, ONNXFIT_MERGE_OPTIONS)
+  SECTION("Outputs", RunOptions, ONNXFIT_RUN_OPTIONS)
+  SECTION("Loss", EvalOptions, ONNXFIT_LOSS_OPTIONS)
+  SECTION("What trains", WeightOptions, ONNXFIT_WEIGHT_OPTIONS)
+  SECTION("What trains", TrainOptions, ONNXFIT_LAYER_OPTIONS)
+  SECTION("LoRA", TrainOptions, ONNXFIT_LORA_OPTIONS)
+  SECTION("Optimizer", OptimizerOptions, ONNXFIT_OPTIMIZER_OPTIONS)
+  SECTION("Batches", EvalOptions, ONNXFIT_BATCH_OPTIONS)
+  SECTION("Batches", TrainOptions, ONNXFIT_EPOCH_OPTIONS)
+  SECTION("Memory", TrainOptions, ONNXFIT_MEMORY_OPTIONS)
+  SECTION("Checkpoints", TrainOptions, ONNXFIT_CHECKPOINT_OPTIONS)
+  SECTION("Reports", TrainOptions, ONNXFIT_REPORT_OPTIONS)
+  SECTION("Machine", CommonOptions, ONNXFIT_MACHINE_OPTIONS)
+  SECTION("Machine", ShardOptions, ONNXFIT_SHARD_OPTIONS)
   return rows;
 }
 
-Options optionsOf(EvalOptions& options) {
-  Options rows;
-  std::string_view heading;
-  SECTION("Files", ONNXFIT_FILE_OPTIONS)
-  SECTION("Loss", ONNXFIT_LOSS_OPTIONS)
-  SECTION("Batches", ONNXFIT_BATCH_OPTIONS)
-  SECTION("Machine", ONNXFIT_MACHINE_OPTIONS)
-  return rows;
-}
+}  // namespace
 
-Options optionsOf(RunOptions& options) {
-  Options rows;
-  std::string_view heading;
-  SECTION("Files", ONNXFIT_FILE_OPTIONS)
-  SECTION("Outputs", ONNXFIT_RUN_OPTIONS)
-  SECTION("Machine", ONNXFIT_MACHINE_OPTIONS)
-  return rows;
-}
-
-Options optionsOf(InspectOptions& options) {
-  Options rows;
-  const std::string_view heading = "What trains";
-  ONNXFIT_WEIGHT_OPTIONS(ROW)
-  return rows;
-}
-
-Options optionsOf(MergeOptions& options) {
-  Options rows;
-  const std::string_view heading = "Files";
-  ONNXFIT_MERGE_OPTIONS(ROW)
-  return rows;
-}
+Options optionsOf(TrainOptions& options) { return rowsOf(options); }
+Options optionsOf(EvalOptions& options) { return rowsOf(options); }
+Options optionsOf(RunOptions& options) { return rowsOf(options); }
+Options optionsOf(InspectOptions& options) { return rowsOf(options); }
+Options optionsOf(MergeOptions& options) { return rowsOf(options); }
 
 std::string Option::flag() const {
   std::string flag = "--" + std::string(name);

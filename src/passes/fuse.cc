@@ -1,4 +1,4 @@
-#include "passes/fuse.h"
+#include "passes/passes.h"
 
 #include <algorithm>
 #include <map>
@@ -104,7 +104,7 @@ class Emitter {
 
 }  // namespace
 
-Graph fuse(const Graph& graph, const std::function<bool(const Node&)>& canFuse) {
+Graph fuse(const Graph& graph, const NodeTest& canFuse) {
   const Graph live = withoutDeadNodes(graph);
   const FusionGroups grouping = findFusionGroups(live, canFuse);
   return Emitter(live, grouping).run();

@@ -1,4 +1,4 @@
-#include "passes/fuse_attention.h"
+#include "passes/passes.h"
 
 #include <map>
 
@@ -48,7 +48,7 @@ Value beneathReshapes(Value x) { return x.op() == Op::Reshape || isBarrier(x) ? 
 /// A graph that computes terms from views of smaller tensors. All its values have the scores' shape.
 class Body {
  public:
-  explicit Body(const std::function<bool(const Node&)>& canFuse) : canFuse_(canFuse) {}
+  explicit Body(const NodeTest& canFuse) : canFuse_(canFuse) {}
 
   void addTerm(Value term) { graph_->outputs.push_back({std::to_string(graph_->outputs.size()), absorb(term)}); }
   const Values& operands() const { return operands_; }
@@ -76,7 +76,7 @@ class Body {
     return input(*graph_, std::to_string(operands_.size() - 1), outer.type());
   }
 
-  const std::function<bool(const Node&)>& canFuse_;
+  const NodeTest& canFuse_;
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   std::map<int, Value> inner_;
   Values operands_;
@@ -85,7 +85,7 @@ class Body {
 
 }  // namespace
 
-Graph fuseIntoAttention(const Graph& graph, const std::function<bool(const Node&)>& canFuse) {
+Graph fuseIntoAttention(const Graph& graph, const NodeTest& canFuse) {
   return rewrite(graph, [&](const Node& node) {
     if ((node.op != Op::Attention && node.op != Op::AttentionGrad) || node.attributes.has("body")) return Values();
     Body body(canFuse);

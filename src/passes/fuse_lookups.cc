@@ -1,4 +1,4 @@
-#include "passes/fuse_lookups.h"
+#include "passes/passes.h"
 
 #include <algorithm>
 
@@ -28,7 +28,7 @@ class LookupFuser {
  public:
   using Rule = Values (LookupFuser::*)(const Node&);
 
-  LookupFuser(const Graph& graph, const std::function<bool(const Node&)>& hasKernel)
+  LookupFuser(const Graph& graph, const NodeTest& hasKernel)
       : graph_(graph), hasKernel_(hasKernel), users_(findUsers(graph)), copier_(graph, result_) {}
 
   Graph run(Rule rule) {
@@ -171,7 +171,7 @@ class LookupFuser {
   }
 
   const Graph& graph_;
-  const std::function<bool(const Node&)>& hasKernel_;
+  const NodeTest& hasKernel_;
   std::vector<std::vector<const Node*>> users_;
   Graph result_;
   GraphCopier copier_;
@@ -179,11 +179,11 @@ class LookupFuser {
 
 }  // namespace
 
-Graph fuseLookups(const Graph& graph, const std::function<bool(const Node&)>& hasKernel) {
+Graph fuseLookups(const Graph& graph, const NodeTest& hasKernel) {
   return LookupFuser(graph, hasKernel).run(&LookupFuser::fuseLookup);
 }
 
-Graph fuseScatters(const Graph& graph, const std::function<bool(const Node&)>& hasKernel) {
+Graph fuseScatters(const Graph& graph, const NodeTest& hasKernel) {
   return LookupFuser(graph, hasKernel).run(&LookupFuser::fuseScatter);
 }
 

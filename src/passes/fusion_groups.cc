@@ -45,7 +45,7 @@ bool canShareKernel(const Group& a, const Group& b) {
 
 class Grouper {
  public:
-  Grouper(const Graph& graph, const std::function<bool(const Node&)>& canFuse)
+  Grouper(const Graph& graph, const NodeTest& canFuse)
       : graph_(graph), users_(findUsers(graph)), fusible_(graph.nodes().size()), derivations_(fusible_.size()) {
     result_.groupOf.assign(fusible_.size(), kNone);
     result_.recomputed.resize(fusible_.size());
@@ -190,8 +190,6 @@ class Grouper {
 
 }  // namespace
 
-FusionGroups findFusionGroups(const Graph& graph, const std::function<bool(const Node&)>& canFuse) {
-  return Grouper(graph, canFuse).run();
-}
+FusionGroups findFusionGroups(const Graph& graph, const NodeTest& canFuse) { return Grouper(graph, canFuse).run(); }
 
 }  // namespace onnxfit

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <functional>
-
-#include "ir/graph.h"
+#include "passes/passes.h"
 
 namespace onnxfit {
 
@@ -23,6 +21,6 @@ struct FusionGroups {
 /// A matmul or a convolution reads whole tensors, so it can only stand first in a group.
 constexpr bool leadsGroup(Op op) { return op == Op::MatMul || op == Op::Conv; }
 
-FusionGroups findFusionGroups(const Graph& graph, const std::function<bool(const Node&)>& canFuse);
+FusionGroups findFusionGroups(const Graph& graph, const NodeTest& canFuse);
 
 }  // namespace onnxfit

@@ -1,4 +1,4 @@
-#include "passes/keep_weights.h"
+#include "passes/passes.h"
 
 #include <map>
 

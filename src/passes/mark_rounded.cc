@@ -1,10 +1,10 @@
-#include "passes/mark_rounded.h"
+#include "passes/passes.h"
 
 #include "ir/rewrite.h"
 
 namespace onnxfit {
 
-Graph markRounded(const Graph& graph, const std::function<bool(const Node&)>& wantsRounded) {
+Graph markRounded(const Graph& graph, const NodeTest& wantsRounded) {
   return rewrite(graph, [&](const Node& node) {
     const bool multiplies = isConvolution(node.op) || node.op == Op::Attention || node.op == Op::AttentionGrad;
     if (!multiplies || node.types[0].dtype != DType::F32 || !wantsRounded(node)) return Values();

@@ -1,4 +1,4 @@
-#include "passes/precision.h"
+#include "passes/passes.h"
 
 #include "ir/builder.h"
 #include "ir/rewrite.h"
@@ -103,7 +103,7 @@ class Lowerer {
 
 }  // namespace
 
-Graph lowerToBFloat16(const Graph& graph, const std::function<bool(const Node&)>& hasKernel) {
+Graph lowerToBFloat16(const Graph& graph, const NodeTest& hasKernel) {
   const Graph live = withoutDeadNodes(graph);
   const PrecisionPlan plan = planPrecision(live, hasKernel);
   return Lowerer(live, plan).run();

@@ -87,7 +87,7 @@ std::vector<bool> findResultsOfProducts(const Graph& graph) {
 
 class Planner {
  public:
-  Planner(const Graph& graph, const std::function<bool(const Node&)>& hasKernel)
+  Planner(const Graph& graph, const NodeTest& hasKernel)
       : graph_(graph),
         hasKernel_(hasKernel),
         plan_{std::vector<bool>(graph.valueCount()), std::vector<bool>(graph.valueCount())} {}
@@ -152,7 +152,7 @@ class Planner {
   }
 
   const Graph& graph_;
-  const std::function<bool(const Node&)>& hasKernel_;
+  const NodeTest& hasKernel_;
   PrecisionPlan plan_;
 };
 
@@ -163,8 +163,6 @@ bool PrecisionPlan::readsBFloat16(const Node& node, size_t position) const {
   return isFactor(node, position) || isNarrow[storageOf(node.operands[position]).id()];
 }
 
-PrecisionPlan planPrecision(const Graph& graph, const std::function<bool(const Node&)>& hasKernel) {
-  return Planner(graph, hasKernel).run();
-}
+PrecisionPlan planPrecision(const Graph& graph, const NodeTest& hasKernel) { return Planner(graph, hasKernel).run(); }
 
 }  // namespace onnxfit

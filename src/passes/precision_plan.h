@@ -1,8 +1,6 @@
 #pragma once
 
-#include <functional>
-
-#include "ir/graph.h"
+#include "passes/passes.h"
 
 namespace onnxfit {
 
@@ -17,6 +15,6 @@ struct PrecisionPlan {
   bool readsBFloat16(const Node& node, size_t position) const;
 };
 
-PrecisionPlan planPrecision(const Graph& graph, const std::function<bool(const Node&)>& hasKernel);
+PrecisionPlan planPrecision(const Graph& graph, const NodeTest& hasKernel);
 
 }  // namespace onnxfit

@@ -1,4 +1,4 @@
-#include "passes/recognise.h"
+#include "passes/passes.h"
 
 #include "ir/rewrite.h"
 #include "passes/patterns.h"

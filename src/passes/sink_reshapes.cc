@@ -1,4 +1,4 @@
-#include "passes/sink_reshapes.h"
+#include "passes/passes.h"
 
 #include <algorithm>
 

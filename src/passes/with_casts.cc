@@ -4,7 +4,7 @@
 
 #include "ir/builder.h"
 #include "ir/rewrite.h"
-#include "passes/mark_rounded.h"
+#include "passes/passes.h"
 
 namespace onnxfit {
 

@@ -1,4 +1,4 @@
-#include "plan/chunk_logits.h"
+#include "plan/passes.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "plan/dequantise_late.h"
+#include "plan/passes.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "plan/recompute.h"
+#include "plan/passes.h"
 
 #include <algorithm>
 #include <numeric>

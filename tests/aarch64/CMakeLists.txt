@@ -24,8 +24,8 @@ add_library(kernels STATIC ${sources})
 target_precompile_headers(kernels PRIVATE <algorithm> <cmath> <functional> <map> <memory> <numeric> <optional> <ranges>
   <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)
 
-set(tests support.cc attention_test.cc convolution_test.cc kernels_test.cc lookup_test.cc precision_test.cc
-  vector_math_test.cc)
+set(tests support.cc ir_parser.cc attention_test.cc convolution_test.cc kernels_test.cc lookup_test.cc
+  precision_test.cc vector_math_test.cc)
 list(TRANSFORM tests PREPEND ${root}/tests/unit/)
 add_executable(kernel_tests ${tests})
 target_compile_options(kernel_tests PRIVATE -O0)

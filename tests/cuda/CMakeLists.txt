@@ -25,7 +25,7 @@ if(TARGET onnxfit_nccl)
   target_include_directories(mock_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 endif()
 
-add_executable(onnxfit_cuda_tests EXCLUDE_FROM_ALL kernels_test.cc ../unit/support.cc)
+add_executable(onnxfit_cuda_tests EXCLUDE_FROM_ALL kernels_test.cc ../unit/support.cc ../unit/ir_parser.cc)
 target_include_directories(onnxfit_cuda_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ../unit)
 target_link_libraries(onnxfit_cuda_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
 target_compile_options(onnxfit_cuda_tests PRIVATE -O0)

@@ -10,7 +10,7 @@
 #include "graph_grower.h"
 #include "ir/attention.h"
 #include "ir/rewrite.h"
-#include "passes/mark_rounded.h"
+#include "passes/passes.h"
 #include "phases.h"
 #include "reference/oracle.h"
 #include "runtime/executable.h"

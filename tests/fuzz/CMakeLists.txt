@@ -13,13 +13,13 @@ add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION _GLIBCXX_ASSERT
 add_link_options(-fuse-ld=lld-14 -fsanitize=fuzzer,address,undefined LINKER:--wrap=mmap,--wrap=munmap,--wrap=fsync)
 include_directories(${root}/src ${root}/include)
 
-foreach(folder base ir reference onnx train data checkpoint)
+foreach(folder base options ir reference onnx model data checkpoint)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cc)
   list(APPEND sources ${found})
 endforeach()
 # support.cc has a checksum that every input passes. No target reaches the others.
 list(FILTER sources EXCLUDE REGEX "/src/base/checksum.cc$")
-list(FILTER sources EXCLUDE REGEX "/(parser|printer|optimizer|schedule|step|table|dataset|order|ragged|save).cc$")
+list(FILTER sources EXCLUDE REGEX "/(printer|dataset|order|ragged|save|batch|batcher|loader|padding|import|inputs|adaptation).cc$")
 add_library(readers STATIC ${sources} support.cc)
 target_precompile_headers(readers PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory> <numeric>
   <optional> <ranges> <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)

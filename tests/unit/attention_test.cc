@@ -10,7 +10,7 @@
 #include "ir/attention.h"
 #include "ir/composites.h"
 #include "ir/rewrite.h"
-#include "passes/fuse_attention.h"
+#include "passes/passes.h"
 #include "phases.h"
 #include "reference/oracle.h"
 #include "support.h"

@@ -10,7 +10,7 @@
 
 #include "base/cores.h"
 #include "base/error.h"
-#include "passes/simplify.h"
+#include "passes/passes.h"
 #include "reference/collectives.h"
 #include "replicas.h"
 #include "support.h"

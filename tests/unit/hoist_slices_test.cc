@@ -1,4 +1,4 @@
-#include "passes/hoist_slices.h"
+#include "passes/passes.h"
 
 #include <gtest/gtest.h>
 

@@ -2,8 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "autodiff/gradients.h"
-#include "passes/fuse.h"
-#include "passes/fuse_lookups.h"
+#include "passes/passes.h"
 #include "reference/oracle.h"
 #include "support.h"
 

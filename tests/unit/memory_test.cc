@@ -5,8 +5,7 @@
 #include "graph_grower.h"
 #include "ir/rewrite.h"
 #include "phases.h"
-#include "plan/chunk_logits.h"
-#include "plan/recompute.h"
+#include "plan/passes.h"
 #include "reference/oracle.h"
 #include "runtime/program.h"
 

@@ -3,11 +3,7 @@
 #include <numbers>
 
 #include "ir/composites.h"
-#include "passes/decompose.h"
-#include "passes/fuse.h"
-#include "passes/recognise.h"
-#include "passes/simplify.h"
-#include "passes/sink_reshapes.h"
+#include "passes/passes.h"
 #include "reference/oracle.h"
 #include "support.h"
 

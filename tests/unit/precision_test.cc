@@ -1,5 +1,5 @@
 // The pass that moves a step to bfloat16, and the kernels that it needs.
-#include "passes/precision.h"
+#include "passes/passes.h"
 
 #include <gtest/gtest.h>
 
@@ -11,7 +11,7 @@
 #include "backends/cpu/bf16_matmul.h"
 #include "ir/composites.h"
 #include "ir/rewrite.h"
-#include "passes/precision.h"
+#include "passes/passes.h"
 #include "passes/with_casts.h"
 #include "phases.h"
 #include "reference/oracle.h"

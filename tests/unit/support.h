@@ -6,6 +6,13 @@
 #include "ir/builder.h"
 #include "ir/text.h"
 
+namespace onnxfit {
+
+/// Reads the IR's text form. It takes any names, and needs types only on declared primitives.
+Graph parseGraph(std::string_view text);
+
+}  // namespace onnxfit
+
 namespace onnxfit::test {
 
 using Random = std::mt19937_64;

@@ -11,7 +11,7 @@
 #include "backends/cuda/uploader.h"
 #include "base/error.h"
 #include "comm/launch.h"
-#include "passes/mark_rounded.h"
+#include "passes/passes.h"
 
 namespace onnxfit {
 namespace cuda {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "passes/mark_rounded.h"
+#include "passes/passes.h"
 
 namespace onnxfit::cuda {
 namespace {

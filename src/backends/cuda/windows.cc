@@ -7,7 +7,7 @@
 #include "backends/cuda/lowering.h"
 #include "base/measures.h"
 #include "ir/window.h"
-#include "passes/mark_rounded.h"
+#include "passes/passes.h"
 
 namespace onnxfit::cuda {
 namespace {

@@ -3,22 +3,12 @@
 #include "train/losses/labelled.h"
 
 namespace onnxfit {
-namespace {
-
-class BinaryCrossEntropy : public LabelledObjective {
-  using LabelledObjective::LabelledObjective;
-
-  LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override {
-    const Value logits = shapedLike(output, labels);
-    return LossTerms::addUp(softplus(logits) - logits * labels, {}, equal(less(0.0, logits), less(0.5, labels)),
-                            isReal);
-  }
-};
-
-}  // namespace
 
 std::unique_ptr<Objective> makeBinaryCrossEntropy(const ObjectiveContext& context) {
-  return std::make_unique<BinaryCrossEntropy>(context, LabelledObjective::Reads::Logits);
+  return makeElementwise(context, LabelledObjective::Reads::Logits, [](Value output, Value labels) {
+    const Value isCorrect = equal(less(0.0, output), less(0.5, labels));
+    return ElementLosses{softplus(output) - output * labels, isCorrect};
+  });
 }
 
 }  // namespace onnxfit

@@ -111,13 +111,26 @@ LossTerms LabelledObjective::loss(const Values& values, const Batch& batch, cons
                            batch.inputOf(output.graph(), kIsRealInput));
 }
 
-Value LabelledObjective::shapedLike(Value output, Value labels) {
-  if (withoutOnes(labels.shape()) != withoutOnes(output.shape())) {
-    reject(
-        "in a batch of {}, labels of shape {} do not fit the model's output {}. Check --model-output, or add a --head.",
-        labels.dim(0), toString(labels.shape()), toString(output.shape()));
-  }
-  return reshape(output, labels.shape());
+std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, LabelledObjective::Reads reads,
+                                           ElementLoss loss) {
+  struct Elementwise : LabelledObjective {
+    Elementwise(const ObjectiveContext& context, Reads reads, ElementLoss function)
+        : LabelledObjective(context, reads), compareElements(function) {}
+
+    LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override {
+      if (withoutOnes(labels.shape()) != withoutOnes(output.shape())) {
+        reject(
+            "in a batch of {}, labels of shape {} do not fit the model's output {}. Check --model-output, or add a "
+            "--head.",
+            labels.dim(0), toString(labels.shape()), toString(output.shape()));
+      }
+      const auto [losses, isCorrect] = compareElements(reshape(output, labels.shape()), labels);
+      return LossTerms::addUp(losses, {}, isCorrect, isReal);
+    }
+
+    ElementLoss compareElements;
+  };
+  return std::make_unique<Elementwise>(context, reads, loss);
 }
 
 Shape LabelledObjective::withoutOnes(Shape shape) {

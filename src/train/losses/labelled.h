@@ -26,8 +26,6 @@ class LabelledObjective : public Objective {
   /// `isReal`, if not null, is false for the examples that only fill a batch of fixed size.
   virtual LossTerms compareWithLabels(Value output, Value labels, Value isReal) const = 0;
 
-  /// The output in the labels' shape, for a loss on each element.
-  static Value shapedLike(Value output, Value labels);
   static Shape withoutOnes(Shape shape);
 
   EvalOptions options_;
@@ -44,5 +42,15 @@ class LabelledObjective : public Objective {
   Reads reads_;
   bool isRearranged_;
 };
+
+struct ElementLosses {
+  Value losses;
+  Value isCorrect;  ///< Null if the loss has no accuracy.
+};
+/// Gets the output in the labels' shape.
+using ElementLoss = ElementLosses (*)(Value output, Value labels);
+/// An objective with a loss for each element.
+std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, LabelledObjective::Reads reads,
+                                           ElementLoss loss);
 
 }  // namespace onnxfit

@@ -3,20 +3,10 @@
 #include "train/losses/labelled.h"
 
 namespace onnxfit {
-namespace {
-
-class MeanSquared : public LabelledObjective {
-  using LabelledObjective::LabelledObjective;
-
-  LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override {
-    return LossTerms::addUp(square(shapedLike(output, labels) - labels), {}, {}, isReal);
-  }
-};
-
-}  // namespace
 
 std::unique_ptr<Objective> makeMeanSquared(const ObjectiveContext& context) {
-  return std::make_unique<MeanSquared>(context, LabelledObjective::Reads::Output);
+  return makeElementwise(context, LabelledObjective::Reads::Output,
+                         [](Value output, Value labels) { return ElementLosses{square(output - labels)}; });
 }
 
 }  // namespace onnxfit

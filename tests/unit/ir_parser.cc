@@ -4,7 +4,7 @@
 #include <map>
 
 #include "base/error.h"
-#include "ir/text.h"
+#include "support.h"
 
 namespace onnxfit {
 namespace {
