@@ -13,10 +13,40 @@ using Json = nlohmann::ordered_json;
 /// Names come from the user's files, and need not be valid UTF-8.
 std::string toText(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
+Json toJson(const Inspection::Port& port) {
+  return {{"name", port.name}, {"dtype", port.dtype}, {"shape", port.shape}};
+}
+
+/// The Signature's facts of a port. One that is not known, or does not apply, is null.
+Json signatureOf(const Inspection::Port& port) {
+  const auto orNull = [](const auto& fact) { return fact ? Json(*fact) : Json(); };
+  return {{"role", port.role.empty() ? Json() : Json(port.role)},
+          {"reason", port.reason},
+          {"example_axis", orNull(port.example_axis)},
+          {"token_axis", orNull(port.token_axis)},
+          {"class_axis", orNull(port.class_axis)},
+          {"optional", port.optional},
+          {"marks_padding", port.marks_padding},
+          {"mask", port.mask.empty() ? Json() : Json(port.mask)},
+          {"independent", orNull(port.independent)},
+          {"causal", orNull(port.causal)}};
+}
+
 Json toJson(const std::vector<Inspection::Port>& ports) {
   Json list = Json::array();
-  for (const auto& [name, dtype, shape] : ports) list.push_back({{"name", name}, {"dtype", dtype}, {"shape", shape}});
+  for (const Inspection::Port& port : ports) list.push_back(toJson(port));
   return list;
+}
+
+Json signatureOf(const Inspection& inspection) {
+  Json signature = {{"inputs", Json::object()},
+                    {"outputs", Json::object()},
+                    {"scores", toJson(inspection.scores)},
+                    {"classes", inspection.classes}};
+  for (const Inspection::Port& port : inspection.inputs) signature["inputs"][port.name] = signatureOf(port);
+  for (const Inspection::Port& port : inspection.outputs) signature["outputs"][port.name] = signatureOf(port);
+  signature["scores"].update(signatureOf(inspection.scores));
+  return signature;
 }
 
 Json toJson(const Inspection& inspection) {
@@ -33,6 +63,7 @@ Json toJson(const Inspection& inspection) {
   return {{"opsets", inspection.opsets},
           {"inputs", toJson(inspection.inputs)},
           {"outputs", toJson(inspection.outputs)},
+          {"signature", signatureOf(inspection)},
           {"trainable_parameters", inspection.trainable_parameters},
           {"tensors", tensors},
           {"unsupported", inspection.unsupported}};
@@ -55,9 +86,23 @@ std::string section(const std::string& title, const Table& rows) {
   return text;
 }
 
+std::string factsOf(const Inspection::Port& port) {
+  if (port.role.empty()) return "";
+  std::string text = port.role + ", since " + port.reason;
+  text += port.example_axis ? fmt::format("; examples on axis {}", *port.example_axis) : "; no axis of examples";
+  if (port.token_axis) text += fmt::format("; positions on axis {}", *port.token_axis);
+  if (!port.mask.empty()) text += fmt::format(", under \"{}\"", port.mask);
+  if (port.class_axis)
+    text += fmt::format("; {} on axis {}", port.role == "features" || port.role == "pixels" ? "channels" : "classes",
+                        *port.class_axis);
+  if (port.independent) text += *port.independent ? "; examples are independent" : "; examples are coupled";
+  if (port.causal) text += *port.causal ? "; no position sees a later one" : "; positions see later ones";
+  return port.optional ? text + "; data may leave it out" : text;
+}
+
 Table portTable(const std::vector<Inspection::Port>& ports) {
   Table rows;
-  for (const auto& [name, dtype, shape] : ports) rows.push_back({name, dtype + shape});
+  for (const Inspection::Port& port : ports) rows.push_back({port.name, port.dtype + port.shape, factsOf(port)});
   return rows;
 }
 
@@ -247,6 +292,9 @@ std::string report(const Inspection& inspection, bool json) {
 
   return "Opsets: " + opsets + "\n" + section("Inputs", portTable(inspection.inputs)) +
          section("Outputs", portTable(inspection.outputs)) +
+         (inspection.scores.name == inspection.outputs.at(0).name
+              ? ""
+              : section("A loss reads", portTable({inspection.scores}))) +
          section(fmt::format("Would train: {} parameters", inspection.trainable_parameters), trained) +
          section("Would not train", fixed) +
          (unsupported.empty() ? "\nEvery operator is supported.\n" : section("Unsupported operators", unsupported));

@@ -52,6 +52,19 @@ struct Inspection {
     std::string name;
     std::string dtype;
     std::string shape;
+    // The model's Signature.
+    std::string role;  ///< Such as "ids", "mask" or "state" of an input, and "logits" or "features" of an output.
+    std::string reason;
+    std::optional<int64_t> example_axis;
+    std::optional<int64_t> token_axis;
+    std::optional<int64_t> class_axis;  ///< Or that of the channels.
+    bool optional = false;              ///< An input that data may leave out.
+    bool marks_padding = false;         ///< A mask that is 1 where there is no token.
+    std::string mask;                   ///< Of an output: the input that says which of its positions are real.
+    /// Of an output, where the graph shows it: whether each element depends on one example alone, and whether no
+    /// position depends on a later one.
+    std::optional<bool> independent;
+    std::optional<bool> causal;
   };
   struct Tensor {
     std::string name;
@@ -66,6 +79,8 @@ struct Inspection {
   std::map<std::string, int64_t> opsets;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  Port scores;  ///< What a loss or a head reads by default: the first output, or the scores behind a decision.
+  std::vector<int64_t> classes;  ///< The numbers by which the model names those scores, unless they count from 0.
   std::vector<Tensor> tensors;
   int64_t trainable_parameters = 0;
   std::map<std::string, int> unsupported;  ///< Operators, each with the number of its nodes.

@@ -28,8 +28,9 @@
 
 #define ONNXFIT_RUN_OPTIONS(X) \
   X(std::string, out, "", "FILE", Free, Own, Run, "Where to write the outputs, as .npz", .isRequired = true) \
+  X(std::string, model_output, "", "NAME", Free, Same, Run, "Compute this tensor instead of the outputs") \
   X(std::optional<int64_t>, batch_size, {}, "N", Free, Same, Run, \
-    "Examples computed at once (the arrays are fed whole)", .range = atLeast(1)) \
+    "Examples computed at once (32 if they are independent, and otherwise all)", .range = atLeast(1)) \
   X(bool, per_replica, false, "", Free, Same, Run, \
     "Every input and output has an entry for each replica on its first axis")
 
@@ -50,6 +51,9 @@
     .range = atLeast(0)) \
   X(std::string, pool, "mean", "NAME", OtherModel, Same, Module, "How a head or a loss makes one vector of tokens", \
     .choices = "mean first") \
+  X(bool, assume_causal, false, "", Free, Same, Module, "Take it that no position sees a later one, whatever the graph shows") \
+  X(bool, carry_state, false, "", NewMetric, Same, Module, \
+    "The examples are consecutive chunks of one sequence: pass recurrent states from each to the next") \
   X(double, temperature, 0.05, "X", NewMetric, Same, Module, "Divides the similarities of pairs", .range = above(0))
 
 #define ONNXFIT_BATCH_OPTIONS(X) \

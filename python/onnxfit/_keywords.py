@@ -10,6 +10,7 @@ from onnxfit._options import StrPath
 
 class CommonOptions(TypedDict, total=False):
     adapter: StrPath | None
+    model_output: str | None
     batch_size: int | None
     threads: int | None
     device: str | None
@@ -26,11 +27,12 @@ class RunOptions(CommonOptions, total=False):
 class EvalOptions(CommonOptions, total=False):
     loss: str | None
     labels: str | None
-    model_output: str | None
     class_axis: int | None
     label_smoothing: float | None
     class_weights: Sequence[float] | None
     pool: str | None
+    assume_causal: bool | None
+    carry_state: bool | None
     temperature: float | None
     keep_padding: bool | None
 

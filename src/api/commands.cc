@@ -25,6 +25,7 @@ TrainOptions asTrainOptions(const Part& part) {
 
 void writeOutputs(const onnx::Model& model, NamedTensors outputs, const std::string& path) {
   for (const onnx::ValueRecord& output : model.graph.outputs) {
+    if (!outputs.contains(output.name)) continue;
     // 16-bit floats were computed as float32.
     Tensor& value = outputs.at(output.name);
     if (output.dtype && onnx::computeType(*output.dtype) == value.dtype()) value = value.converted(*output.dtype);
@@ -67,8 +68,8 @@ Evaluation evaluate(const EvalOptions& given, const Observer& observer) {
   runJob(given, observer, [&] {
     EvalOptions options = given;
     Engine engine(asTrainOptions(options), observer);
-    const std::shared_ptr<const Module> module = engine.moduleFor(Use::Evaluate, nullptr);
     Loader data(ArrayFile::read(options.data));
+    const std::shared_ptr<const Module> module = engine.moduleFor(Use::Evaluate, &data.peek());
     checkForEvaluation(engine, module, data);
     requireSameJob("eval", optionsOf(options), module->model, data.data()->arrays());
     engine.adopt({module, engine.options()});
@@ -89,11 +90,13 @@ void run(const RunOptions& given, const Observer& observer) {
     refuseOverwrite(options.out, module->model.paths());
     refuseOverwrite(options.out, {options.data});
     if (rank() == 0) checkWritable(options.out);
-    const ModelInputs inputs(module->model, module->model.graph.outputNames());
+    const onnx::Names tensors = options.model_output.empty()
+                                    ? module->model.graph.outputNames()
+                                    : onnx::Names{chooseOutput(module->model, options.model_output)};
     const ArrayFile file = ArrayFile::read(options.data);
     requireSameJob("run", optionsOf(options), module->model, file.arrays);
     engine.adopt({module, engine.options()});
-    const NamedTensors outputs = computeOutputs(engine, inputs, file, options);
+    const NamedTensors outputs = computeOutputs(engine, tensors, file, options);
     if (rank() == 0) writeOutputs(module->model, outputs, options.out);
   });
 }

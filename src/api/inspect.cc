@@ -1,4 +1,5 @@
 // The commands that only describe: `inspect` and `operators`.
+#include "api/signature_report.h"
 #include "model/separate.h"
 #include "model/weights.h"
 #include "onnx/lowering.h"
@@ -6,19 +7,6 @@
 #include "onnxfit/onnxfit.h"
 
 namespace onnxfit {
-namespace {
-
-std::vector<Inspection::Port> describePorts(const std::vector<onnx::ValueRecord>& values) {
-  std::vector<Inspection::Port> ports;
-  ports.reserve(values.size());
-  for (const onnx::ValueRecord& value : values) {
-    ports.push_back(
-        {value.name, std::string(value.dtype ? nameOf(*value.dtype) : "unsupported"), value.describeShape()});
-  }
-  return ports;
-}
-
-}  // namespace
 
 Inspection inspect(const InspectOptions& options) {
   onnx::Model model = onnx::readModel(options.model);
@@ -26,9 +14,8 @@ Inspection inspect(const InspectOptions& options) {
   StoredTensors tensors = findWeights(model, model.graph.outputNames());
   selectWeights(tensors, options);
 
-  Inspection result{.inputs = describePorts(model.graph.requiredInputs()),
-                    .outputs = describePorts(model.graph.outputs),
-                    .unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
+  Inspection result{.unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
+  describeSignature(model, result);
   for (const auto& [domain, version] : model.opsets) result.opsets[domain.empty() ? "ai.onnx" : domain] = version;
   for (const StoredTensor& tensor : tensors) {
     const bool trains = tensor.role == StoredTensor::Role::Trained;

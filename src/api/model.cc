@@ -82,9 +82,10 @@ class Model::Impl {
 
   onnx::Names inputs() const {
     const InputRecords all = engine_.source().graph.requiredInputs();
+    const InputRoles roles = findRoles(engine_.source());
     onnx::Names names;
     for (const onnx::ValueRecord& input : all) {
-      if (!isOptionalDecoderInput(input, all)) names.push_back(input.name);
+      if (!roles.at(input.name).isOptional) names.push_back(input.name);
     }
     return names;
   }

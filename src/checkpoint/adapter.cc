@@ -58,11 +58,16 @@ Shape shapeAt(const Metadata& metadata, const std::string& key) {
 SavedHead headIn(const Metadata& metadata) {
   const std::optional<DType> dtype = dtypeWithSafetensorsName(textAt(metadata, "head_dtype"));
   if (!dtype) rejectDamage("its head has no dtype");
-  return {textAt(metadata, "head"),
-          textAt(metadata, "head_pool"),
-          textAt(metadata, "head_source"),
-          {*dtype, shapeAt(metadata, "head_features")},
-          shapeAt(metadata, "head_labels")};
+  std::optional<HeadSite> site;
+  if (metadata.contains("head_reads")) {
+    const auto number = [&](const char* key) { return parse<int64_t>(textAt(metadata, key)); };
+    site = {textAt(metadata, "head_reads"),        textAt(metadata, "head_replaces"), textAt(metadata, "head_resizes"),
+            number("head_channels_first") != 0,    number("head_example_axis"),       textAt(metadata, "head_mask"),
+            number("head_mask_marks_padding") != 0};
+  }
+  return {textAt(metadata, "head"),         textAt(metadata, "head_pool"),
+          textAt(metadata, "head_source"),  {*dtype, shapeAt(metadata, "head_features")},
+          shapeAt(metadata, "head_labels"), site};
 }
 
 /// A head is allocated from its description, so the description must not claim far more than the tensors hold.
@@ -125,6 +130,16 @@ void Adapter::write(const std::string& path) const {
                      {"head_dtype", safetensorsNameOf(head->features.dtype)},
                      {"head_features", fmt::format("{}", fmt::join(head->features.shape, ","))},
                      {"head_labels", fmt::format("{}", fmt::join(head->labelShape, ","))}});
+  }
+  if (head && head->site) {
+    const HeadSite& site = *head->site;
+    metadata.insert({{"head_reads", percentEscaped(site.features)},
+                     {"head_replaces", percentEscaped(site.replaced)},
+                     {"head_resizes", percentEscaped(site.resized)},
+                     {"head_channels_first", site.hasChannelsFirst ? "1" : "0"},
+                     {"head_example_axis", std::to_string(site.exampleAxis)},
+                     {"head_mask", percentEscaped(site.mask)},
+                     {"head_mask_marks_padding", site.maskMarksPadding ? "1" : "0"}});
   }
   for (const auto& [key, value] : modelMetadata) metadata[std::string(kModelPrefix) + key] = percentEscaped(value);
   std::map<std::string, TensorType> types;

@@ -7,6 +7,17 @@
 
 namespace onnxfit {
 
+/// Where in a model a head sits.
+struct HeadSite {
+  std::string features;
+  std::string replaced;  ///< The result of the last layer that makes way for the head, if any.
+  std::string resized;   ///< The result of a Resize behind that layer, which the head repeats, if any.
+  bool hasChannelsFirst = false;
+  int64_t exampleAxis = 0;
+  std::string mask;  ///< The input under which tokens are averaged, if any.
+  bool maskMarksPadding = false;
+};
+
 /// All that it takes to add the same head again, without any data.
 struct SavedHead {
   std::string head;  ///< As `--head` spells it. Likewise `pool` and `--pool`.
@@ -14,6 +25,7 @@ struct SavedHead {
   std::string source;   ///< The tensor that the head was put on.
   TensorType features;  ///< The head's input, in the batch whose labels had `labelShape`.
   Shape labelShape;
+  std::optional<HeadSite> site;  ///< Adapters of release 0.1.0 have none.
 };
 
 struct Adapter {

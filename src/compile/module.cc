@@ -6,7 +6,8 @@
 #include "compile/distribution.h"
 #include "data/batcher.h"
 #include "model/dropout.h"
-#include "model/head.h"
+#include "model/head_site.h"
+#include "model/masks.h"
 #include "model/separate.h"
 #include "onnx/editor.h"
 
@@ -60,16 +61,29 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
 
   std::optional<SavedHead> head = adapter ? adapter->head : std::nullopt;
   onnx::Names added;  // These train whatever the globs say.
+  std::optional<Signature> ofHead;
   if (head) {
     if (!options.head.empty()) reject("{} brings its own head, {}. Leave out --head.", options.adapter, head->head);
-    added = attach(*head, nullptr, use == Use::Train ? observer : Observer());
+    if (!head->site) head->site = recoverSite(model, *head);
   } else if (!options.head.empty() && sample != nullptr) {
     forgetProvenance(model, metadata);
-    head = {options.head, options.pool, chooseOutput(model, options.model_output)};
-    added = attach(*head, sample, observer);
+    head = {.head = options.head,
+            .pool = options.pool,
+            .source = chooseOutput(model, options.model_output),
+            .labelShape = labelShapeIn(*sample, options)};
+    const bool isResult =
+        options.model_output.empty() || std::ranges::count(model.graph.outputNames(), head->source) > 0;
+    ofHead = placeHead(model, *head, /*mayReplaceLayer=*/isResult, *sample, replicas_, observer);
   }
-
-  if (use != Use::Predict) objective = makeObjective(model, options_, !options.head.empty(), observer);
+  if (head) {
+    added = addHead(model, *head, options.seed);
+    hasHead = true;
+    if (use == Use::Train || ofHead) options_ = withLossFor(head->head, options_);
+    if (use == Use::Train || ofHead) options_.model_output.clear();
+    if (!keepsPositions(*head) && head->pool == "first") firstTokenMask_ = head->site->mask;
+  }
+  declaredRoles_ = findRoles(model);
+  if (use != Use::Predict) makeLoss(*sample, std::move(ofHead), observer);
   const onnx::Names outputs = objective ? objective->tensors() : model.graph.outputNames();
   // Before LoRA, whose branches would hide the places for dropout.
   withDropout_ = withDropout(model, outputs.at(0), use == Use::Train ? options.dropout : 0,
@@ -92,37 +106,55 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
   if (use == Use::Train) selectWeights(tensors, options, added, /*freezesModel=*/adaptation.has_value());
 }
 
-// A sample gives a new head the shapes that a saved one has already.
-onnx::Names Module::attach(SavedHead& head, const ArrayFile* sample, const Observer& observer) {
-  const HeadSpec spec = HeadSpec::parse(head.head, head.pool);
-  Batch batch;
-  if (sample != nullptr) {
-    const ModelInputs inputs(model, {head.source});
-    batch = sampleBatch({sample->path, arraysFor(inputs.records, *sample), inputs.ragged}, inputs.fixedBatch);
-    head.labelShape = labelShapeIn(*sample, options_);
-    if (!head.labelShape.empty()) head.labelShape[0] = batch.examples;
-  }
-  const auto typeOf = [&](const std::string& name) {
-    if (sample == nullptr) return head.features;
-    return head.features =
-               importModel(model, frozenWeights(model, {name}), {name}, settings(onnx::Mode::Inference), batch)
-                   .values[0]
-                   .type();
+void Module::makeLoss(const ArrayFile& sample, std::optional<Signature> ofHead, const Observer& observer) {
+  const auto signatureOf = [&](const onnx::Names& names) {
+    if (!ofHead || names != onnx::Names{kHeadOutput}) return Signature::of(model, names, sample, replicas_);
+    // The head may read a mask that the model does not.
+    ofHead->inputs.records = inputsBehind(model, names);
+    return *ofHead;
   };
-  const HeadContext context{typeOf, [&](const std::string& text) { notify(observer, "{}", text); }, head.labelShape,
-                            options_.seed};
-  if (use == Use::Train || sample != nullptr) {
-    options_ = withLossFor(head.head, options_);
-    options_.model_output.clear();
+  objective = makeObjective({.model = model,
+                             .options = options_,
+                             .hasNewHead = !options_.head.empty(),
+                             .signatureOf = signatureOf,
+                             .observer = observer});
+  if (!hasHead && options_.pool == "first") firstTokenMask_ = objective->mask();
+
+  const ModelInputs& inputs = objective->inputs();
+  const bool isSequence = objective->signature().rowsAreSequence;
+  const bool hasStates = !firstWith(InputRole::State, inputs.records, inputs.roles).empty();
+  if (options_.carry_state && !hasStates)
+    reject("{} has no recurrent state for --carry-state. `onnxfit inspect` shows what its inputs are.", model.path);
+  if (options_.carry_state && !isSequence && inputs.fixedBatch > 1) {
+    reject("--carry-state needs a model that can take one example at a time, but {} takes {}", model.path,
+           *inputs.fixedBatch);
   }
-  hasHead = true;
-  const bool isOutput = std::ranges::count(model.graph.outputNames(), head.source) > 0;
-  return addHead(model, spec, head.source, /*replaceLastLayer=*/isOutput, context);
+  if (hasStates) carry = isSequence ? Carry::ByBatch : options_.carry_state ? Carry::ByRow : Carry::None;
+  for (const onnx::ValueRecord& input : model.graph.requiredInputs()) {
+    if (carry == Carry::None || inputs.roles.at(input.name).role != InputRole::State) continue;
+    for (const onnx::Mode mode : {onnx::Mode::Training, onnx::Mode::Inference})
+      carriedStates[carriedStateName(input.name, mode)] = typeOfState(input, 1);
+  }
+  if (!isSequence) return;
+  notify(observer, "The model takes the rows of its data as the steps of one sequence, so they stay in order{}.",
+         hasStates ? ", and its state is carried from batch to batch" : "");
 }
 
-TrainOptions Module::withImpliedLoss(TrainOptions given) const {
+TrainOptions Module::withImplied(TrainOptions given) const {
   given.loss = options_.loss;
+  given.no_shuffle |= carry != Carry::None || (objective && objective->signature().rowsAreSequence);
   return given;
+}
+
+const Signature& Module::signatureOf(const onnx::Names& wanted, const ArrayFile& sample) const {
+  std::string types;
+  for (const auto& [name, array] : sample.arrays)
+    types += declaredRoles_.contains(name) ? name + std::to_string(array.rank()) : "";
+  const auto known = signatures_.find(wanted);
+  if (known != signatures_.end() && known->second.first == types && known->second.second.failure.empty())
+    return known->second.second;
+  return signatures_.insert_or_assign(wanted, std::pair(types, Signature::of(model, wanted, sample, replicas_)))
+      .first->second.second;
 }
 
 onnx::ImportSettings Module::settings(onnx::Mode mode) const {
@@ -133,9 +165,11 @@ onnx::ImportSettings Module::settings(onnx::Mode mode) const {
 }
 
 Imported Module::import(const onnx::Names& wanted, onnx::Mode mode, const Batch& batch, bool forLoss) const {
-  return importModel(withDropout_, tensors, wanted, settings(mode), batch, [&](InputValues& inputs) {
-    if (forLoss) objective->editInputs(inputs);
-  });
+  const auto known = signatures_.find(wanted);
+  const Feeding feeding =
+      forLoss ? Feeding{objective->inputs().roles, carry, std::bind_front(&Objective::editInputs, objective.get())}
+              : Feeding{known != signatures_.end() ? known->second.second.inputs.roles : declaredRoles_};
+  return importModel(withDropout_, tensors, wanted, settings(mode), batch, feeding);
 }
 
 void Module::addLoss(Imported& imported, onnx::Mode mode, const Batch& batch) const {
@@ -149,17 +183,31 @@ Imported Module::importLoss(onnx::Mode mode, const Batch& batch) const {
   return imported;
 }
 
+void Module::checkPadding(NamedTensors& arrays, const ArrayFile& file) const {
+  const InputRoles& roles = objective->inputs().roles;
+  for (const auto& [name, facts] : roles) {
+    if (facts.isOnlyCounted && arrays.contains(name)) moveLeftPaddingRight(arrays, name);
+  }
+  if (!arrays.contains(firstTokenMask_)) return;
+  const bool marksPadding = roles.contains(firstTokenMask_) && roles.at(firstTokenMask_).marksPadding;
+  if (const auto example = findLeftPadding(arrays.at(firstTokenMask_), marksPadding)) {
+    reject(
+        "{}, example {}: it starts with padding, which --pool first would read. Pad on the right, or use --pool mean.",
+        describeArray(file.path, firstTokenMask_), *example);
+  }
+}
+
 Dataset Module::check(const ArrayFile& file, const Observer& observer) const {
   constexpr size_t kMostChecked = 64;
   const ModelInputs& inputs = objective->inputs();
   if (!file.advice.empty()) notify(observer, "{}", file.advice);
-  NamedTensors arrays = arraysFor(inputs.records, file);
-  const std::string implied = describeDecoderInputs(inputs.records, arrays);
+  NamedTensors arrays = inputs.arraysOf(file);
+  const std::string implied = describeImpliedInputs(inputs.records, inputs.roles, arrays);
   if (!implied.empty()) notify(observer, "{}: {}", file.path, implied);
   objective->addInputs(arrays, file);
 
   // The targets' dtypes depend on the model's output, so the loss is added to the imported graph afterwards.
-  const Batch fed = sampleBatch({file.path, arrays, inputs.ragged}, inputs.fixedBatch);
+  const Batch fed = sampleBatch(inputs.datasetOf(file.path, arrays), inputs.fixedBatch);
   const std::string types = typesOf(fed);
   std::optional<Imported> imported;
   const auto importOnce = [&]() -> Imported& {
@@ -167,8 +215,9 @@ Dataset Module::check(const ArrayFile& file, const Observer& observer) const {
                     : imported.emplace(import(objective->tensors(), onnx::Mode::Inference, fed, /*forLoss=*/true));
   };
   const TensorType output = checked_.contains(types) ? checked_.at(types).output : importOnce().values[0].type();
-  objective->addTargets(arrays, file, output, observer);
-  Dataset data(file.path, std::move(arrays), inputs.ragged);
+  objective->addTargets(arrays, file, output);
+  checkPadding(arrays, file);
+  Dataset data = inputs.datasetOf(file.path, arrays, objective->targetAxes(arrays));
   const Batch sample = sampleBatch(data, inputs.fixedBatch);
   if (imported || checked_.at(types).targets != typesOf(sample)) {
     Imported& model = importOnce();
@@ -186,7 +235,8 @@ Dataset Module::check(const ArrayFile& file, const Observer& observer) const {
 }
 
 bool Module::couplesExamples(const Dataset& data) const {
-  if (objective->coupling() == Objective::Coupling::Unknown) return true;
+  if (objective->coupling() == Objective::Coupling::Unknown || carry != Carry::None) return true;
+  if (objective->facts().isIndependent == Answer::No) return true;
   if (std::ranges::count(tensors, StoredTensor::Role::Statistic, &StoredTensor::role) == 0) return false;
   if (!updatesStatistics_) {
     updatesStatistics_ =

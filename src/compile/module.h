@@ -14,14 +14,16 @@ enum class Use { Predict, Evaluate, Train };
 /// roles.
 class Module {
  public:
-  /// `sample` shows the shapes to a new head. Without one, a module for predicting goes without the head.
+  /// `sample` shows the inputs' shapes. A module for predicting needs none, and then goes without a new head.
   Module(onnx::Model source, const TrainOptions& options, Use use, const ArrayFile* sample, const Observer& observer);
 
   /// What two modules of one source have in common if one can stand in for the other.
   static Settings keyOf(const TrainOptions& options, Use use, const ArrayFile* sample);
 
-  /// These options, with the loss that a head implies.
-  TrainOptions withImpliedLoss(TrainOptions given) const;
+  /// These options, with the loss that a head implies, and without shuffling if the examples are one sequence.
+  TrainOptions withImplied(TrainOptions given) const;
+  /// Of any of its tensors, for predicting on arrays like these. Imports of those tensors then go by it.
+  const Signature& signatureOf(const onnx::Names& wanted, const ArrayFile& sample) const;
   /// Lowers some of the model's tensors for a batch. `forLoss` feeds it the way that the objective does.
   Imported import(const onnx::Names& wanted, onnx::Mode mode, const Batch& batch, bool forLoss) const;
   /// The same for the objective, with the loss's terms as the outputs. Accuracy is left out in training mode.
@@ -43,13 +45,17 @@ class Module {
   std::unique_ptr<Objective> objective;  ///< Null for Use::Predict.
   std::optional<Adaptation> adaptation;
   bool hasHead = false;
+  Carry carry = Carry::None;
+  std::map<std::string, TensorType> carriedStates;  ///< By the name of their State.
 
  private:
-  onnx::Names attach(SavedHead& head, const ArrayFile* sample, const Observer& observer);
+  void makeLoss(const ArrayFile& sample, std::optional<Signature> ofHead, const Observer& observer);
+  void checkPadding(NamedTensors& arrays, const ArrayFile& file) const;
   void addLoss(Imported& imported, onnx::Mode mode, const Batch& batch) const;
 
   TrainOptions options_;
   int64_t replicas_;
+  InputRoles declaredRoles_;
   onnx::Model withDropout_;  // What is imported.
 
   /// What checking found for arrays of some types. It spares held-out data and a stream's batches the import.
@@ -59,6 +65,8 @@ class Module {
     Graph graph;
   };
   mutable std::map<std::string, Checked> checked_;
+  std::string firstTokenMask_;  // If the loss only sees the first token: the mask that must not hide it.
+  mutable std::map<onnx::Names, std::pair<std::string, Signature>> signatures_;  // Each with the types that it is for.
   mutable std::optional<bool> updatesStatistics_;
 };
 

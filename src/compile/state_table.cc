@@ -6,13 +6,15 @@
 
 namespace onnxfit {
 
-StateTable::StateTable(const StoredTensors& tensors, const Optimizer& optimizer, Distribution distribution,
+StateTable::StateTable(const Module& module, const Optimizer& optimizer, Distribution distribution,
                        std::vector<WeightLayouts> layouts)
     : distribution_(std::move(distribution)), layouts_(std::move(layouts)) {
   using enum StoredTensor::Role;
   layouts_.resize(distribution_.mesh.devices);
   for (const auto& [name, kind] : statesOfStep("", optimizer)) rows_[name] = {kind, "", {}, place(kind, {})};
-  for (const StoredTensor& tensor : tensors) {
+  for (const auto& [name, type] : module.carriedStates)
+    rows_[name] = {StateKind::Carried, "", type, Placement::whole()};
+  for (const StoredTensor& tensor : module.tensors) {
     if (!tensor.isState()) continue;
     std::map<std::string, StateKind> owned;
     if (tensor.role == Trained) owned = statesOfStep(tensor.name, optimizer);

@@ -3,8 +3,8 @@
 #include <array>
 
 #include "compile/distribution.h"
+#include "compile/module.h"
 #include "layout/weight_layout.h"
-#include "model/weights.h"
 #include "parallel/placement.h"
 #include "train/step.h"
 
@@ -44,7 +44,7 @@ class StateTable {
   };
 
   /// `layouts` has an entry for each device that has a part of the layers, or none at all.
-  StateTable(const StoredTensors& tensors, const Optimizer& optimizer, Distribution distribution,
+  StateTable(const Module& module, const Optimizer& optimizer, Distribution distribution,
              std::vector<WeightLayouts> layouts = {});
 
   const Distribution& distribution() const { return distribution_; }

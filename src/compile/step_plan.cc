@@ -48,8 +48,8 @@ BatchRules batchRulesFor(const StepPlan& plan, bool isCoupled) {
   const bool isPerReplica = onnx::usesCollectives(plan.module->model) || (fixedSize && !isCoupled);
   // A loss on features needs every micro-batch's before any gradient, so its stages take turns.
   const bool isPipelined = plan.mesh().stages > 1 && objective.coupling() != Objective::Coupling::Features;
-  return {plan.mesh().replicas, plan.options.accumulate, fixedSize, isPerReplica && plan.mesh().replicas > 1,
-          isPipelined};
+  return {plan.mesh().replicas, plan.options.accumulate,          fixedSize, isPerReplica && plan.mesh().replicas > 1,
+          isPipelined,          plan.module->carry != Carry::None};
 }
 
 void choosePipelineDepth(StepPlan& plan, const Dataset& data, const Observer& observer) {
@@ -100,7 +100,7 @@ WeightLayouts layoutsFor(const StepPlan& plan, const Graph& loss, const PassCont
   for (const Node* node : graph.nodes()) {
     if (node->op != Op::State) continue;
     const std::string& name = node->attributes.text("name");
-    if (plan.states.at(name).kind != StateKind::Statistic) weights.insert(name);
+    if (plan.states.at(name).kind <= StateKind::FrozenWeight) weights.insert(name);
     if (plan.states.at(name).kind == StateKind::TrainedWeight) trained.push_back(node->result());
   }
   gradients(graph.outputs.at(0).value, trained);
@@ -128,7 +128,7 @@ std::vector<WeightLayouts> layoutsFor(const StepPlan& plan, const Graph& loss, c
 void planRowLists(StepPlan& plan, const Dataset& data, std::optional<Imported> loss) {
   const int64_t runs = std::ssize(plan.batching.runsOf(plan.stepSize(data)));
   const auto isRagged = [&](const auto& entry) {
-    return entry.second.rank() > 0 && !data.hasRowPerExample(entry.first);
+    return !data.isShared(entry.first) && !data.hasRowPerExample(entry.first);
   };
   for (TrainedWeight& weight : plan.weights) weight.accumulatedRows = 0;
   if (runs == 1 || plan.shapesVary || plan.batching.isPerReplica || std::ranges::any_of(data.arrays(), isRagged))
@@ -153,15 +153,15 @@ Distribution distributionOf(const Module& module, const TrainOptions& options) {
 
 StepPlan::StepPlan(std::shared_ptr<const Module> made, const TrainOptions& given)
     : module(std::move(made)),
-      options(module->withImpliedLoss(given)),
+      options(module->withImplied(given)),
       optimizer(options),
-      states(module->tensors, optimizer, distributionOf(*module, options)) {
+      states(*module, optimizer, distributionOf(*module, options)) {
   if (!module->objective) return;
   const Objective::Coupling coupling = module->objective->coupling();
   if (coupling == Objective::Coupling::Features && options.batch_size < 2) {
     reject("--loss {} needs a --batch-size of 2 or more: it compares each example with the others", options.loss);
   }
-  batching = batchRulesFor(*this, coupling == Objective::Coupling::Unknown);
+  batching = batchRulesFor(*this, coupling == Objective::Coupling::Unknown || module->carry != Carry::None);
 }
 
 int64_t StepPlan::trainedParameters() const {
@@ -209,11 +209,11 @@ StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& 
   plan.batching = batchRulesFor(plan, isCoupled);
   choosePipelineDepth(plan, data, observer);
   const int64_t microBatches = std::ssize(plan.batching.microBatchesOf(plan.stepSize(data)));
-  if (isCoupled && microBatches > 1) {
-    notify(
-        observer,
-        "This model couples the examples of a batch (by batch norm or its own loss). Each micro-batch is computed on "
-        "its own, and they are averaged by their number of examples.");
+  if (isCoupled && microBatches > 1 && module->carry == Carry::None) {
+    notify(observer,
+           "This model couples the examples of a batch (in its graph, by batch norm or by its own loss). Each "
+           "micro-batch is computed on "
+           "its own, and they are averaged by their number of examples.");
   }
 
   std::optional<Imported> loss;
@@ -230,7 +230,7 @@ StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& 
     layouts = layoutsFor(plan, loss->graph, *backend, distribution);
   }
   plan.weights = trainedWeights(module->tensors, plan.options, distribution);
-  plan.states = {module->tensors, plan.optimizer, std::move(distribution), std::move(layouts)};
+  plan.states = {*module, plan.optimizer, std::move(distribution), std::move(layouts)};
   planRowLists(plan, data, std::move(loss));
   return plan;
 }

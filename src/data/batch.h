@@ -11,6 +11,13 @@ namespace onnxfit {
 /// An Input with a bool for each example: false for those that only fill a batch up. Absent if there are none.
 inline constexpr const char* kIsRealInput = "onnxfit::is_real";
 
+/// An Input, in the batches of one long sequence: a bool that says whether the batch follows on from the one before.
+inline constexpr const char* kContinuesInput = "onnxfit::continues";
+
+/// Of the arrays that do not have their examples along the first axis: the axis that has them. An array without one
+/// belongs to every example.
+using ExampleAxes = std::map<std::string, std::optional<int64_t>>;
+
 /// What one replica is fed for one run of a graph.
 struct Batch {
   NamedTensors arrays;
@@ -22,6 +29,7 @@ struct Batch {
   std::function<Tensor(const std::string&)> fetchWhole;
   /// For a pipeline, which takes all micro-batches in one run. `arrays` then has theirs, named by `inMicroBatch`.
   std::vector<Batch> microBatches;
+  ExampleAxes movedAxes;  ///< `arrays` has these axes in front.
 
   /// An array's type as the graph sees it, before the replicas divide it.
   TensorType typeOf(const std::string& name) const;

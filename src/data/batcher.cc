@@ -38,7 +38,7 @@ Batch Batcher::batch(const Selection& selection, Chunk run) {
 Batch Batcher::microBatch(const Selection& selection, Chunk part) {
   const Dataset& data = *selection.data;
   const int64_t graphs = rules_.isPerReplica ? rules_.replicas : 1;
-  Batch batch{.examples = rules_.fixedSize.value_or(ceilDiv(part.count, graphs))};
+  Batch batch{.examples = rules_.fixedSize.value_or(ceilDiv(part.count, graphs)), .movedAxes = data.axes()};
   const int64_t first = rules_.isPerReplica ? replica_ * batch.examples : 0;
   batch.firstExample = selection.offset + part.first + first;
   // A batch of fixed size is filled up with repeats.
@@ -61,6 +61,7 @@ Batch Batcher::microBatch(const Selection& selection, Chunk part) {
     batch.fetchWhole = [from = selection.data, chosen](const std::string& name) { return from->rows(name, chosen); };
   }
   if (part.count < batch.examples * graphs) batch.arrays[kIsRealInput] = isReal;
+  if (rules_.carriesState) batch.arrays[kContinuesInput] = Tensor::scalar(DType::Bool, chosen[0] > 0 ? 1 : 0);
   return data.padding.cut(std::move(batch), selection.length);
 }
 

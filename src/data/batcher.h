@@ -32,7 +32,8 @@ struct BatchRules {
   std::optional<int64_t> fixedSize;  ///< The number of examples that the model insists on.
   /// Each replica runs the model on its own, on equally many examples. Otherwise they divide one graph among them.
   bool isPerReplica = false;
-  bool isPipelined = false;  ///< One run of a graph takes all the micro-batches.
+  bool isPipelined = false;   ///< One run of a graph takes all the micro-batches.
+  bool carriesState = false;  ///< The examples are consecutive chunks of one sequence.
 
   /// The most examples in a micro-batch, if there is a limit.
   std::optional<int64_t> capacity() const;
@@ -59,7 +60,7 @@ class Batcher {
 
 /// These examples as they are, for one replica.
 inline Batch plainBatch(const Dataset& data, const Ints& examples) {
-  return {data.batch(examples), std::ssize(examples)};
+  return {.arrays = data.batch(examples), .examples = std::ssize(examples), .movedAxes = data.axes()};
 }
 /// Arrays that need not be examples, as they are.
 inline Batch wholeBatch(NamedTensors arrays) { return {std::move(arrays)}; }

@@ -18,10 +18,6 @@ int64_t examplesIn(const std::string& name, const NamedTensors& arrays, const Ra
   return group != nullptr ? group->examples(arrays) : arrays.at(name).shape()[0];
 }
 
-NamedTensors::const_iterator firstPerExample(const NamedTensors& arrays) {
-  return std::ranges::find_if(arrays, [](const auto& entry) { return entry.second.rank() > 0; });
-}
-
 /// Calls `visit(first, count)` for each run of consecutive examples.
 template <class Visit>
 void forEachRun(std::span<const int64_t> examples, const Visit& visit) {
@@ -42,23 +38,26 @@ Tensor joinRows(const std::vector<Tensor>& parts) {
   return whole;
 }
 
-int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged) {
-  const auto first = firstPerExample(arrays);
-  return first == arrays.end() ? 0 : examplesIn(first->first, arrays, ragged);
+Tensor moveAxis(const Tensor& tensor, int64_t from, int64_t to) {
+  Ints order = range(0, tensor.rank());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  return from == to ? tensor : tensor.transposed(order);
 }
 
-Dataset::Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged)
-    : path_(std::move(path)),
-      arrays_(std::move(arrays)),
-      ragged_(std::move(ragged)),
-      size_(countExamples(arrays_, ragged_)) {
+Dataset::Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged, ExampleAxes axes)
+    : path_(std::move(path)), arrays_(std::move(arrays)), ragged_(std::move(ragged)), axes_(std::move(axes)) {
   for (const RaggedGroup& group : ragged_) within(path_, [&] { group.check(arrays_); });
-  for (const auto& [name, array] : arrays_) {
-    if (array.rank() > 0 && examplesIn(name, arrays_, ragged_) != size_) {
-      reject(
-          "{}: array \"{}\" has {} examples, but \"{}\" has {}. Every array needs its examples along the first axis.",
-          path_, name, examplesIn(name, arrays_, ragged_), firstPerExample(arrays_)->first, size_);
-    }
+  std::erase_if(axes_, [&](const auto& entry) { return !arrays_.contains(entry.first); });
+  std::string first;
+  for (auto& [name, array] : arrays_) {
+    if (isShared(name)) continue;
+    if (axes_.contains(name)) array = moveAxis(array, axes_.at(name).value_or(0), 0);
+    if (first.empty()) size_ = examplesIn(first = name, arrays_, ragged_);
+    if (examplesIn(name, arrays_, ragged_) == size_) continue;
+    reject(
+        "{}: array \"{}\" has {} examples, but \"{}\" has {}. `onnxfit inspect` shows which axis holds the examples.",
+        path_, name, examplesIn(name, arrays_, ragged_), first, size_);
   }
   // A header can claim any number of examples that take no bytes.
   const auto holdsExamples = [](const auto& entry) { return entry.second.rank() > 0 && entry.second.size() > 0; };
@@ -112,8 +111,12 @@ NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const i
   return batch;
 }
 
+bool Dataset::isShared(const std::string& name) const {
+  return arrays_.at(name).rank() == 0 || (axes_.contains(name) && !axes_.at(name));
+}
+
 bool Dataset::hasRowPerExample(const std::string& name) const {
-  return arrays_.at(name).rank() > 0 && groupOf(name, ragged_) == nullptr;
+  return !isShared(name) && groupOf(name, ragged_) == nullptr;
 }
 
 Tensor Dataset::rows(const std::string& name, std::span<const int64_t> examples) const {

@@ -6,14 +6,16 @@
 
 namespace onnxfit {
 
-/// Arrays with examples along their first axis, or in ragged groups. A scalar belongs to every example.
+/// Arrays with examples along one axis, which is moved to the front, or in ragged groups. A scalar belongs to every
+/// example.
 class Dataset {
  public:
   /// Rejects arrays that differ in their number of examples, or have none.
-  Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged = {});
+  Dataset(std::string path, NamedTensors arrays, RaggedGroups ragged = {}, ExampleAxes axes = {});
 
   const std::string& path() const { return path_; }
   const NamedTensors& arrays() const { return arrays_; }
+  const ExampleAxes& axes() const { return axes_; }
   int64_t size() const { return size_; }
 
   /// Memory for batches, by array. One that no earlier batch still uses is used again.
@@ -21,6 +23,8 @@ class Dataset {
   /// The arrays of these examples. Of those with a row for each example, it has only the rows of `some`.
   NamedTensors batch(std::span<const int64_t> examples, std::span<const int64_t> some, Buffers& buffers) const;
   NamedTensors batch(std::span<const int64_t> examples) const;
+  /// Whether an array is the same for all examples.
+  bool isShared(const std::string& name) const;
   bool hasRowPerExample(const std::string& name) const;
   /// Those rows of one such array, in memory of their own.
   Tensor rows(const std::string& name, std::span<const int64_t> examples) const;
@@ -38,13 +42,14 @@ class Dataset {
   std::string path_;
   NamedTensors arrays_;
   RaggedGroups ragged_;
+  ExampleAxes axes_;
   int64_t size_ = 0;
 };
 
 /// The rows of tensors that agree on all other axes, one after the other.
 Tensor joinRows(const std::vector<Tensor>& parts);
 
-/// The number of examples in the first array that is not a scalar.
-int64_t countExamples(const NamedTensors& arrays, const RaggedGroups& ragged);
+/// A copy with one axis in another place.
+Tensor moveAxis(const Tensor& tensor, int64_t from, int64_t to);
 
 }  // namespace onnxfit

@@ -45,8 +45,7 @@ Tensor firstTokens(const Tensor& array, int64_t length) {
 
 }  // namespace
 
-Padding Padding::find(const Dataset& data, const std::vector<onnx::ValueRecord>& inputs,
-                      const std::string& classLabels) {
+Padding Padding::find(const Dataset& data, const std::vector<onnx::ValueRecord>& inputs, const Clues& clues) {
   const auto widthOf = [&](const std::string& name) -> int64_t {
     const bool hasRows = data.arrays().contains(name) && data.hasRowPerExample(name);
     return hasRows && data.arrays().at(name).rank() > 1 ? data.arrays().at(name).shape()[1] : 0;
@@ -54,19 +53,23 @@ Padding Padding::find(const Dataset& data, const std::vector<onnx::ValueRecord>&
   const auto matrix = [&](const std::string& name, int64_t width) {
     return widthOf(name) == width && data.arrays().at(name).rank() == 2 ? &data.arrays().at(name) : nullptr;
   };
-  const bool isMasked = data.arrays().contains(kMaskInput);
-  const int64_t width = widthOf(isMasked ? kMaskInput : classLabels);
+  const bool isMasked = data.arrays().contains(clues.mask);
+  const int64_t width = widthOf(isMasked ? clues.mask : clues.labels);
   if (width == 0) return {};
-  const Tensor* mask = matrix(kMaskInput, width);
-  const Tensor* labels = matrix(classLabels, width);
+  const Tensor* mask = matrix(clues.mask, width);
+  const Tensor* labels = matrix(clues.labels, width);
+  const bool masksLabels = isMasked && clues.masksLabels && widthOf(clues.labels) == width;
+  if (masksLabels || (labels != nullptr && isFloat(labels->dtype()))) labels = nullptr;
 
   Padding padding{.paddedLength = width};
   for (const onnx::ValueRecord& input : inputs) {
-    if (widthOf(input.name) == width && hasDynamicLength(input)) padding.arrays.insert(input.name);
+    if (widthOf(input.name) != width) continue;
+    if (hasDynamicLength(input)) padding.arrays.insert(input.name);
+    if (input.name == clues.mask && !hasDynamicLength(input)) return {};
   }
-  if (padding.arrays.empty() || (isMasked ? !mask || !padding.arrays.contains(kMaskInput) : !labels)) return {};
-  if (isMasked) padding.masks = {kMaskInput};
-  if (labels != nullptr) padding.arrays.insert(padding.labels = classLabels);
+  if (padding.arrays.empty() || (isMasked ? !mask : !labels)) return {};
+  if (isMasked) padding.arrays.merge(std::set(padding.masks = {clues.mask}));
+  if (labels != nullptr || masksLabels) padding.arrays.insert(padding.labels = clues.labels);
 
   Sweep overMask(mask != nullptr ? *mask : Tensor());
   Sweep overLabels(labels != nullptr ? *labels : Tensor());

@@ -8,8 +8,6 @@ namespace onnxfit {
 
 class Dataset;
 
-/// The conventional name of the array that is 0 where a sequence is padded.
-inline constexpr const char* kMaskInput = "attention_mask";
 /// A label that the cross-entropy losses skip.
 inline constexpr int64_t kIgnoredLabel = -100;
 
@@ -21,9 +19,14 @@ struct Padding {
   int64_t paddedLength = 0;
   Ints lengths;  ///< Of each example. Empty if there is nothing to cut.
 
-  /// Goes by the mask, or else by the labels that count. `classLabels` names an array of class numbers, or none.
-  static Padding find(const Dataset& data, const std::vector<onnx::ValueRecord>& inputs,
-                      const std::string& classLabels);
+  /// The arrays that show where examples end. Either may be absent.
+  struct Clues {
+    std::string mask;  ///< It is 0 where a sequence is padded.
+    std::string labels;
+    bool masksLabels = false;  ///< No label counts where the mask is 0.
+  };
+  /// Goes by the mask, or else by the class numbers that count.
+  static Padding find(const Dataset& data, const std::vector<onnx::ValueRecord>& inputs, const Clues& clues);
 
   bool isEmpty() const { return lengths.empty(); }
   /// The longest of these examples, rounded up to one of a few buckets, since each length is compiled anew.

@@ -61,6 +61,7 @@ class Probe {
   void countAllLabels(Batch& batch, const Ints& lengths) const {
     if (padding_.labels.empty()) return;
     Tensor& labels = batch.arrays.at(padding_.labels);
+    if (isFloat(labels.dtype()) || labels.rank() != 2) return;
     for (int64_t row = 0; row < examples_; ++row) {
       for (const int64_t i : range(row * padding_.paddedLength, row * padding_.paddedLength + lengths[row])) {
         if (labels.integer(i) == kIgnoredLabel) labels.setInteger(i, 0);

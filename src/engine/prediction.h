@@ -4,11 +4,11 @@
 
 namespace onnxfit {
 
-/// The model's outputs as the file has them, for `onnxfit run`.
-NamedTensors computeOutputs(Engine& engine, const ModelInputs& inputs, const ArrayFile& file,
+/// Some tensors as the file has them, for `onnxfit run`.
+NamedTensors computeOutputs(Engine& engine, const onnx::Names& tensors, const ArrayFile& file,
                             const RunOptions& options);
 
-/// Any tensors, in inference mode. If they have a row for each example, they are computed in batches.
+/// Any tensors, in inference mode. They are computed in batches where that gives the same result.
 NamedTensors predict(Engine& engine, const ArrayFile& file, const onnx::Names& tensors);
 
 /// Rejects a model with collectives of its own, whose replicas cannot compute one result together.

@@ -14,7 +14,7 @@ Run::Run(Engine& trained, Source examples, std::optional<Source> heldOutExamples
   options.eval_data = heldOut ? heldOut->name() : "";
   checkNeeds(optionsOf(options), Scope::Run);
   module = engine.moduleFor(Use::Train, &data.peek());
-  options = module->withImpliedLoss(options);
+  options = module->withImplied(options);
   if (options.monitor == "accuracy" && !module->objective->hasAccuracy()) {
     reject("--loss {} has no accuracy to monitor. Use --monitor loss.", options.loss);
   }

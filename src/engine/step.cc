@@ -27,7 +27,8 @@ class RankStep {
     if (request_.upcoming) rank_.batcher().prefetch(*request_.upcoming);
     if (runs_.size() > 1 && plan_.module->objective->coupling() == Objective::Coupling::Features) fillCache();
     // Each micro-batch moves the statistics, but only the last shows whether the step counts.
-    const NamedTensors statistics = runs_.size() > 1 ? snapshotOf(StateKind::Statistic) : NamedTensors();
+    NamedTensors statistics = runs_.size() > 1 ? snapshotOf(StateKind::Statistic) : NamedTensors();
+    if (runs_.size() > 1) statistics.merge(snapshotOf(StateKind::Carried));
     Totals totals;
     try {
       for (size_t run = 0; run < runs_.size(); ++run) totals.add(execute(run));

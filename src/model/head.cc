@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/measures.h"
 #include "base/random.h"
-#include "data/padding.h"
 #include "onnx/editor.h"
 #include "options/table.h"
 
@@ -18,53 +17,23 @@ using onnx::Definition;
 using onnx::intAttribute;
 using onnx::NodeRecord;
 
-bool isStored(Definition tensor) {
-  while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"})) tensor = tensor.operand(0);
-  return tensor.stored != nullptr;
-}
-
-/// The axis of a tensor that holds its channels, judging by the nearest layer before it. -1 is the last.
-std::optional<int64_t> findChannelAxis(Definition tensor) {
-  std::vector<const Ints*> transpositions;
-  while (!tensor.is({"Conv", "ConvTranspose", "MatMul", "MatMulNBits"})) {
-    if (tensor.node == nullptr || tensor.is({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "Einsum"})) {
-      return std::nullopt;
-    }
-    const onnx::AttributeRecord* perm = tensor.is({"Transpose"}) ? tensor.node->attribute("perm") : nullptr;
-    if (perm != nullptr) transpositions.push_back(&perm->ints);
-    const bool startsWithWeight = tensor.node->inputs.size() > 1 && isStored(tensor.operand(0));
-    tensor = tensor.operand(startsWithWeight ? 1 : 0);
-  }
-  int64_t axis = tensor.is({"Conv", "ConvTranspose"}) ? 1 : -1;
-  std::ranges::reverse(transpositions);
-  for (const Ints* order : transpositions) {
-    const int64_t last = std::ssize(*order) - 1;
-    axis = std::ranges::find(*order, axis < 0 ? last : axis) - order->begin();
-    if (axis == last) axis = -1;
-  }
-  return axis;
-}
-
 class HeadBuilder {
  public:
-  HeadBuilder(onnx::Model& model, const HeadSpec& spec, const HeadContext& context)
-      : model_(model), spec_(spec), context_(context), editor_(model) {}
+  HeadBuilder(onnx::Model& model, const SavedHead& head, uint64_t seed)
+      : model_(model),
+        head_(head),
+        site_(head.site.value()),
+        spec_(HeadSpec::parse(head.head, head.pool)),
+        seed_(seed),
+        editor_(model),
+        features_(site_.features),
+        type_(head.features),
+        hasChannelsFirst_(site_.hasChannelsFirst) {}
 
-  onnx::Names build(const std::string& source, bool replaceLastLayer) {
-    const NodeRecord* last = replaceLastLayer ? findLastLayer(onnx::NameIndex(model_.graph).find(source)) : nullptr;
-    features_ = last != nullptr ? last->inputs[0] : source;
-    type_ = context_.typeOf(features_);
-    if (!isFloat(type_.dtype) || type_.rank() < 2) {
-      reject("a head needs float features for each example, but \"{}\" is {}. Choose them with --model-output.",
-             features_, toString(type_));
-    }
-    const std::optional<int64_t> channels =
-        findChannelAxis(onnx::NameIndex(model_.graph).find(last != nullptr ? last->outputs.at(0) : source));
-    hasChannelsFirst_ = type_.rank() > 2 && channels.value_or(type_.rank() > 3 ? 1 : -1) == 1;
-    if (last != nullptr) {
-      context_.notice(fmt::format("The new head replaces the model's last layer, {}.", last->describe()));
-      editor_.removeFrom(std::string(last->outputs.at(0)), {features_});
-    }
+  onnx::Names build() {
+    const auto source = std::ranges::find(model_.graph.outputs, head_.source, &onnx::ValueRecord::name);
+    if (source != model_.graph.outputs.end() && source->dtype && isFloat(*source->dtype)) outputType_ = source->dtype;
+    if (!site_.replaced.empty()) makeWay();
     if (model_.graph.definedNames().contains(kHeadOutput)) {
       const std::string aside = editor_.renameAside(kHeadOutput, "original_logits");
       if (features_ == kHeadOutput) features_ = aside;
@@ -73,13 +42,58 @@ class HeadBuilder {
     const bool isNarrow = type_.dtype == DType::F32 && storedFloatType() != DType::F64;
     if (isNarrow && storedFloatType() != DType::F32) {
       type_.dtype = storedFloatType();
-      features_ = editor_.addNode("/head/Cast", "Cast", {features_}, {intAttribute("to", onnx::codeOf(type_.dtype))});
+      features_ = cast("/head/Cast", features_, type_.dtype);
     }
-    if (type_.rank() > 2 && !labelsEveryPosition()) hasChannelsFirst_ || type_.rank() > 3 ? poolPixels() : poolTokens();
+    if (site_.exampleAxis != 0) features_ = examplesFirst(features_, type_.rank());
+    if (!keepsPositions(head_)) {
+      oldLayer_ = oldResize_ = std::nullopt;
+      if (type_.rank() > 2) hasChannelsFirst_ || type_.rank() > 3 ? poolPixels() : poolTokens();
+    }
     return addLinearLayer();
   }
 
  private:
+  NodeRecord producerOf(const std::string& name) const {
+    const NodeRecord* node = model_.graph.producerOf(name);
+    if (node == nullptr || node->inputs.size() < 2)
+      reject("{}: there is no layer \"{}\" for the head to replace", model_.path, name);
+    return *node;
+  }
+
+  /// Removes the old last layer, and keeps what a head for each position needs of its geometry.
+  void makeWay() {
+    const NodeRecord layer = producerOf(site_.replaced);
+    const onnx::TensorRecord* weight = model_.graph.storedTensor(layer.inputs[1]);
+    if (hasChannelsFirst_ && weight != nullptr && weight->value.rank() == type_.rank()) {
+      kernel_ = sublist(weight->value.shape(), 2, type_.rank());
+      if (elementCount(kernel_) > 1 || layer.type == "ConvTranspose") oldLayer_ = layer;
+    }
+    // The sizes to resize to may be worked out from the old layer, which then stays.
+    if (!site_.resized.empty() && hasChannelsFirst_ && keepsPositions(head_))
+      return void(oldResize_ = producerOf(site_.resized));
+    editor_.removeFrom(site_.replaced, {features_});
+  }
+
+  std::string cast(const std::string& name, const std::string& x, DType dtype) {
+    return editor_.addNode(name, "Cast", {x}, {intAttribute("to", onnx::codeOf(dtype))});
+  }
+
+  std::string examplesFirst(const std::string& x, int64_t rank) {
+    Ints order = range(0, rank);
+    if (site_.exampleAxis < 0 || site_.exampleAxis >= rank)
+      reject("the head's features have no axis {}", site_.exampleAxis);
+    std::rotate(order.begin(), order.begin() + site_.exampleAxis, order.begin() + site_.exampleAxis + 1);
+    return editor_.addNode("/head/ExamplesFirst", "Transpose", {x}, {onnx::intsAttribute("perm", order)});
+  }
+
+  /// 1 where there is a token, in the features' dtype.
+  std::string realTokens() {
+    const std::string mask =
+        site_.maskMarksPadding ? editor_.addNode("/head/Not", "Not", {cast("/head/IsPadding", site_.mask, DType::Bool)})
+                               : site_.mask;
+    return cast("/head/Mask", mask, type_.dtype);
+  }
+
   DType storedFloatType() const {
     const Tensor* largest = nullptr;
     const auto consider = [&](const onnx::TensorRecord& tensor) {
@@ -93,22 +107,6 @@ class HeadBuilder {
     return largest != nullptr ? largest->dtype() : DType::F32;
   }
 
-  bool hasMask() const {
-    return std::ranges::any_of(model_.graph.requiredInputs(), [](const onnx::ValueRecord& input) {
-      return input.name == kMaskInput && (!input.shape || input.shape->size() == 2);
-    });
-  }
-
-  bool labelsEveryPosition() const {
-    Shape positions = type_.shape;
-    positions.erase(hasChannelsFirst_ ? positions.begin() + 1 : positions.end() - 1);
-    const Shape& labels = context_.labelShape;
-    if (elementCount(positions) == type_.shape[0]) return false;
-    // Labels [N, size] belong to whole examples, even if there happen to be that many tokens.
-    const bool couldBePooled = labels == Shape{type_.shape[0], spec_.size} && spec_.kind == HeadSpec::Kind::Regressor;
-    return !couldBePooled && (labels == positions || std::ssize(labels) == type_.rank());
-  }
-
   std::string sumOverTokens(const std::string& name, const std::string& x, bool keepAxis) {
     return editor_.addNodeWithAxes(name, "ReduceSum", x, {1}, 13, {intAttribute("keepdims", keepAxis ? 1 : 0)});
   }
@@ -117,13 +115,11 @@ class HeadBuilder {
     if (spec_.pool == Pooling::First) {
       const std::string zero = editor_.addInitializer("/head/first", Tensor::scalar(DType::I64, 0));
       features_ = editor_.addNode("/head/Gather", "Gather", {features_, zero}, {intAttribute("axis", 1)});
-    } else if (!hasMask()) {
+    } else if (site_.mask.empty()) {
       features_ =
           editor_.addNodeWithAxes("/head/Mean", "ReduceMean", features_, {1}, 18, {intAttribute("keepdims", 0)});
     } else {
-      std::string mask =
-          editor_.addNode("/head/Mask", "Cast", {kMaskInput}, {intAttribute("to", onnx::codeOf(type_.dtype))});
-      mask = editor_.addNodeWithAxes("/head/Unsqueeze", "Unsqueeze", mask, {2}, 13);
+      const std::string mask = editor_.addNodeWithAxes("/head/Unsqueeze", "Unsqueeze", realTokens(), {2}, 13);
       // Too small to change a count of one or more, and keeps an empty text from dividing by zero.
       const std::string tiny =
           editor_.addInitializer("/head/tiny", Tensor::scalar(type_.dtype, type_.dtype == DType::F16 ? 1e-4 : 1e-20));
@@ -150,45 +146,87 @@ class HeadBuilder {
 
   /// Uniform within 1/sqrt(width), as PyTorch's Linear starts.
   std::string addWeight(const std::string& name, const Shape& shape, int64_t width) {
-    const RandomStream random = RandomStream(context_.seed).fork(kRandomHead).fork(shape.size());
+    const RandomStream random = RandomStream(seed_).fork(kRandomHead).fork(shape.size());
     Tensor value({type_.dtype, shape});
     for (int64_t i = 0; i < value.size(); ++i) value.setReal(i, (2 * random.uniform(i) - 1) / std::sqrt(width));
     return editor_.addInitializer(name, value);
   }
 
+  /// The old Resize, on tensors with the new number of channels.
+  std::string resize(const std::string& name, const std::string& x) {
+    constexpr size_t kSizes = 3;
+    onnx::Names inputs = oldResize_.value().inputs;
+    inputs[0] = x;
+    if (inputs.size() > kSizes && !inputs[kSizes].empty() && oldResize_.value().attribute("axes") == nullptr) {
+      const auto entries = [&](const std::string& list, const Ints& which) {
+        return editor_.addNode(
+            "/head/Gather", "Gather",
+            {list, editor_.addInitializer("/head/axes", Tensor::ofInts({DType::I64, {std::ssize(which)}}, which))});
+      };
+      const onnx::Names parts = {entries(editor_.addNode("/head/Shape", "Shape", {x}), {0, 1}),
+                                 entries(inputs[kSizes], range(2, type_.rank()))};
+      inputs[kSizes] = editor_.addNode("/head/Sizes", "Concat", parts, {intAttribute("axis", 0)});
+    }
+    return editor_.addNode(name, oldResize_.value().type, inputs, oldResize_.value().attributes);
+  }
+
   onnx::Names addLinearLayer() {
     const int64_t axis = hasChannelsFirst_ ? 1 : type_.rank() - 1;
     const int64_t width = type_.shape[axis];
-    const Shape shape = joined({spec_.size, width}, Shape(hasChannelsFirst_ ? type_.rank() - 2 : 0, 1));
-    const std::string weight = addWeight("head.weight", shape, width);
-    const std::string bias = addWeight("head.bias", {spec_.size}, width);
+    const bool isTransposed = oldLayer_ && oldLayer_->type == "ConvTranspose";
+    const Shape kernel = oldLayer_ ? kernel_ : Shape(hasChannelsFirst_ ? type_.rank() - 2 : 0, 1);
+    const std::string weight =
+        addWeight("head.weight", joined(isTransposed ? Shape{width, spec_.size} : Shape{spec_.size, width}, kernel),
+                  width * elementCount(kernel));
+    const std::string bias = addWeight("head.bias", {spec_.size}, width * elementCount(kernel));
+    const bool isCast = outputType_.value_or(type_.dtype) != type_.dtype;
+    std::string result = isCast || oldResize_ ? "/head/Layer" : kHeadOutput;
     if (hasChannelsFirst_) {
-      editor_.addNode(kHeadOutput, "Conv", {features_, weight, bias});
+      std::vector<onnx::AttributeRecord> geometry =
+          oldLayer_ ? oldLayer_->attributes : std::vector<onnx::AttributeRecord>();
+      std::erase_if(geometry, [](const onnx::AttributeRecord& attribute) { return attribute.name == "group"; });
+      result = editor_.addNode(result, isTransposed ? "ConvTranspose" : "Conv", {features_, weight, bias}, geometry);
     } else if (type_.rank() == 2) {
-      editor_.addNode(kHeadOutput, "Gemm", {features_, weight, bias}, {intAttribute("transB", 1)});
+      result = editor_.addNode(result, "Gemm", {features_, weight, bias}, {intAttribute("transB", 1)});
     } else {
       const std::string transposed = editor_.addNode("/head/Transpose", "Transpose", {weight});
-      editor_.addNode(kHeadOutput, "Add", {editor_.addNode("/head/MatMul", "MatMul", {features_, transposed}), bias});
+      result =
+          editor_.addNode(result, "Add", {editor_.addNode("/head/MatMul", "MatMul", {features_, transposed}), bias});
     }
+    if (oldResize_) result = resize(isCast ? "/head/Resize" : kHeadOutput, result);
+    if (isCast) cast(kHeadOutput, result, outputType_.value());
 
     std::vector<onnx::Dimension> dimensions(type_.rank());
     const std::vector<onnx::ValueRecord> inputs = model_.graph.requiredInputs();
-    if (!inputs.empty() && inputs[0].shape && !inputs[0].shape->empty()) dimensions[0] = inputs[0].shape->front();
+    if (!inputs.empty() && inputs[0].shape && std::ssize(*inputs[0].shape) > site_.exampleAxis)
+      dimensions[0] = (*inputs[0].shape)[site_.exampleAxis];
     dimensions[axis] = {.size = spec_.size};
-    model_.graph.outputs.insert(model_.graph.outputs.begin(), {kHeadOutput, type_.dtype, dimensions});
+    model_.graph.outputs.insert(model_.graph.outputs.begin(),
+                                {kHeadOutput, outputType_.value_or(type_.dtype), dimensions});
     return {weight, bias};
   }
 
   onnx::Model& model_;
-  const HeadSpec& spec_;
-  const HeadContext& context_;
+  const SavedHead& head_;
+  const HeadSite& site_;
+  HeadSpec spec_;
+  uint64_t seed_;
   onnx::Editor editor_;
   std::string features_;
   TensorType type_;
-  bool hasChannelsFirst_ = false;
+  bool hasChannelsFirst_;
+  std::optional<DType> outputType_;
+  std::optional<NodeRecord> oldLayer_;  // If it is more than a linear map of each position.
+  Shape kernel_;
+  std::optional<NodeRecord> oldResize_;
 };
 
 }  // namespace
+
+bool isStored(Definition tensor) {
+  while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"})) tensor = tensor.operand(0);
+  return tensor.stored != nullptr;
+}
 
 const NodeRecord* findLastLayer(Definition tensor) {
   while (true) {
@@ -221,9 +259,21 @@ HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
   return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, Pooling(choiceIndex("pool", pool))};
 }
 
-onnx::Names addHead(onnx::Model& model, const HeadSpec& spec, const std::string& source, bool replaceLastLayer,
-                    const HeadContext& context) {
-  return HeadBuilder(model, spec, context).build(source, replaceLastLayer);
+bool keepsPositions(const SavedHead& head) {
+  const HeadSpec spec = HeadSpec::parse(head.head, head.pool);
+  const Shape& labels = head.labelShape;
+  Shape positions = head.features.shape;
+  positions.erase(head.site.value().hasChannelsFirst ? positions.begin() + 1 : positions.end() - 1);
+  if (elementCount(positions) == positions[0]) return false;
+  // Labels [N, size] belong to whole examples, even if there happen to be that many tokens.
+  if (labels == Shape{positions[0], spec.size} && spec.kind == HeadSpec::Kind::Regressor) return false;
+  // The last layer may give an image another size than its features have.
+  return labels == positions || labels.size() > positions.size() ||
+         (labels.size() == positions.size() && labels.size() > 2);
+}
+
+onnx::Names addHead(onnx::Model& model, const SavedHead& head, uint64_t seed) {
+  return HeadBuilder(model, head, seed).build();
 }
 
 }  // namespace onnxfit

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <functional>
-
+#include "checkpoint/adapter.h"
 #include "onnx/name_index.h"
 
 namespace onnxfit {
@@ -23,21 +22,17 @@ struct HeadSpec {
 /// The name of a new head's output.
 inline constexpr const char* kHeadOutput = "logits";
 
-struct HeadContext {
-  /// The type of any tensor of the model as it stands, for some batch.
-  std::function<TensorType(const std::string&)> typeOf;
-  std::function<void(const std::string&)> notice;
-  Shape labelShape;  ///< For the same batch.
-  uint64_t seed;
-};
-
+/// Whether a tensor is in the file, but for casts, transposes and quantisation.
+bool isStored(onnx::Definition tensor);
 /// The linear layer that a tensor is the result of, but for a bias, reshaping and a final softmax or sigmoid.
 const onnx::NodeRecord* findLastLayer(onnx::Definition tensor);
 
-/// Adds a linear layer on `source` as ONNX nodes, so that what trains is exactly what is written. Its output comes
-/// first among the model's. With `replaceLastLayer`, a linear layer that computes `source` makes way for it. Features
-/// are pooled over tokens or pixels, unless the labels have a value for each. Returns the names of the new weights.
-onnx::Names addHead(onnx::Model& model, const HeadSpec& spec, const std::string& source, bool replaceLastLayer,
-                    const HeadContext& context);
+/// Adds a linear layer as ONNX nodes, so that what trains is exactly what is written. Its output comes first among the
+/// model's. Features are pooled over tokens or pixels, unless the labels have a value for each. Returns the names of
+/// the new weights. The head must have its site.
+onnx::Names addHead(onnx::Model& model, const SavedHead& head, uint64_t seed);
+
+/// Whether the head has a result for each of its features' positions.
+bool keepsPositions(const SavedHead& head);
 
 }  // namespace onnxfit

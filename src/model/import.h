@@ -2,23 +2,37 @@
 #pragma once
 
 #include "data/batch.h"
+#include "model/implied_inputs.h"
 #include "model/weights.h"
 #include "onnx/importer.h"
 
 namespace onnxfit {
 
-using InputValues = std::map<std::string, Value>;
+/// How a recurrent model's states pass from one example to the next.
+enum class Carry {
+  None,
+  ByBatch,  ///< The model itself takes a batch's rows as a sequence.
+  ByRow,    ///< The model is applied to each row in turn.
+};
+
+/// The name of the State in which a recurrent model's input waits for the next batch.
+std::string carriedStateName(const std::string& input, onnx::Mode mode);
+
+/// How a batch's arrays reach a model.
+struct Feeding {
+  const InputRoles& roles;
+  Carry carry = Carry::None;
+  std::function<void(InputValues&)> editInputs;  ///< Optional. It sees the examples on the first axis.
+};
 
 struct Imported {
-  Graph graph;               ///< Without outputs as yet. Batch norm's statistics are its updates.
+  Graph graph;               ///< Without outputs as yet. Batch norm's statistics and carried states are its updates.
   Values values;             ///< Of the tensors that were asked for.
   NamedTensors knownInputs;  ///< The inputs whose values were needed in order to compile, and not just their shapes.
 };
 
-/// Lowers some tensors of a model for one batch, with its weights as States. `editInputs` may change what the model
-/// gets for the batch's arrays.
+/// Lowers some tensors of a model for one batch, with its weights as States.
 Imported importModel(const onnx::Model& model, const StoredTensors& tensors, const onnx::Names& wanted,
-                     onnx::ImportSettings settings, const Batch& batch,
-                     const std::function<void(InputValues&)>& editInputs = {});
+                     onnx::ImportSettings settings, const Batch& batch, const Feeding& feeding);
 
 }  // namespace onnxfit

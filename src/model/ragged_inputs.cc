@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "model/inputs.h"
+#include "model/roles.h"
 #include "onnx/bag_loop.h"
 
 namespace onnxfit {
@@ -22,9 +22,9 @@ std::optional<RaggedGroup> groupOf(const onnx::Model& model, const onnx::BagLoop
   producer = model.graph.producerOf(offsets);
   if (producer != nullptr && producer->type == "Cast" && !producer->inputs.empty()) offsets = producer->inputs[0];
 
-  const std::vector<onnx::ValueRecord> bounds = neededInputs(model, {offsets});
+  const std::vector<onnx::ValueRecord> bounds = inputsBehind(model, {offsets});
   const std::vector<onnx::ValueRecord> values =
-      neededInputs(model, {loop.rows, loop.indices, loop.weights, loop.padding ? loop.padding->ids : ""});
+      inputsBehind(model, {loop.rows, loop.indices, loop.weights, loop.padding ? loop.padding->ids : ""});
   if (bounds.size() != 1 || bounds[0].name != offsets || !isList(bounds[0]) || values.empty()) return std::nullopt;
   RaggedGroup group{.offsets = offsets, .hasLastOffset = !isAppended};
   for (const onnx::ValueRecord& input : values) {

@@ -8,7 +8,7 @@
 // clang-format off
 #define ONNXFIT_LOSSES(X) \
   X(makeCrossEntropy, "cross-entropy", "labels", "label_smoothing class_weights") \
-  X(makeNextToken, "next-token", "labels input_ids", "label_smoothing class_weights") \
+  X(makeNextToken, "next-token", "labels input_ids", "label_smoothing class_weights assume_causal") \
   X(makeMeanSquared, "mse", "labels", "") \
   X(makeMeanAbsolute, "l1", "labels", "") \
   X(makeBinaryCrossEntropy, "bce", "labels", "") \

@@ -10,7 +10,13 @@ namespace onnxfit {
 
 LossTerms LossTerms::addUp(Value losses, Value counts, Value isCorrect, Value isReal, Value weights) {
   if (!counts) counts = full(losses.graph(), {DType::Bool, losses.shape()}, 1);
-  if (isReal) counts = counts & reshape(isReal, joined(isReal.shape(), Shape(losses.rank() - 1, 1)));
+  if (isReal) {
+    // The positions are on axis 1, unless channels come before them.
+    Shape shape = replaced(Shape(losses.rank(), 1), 0, isReal.dim(0));
+    if (isReal.rank() > 1 && isReal.dim(1) > 1)
+      shape.at(losses.rank() > 1 && losses.dim(1) == isReal.dim(1) ? 1 : losses.rank() - 1) = isReal.dim(1);
+    counts = counts & reshape(isReal, shape);
+  }
   const auto tally = [&](Value flags) { return total(cast(flags, losses.dtype())); };
   LossTerms terms{total(select(counts, losses, 0.0)), tally(counts), isCorrect ? tally(isCorrect & counts) : Value()};
   if (weights) terms.predictions = std::exchange(terms.count, total(select(counts, weights, 0.0)));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ir/builder.h"
 #include "options/losses.h"
 #include "options/table.h"
 
@@ -47,27 +48,62 @@ void refuseOptionsOfOtherLosses(const LossRow& chosen, EvalOptions options, bool
 
 }  // namespace
 
-Objective::Objective(const onnx::Model& model, onnx::Names tensors)
-    : tensors_(std::move(tensors)), inputs_(model, tensors_) {
-  if (!inputs_.records.empty()) return;
+Objective::Objective(const ObjectiveContext& context, onnx::Names tensors)
+    : tensors_(std::move(tensors)), signature_(context.signatureOf(tensors_)) {
+  if (!inputs().records.empty()) return;
   reject("{}: \"{}\" depends on none of the model's inputs, so the data cannot change it. The outputs are {}.",
-         model.path, tensors_[0], quotedList(model.graph.outputNames()));
+         context.model.path, tensors_[0], quotedList(context.model.graph.outputNames()));
 }
 
-Value Objective::beginLoss(Value output) {
+std::string Objective::mask() const {
+  // For a model without a mask, the data may still have one under the usual name.
+  constexpr const char* kUsualName = "attention_mask";
+  if (!facts().tokenAxis) return "";
+  const bool hasOwn = std::ranges::any_of(inputs().roles, [](const auto& input) {
+    return input.second.role == InputRole::Mask || input.first == kUsualName;
+  });
+  return hasOwn ? facts().mask : kUsualName;
+}
+
+std::string Objective::paddingMask() const {
+  const std::string name = mask().empty() ? firstWith(InputRole::Mask, inputs().records, inputs().roles) : mask();
+  return inputs().roles.contains(name) && inputs().roles.at(name).marksPadding ? "" : name;
+}
+
+void Objective::addInputs(NamedTensors& arrays, const ArrayFile& file) const {
+  const std::string name = mask();
+  if (name.empty() || arrays.contains(name) || !file.contains(name)) return;
+  arrays[name] =
+      within(describeArray(file.path, name), [&] { return convertLosslessly(file.get(name, "the mask"), DType::I64); });
+}
+
+Value Objective::realPositions(Value given, int64_t count) const {
+  if (!given) return {};
+  if (given.rank() != 2 || given.dim(1) < count) {
+    reject("\"{}\" has shape {}, which does not fit the model's {} positions. Check --model-output.", mask(),
+           toString(given.shape()), count);
+  }
+  // With a cache, the mask also covers the earlier tokens.
+  const Value isZero = equal(sliceAxis(given, 1, given.dim(1) - count, count), 0.0);
+  return inputs().roles.contains(mask()) && inputs().roles.at(mask()).marksPadding ? isZero : logicalNot(isZero);
+}
+
+void Objective::beginLoss(Value output) {
   if (!isFloat(output.dtype())) {
     reject("the loss needs floats, but the model's output is {}. Choose another with --model-output.",
            toString(output.type()));
   }
   output.graph().setOrigin("the loss");
-  return output;
 }
 
-std::unique_ptr<Objective> makeObjective(const onnx::Model& model, const EvalOptions& options, bool hasNewHead,
-                                         const Observer& observer) {
-  const LossRow& row = lossNamed(options.loss);
-  refuseOptionsOfOtherLosses(row, options, hasNewHead);
-  return row.make({model, options, options.loss.substr(options.loss.find(':') + 1), hasNewHead, observer});
+Value Objective::examplesFirst(Value output) const { return moveAxis(output, facts().exampleAxis.value_or(0), 0); }
+
+std::unique_ptr<Objective> makeObjective(ObjectiveContext context) {
+  const std::string& name = context.options.loss;
+  const LossRow& row = lossNamed(name);
+  refuseOptionsOfOtherLosses(row, context.options, context.hasNewHead);
+  context.argument = name.substr(name.find(':') + 1);
+  return row.make(context);
 }
 
 std::string chooseLabels(const EvalOptions& options, const ArrayFile& file) {

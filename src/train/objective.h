@@ -2,7 +2,7 @@
 
 #include "data/dataset.h"
 #include "model/import.h"
-#include "model/inputs.h"
+#include "model/signature.h"
 #include "train/metrics.h"
 
 namespace onnxfit {
@@ -13,6 +13,7 @@ struct ObjectiveContext {
   const EvalOptions& options;
   std::string argument;  ///< What follows the colon in `--loss`.
   bool hasNewHead;
+  std::function<Signature(const onnx::Names&)> signatureOf;
   const Observer& observer;
 };
 
@@ -27,11 +28,16 @@ class Objective {
     Features,  ///< Only through `features`. The engine then gives micro-batches the whole batch's gradient.
   };
 
-  Objective(const onnx::Model& model, onnx::Names tensors);
+  Objective(const ObjectiveContext& context, onnx::Names tensors);
   virtual ~Objective() = default;
 
   const onnx::Names& tensors() const { return tensors_; }
-  const ModelInputs& inputs() const { return inputs_; }
+  const Signature& signature() const { return signature_; }
+  const ModelInputs& inputs() const { return signature_.inputs; }
+  /// Of the first tensor.
+  const TensorFacts& facts() const { return signature_.tensors.at(tensors_[0]); }
+  /// The array that says which of its positions are real. The data need not have it, unless the model does.
+  std::string mask() const;
 
   /// The file that the loss was read from, if any.
   virtual std::string file() const { return ""; }
@@ -40,16 +46,20 @@ class Objective {
   /// Whether the loss reads all of the first tensor, which then cannot depend on padding that the loss ignores.
   virtual bool readsPrediction() const { return true; }
 
-  /// Adds further arrays for the model to those of its inputs. `editInputs` must then merge them into those.
-  virtual void addInputs(NamedTensors& /*arrays*/, const ArrayFile& /*file*/) const {}
+  /// Adds further arrays to those of the model's inputs: the mask, if only the loss reads it, and any that `editInputs`
+  /// merges into them.
+  virtual void addInputs(NamedTensors& arrays, const ArrayFile& file) const;
   virtual void editInputs(InputValues& /*values*/) const {}
   /// Adds the arrays that only the loss reads, and checks them. `output` is the first tensor's type in a sample batch.
-  virtual void addTargets(NamedTensors& /*arrays*/, const ArrayFile& /*file*/, const TensorType& /*output*/,
-                          const Observer& /*observer*/) const {}
+  virtual void addTargets(NamedTensors& /*arrays*/, const ArrayFile& /*file*/, const TensorType& /*output*/) const {}
+  /// The axes of examples of the arrays that `addTargets` has added, where they are not the first.
+  virtual ExampleAxes targetAxes(const NamedTensors& /*arrays*/) const { return {}; }
   /// The file's name for one of the arrays.
   virtual std::string nameInFile(const std::string& array, const ArrayFile& /*file*/) const { return array; }
   /// The padding that the data seems to have.
-  virtual Padding findPadding(const Dataset& data) const { return Padding::find(data, inputs_.records, ""); }
+  virtual Padding findPadding(const Dataset& data) const {
+    return Padding::find(data, inputs().records, {paddingMask()});
+  }
 
   /// `values` are those of `tensors`.
   virtual LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const = 0;
@@ -64,16 +74,21 @@ class Objective {
 
  protected:
   /// Rejects a tensor that no loss can read, and makes the loss the origin of the nodes to come.
-  static Value beginLoss(Value output);
+  static void beginLoss(Value output);
+  /// The first tensor, or one of its shape, with the examples in front.
+  Value examplesFirst(Value output) const;
+  /// A mask's Input as bools that are true at the last `count` positions that are real. Null if the batch has none.
+  Value realPositions(Value mask, int64_t count) const;
+  /// The mask by which padding can be cut, if any.
+  std::string paddingMask() const;
 
  private:
   onnx::Names tensors_;
-  ModelInputs inputs_;
+  Signature signature_;
 };
 
 /// The objective that `--loss` names. Rejects the options that are only for other losses.
-std::unique_ptr<Objective> makeObjective(const onnx::Model& model, const EvalOptions& options, bool hasNewHead,
-                                         const Observer& observer);
+std::unique_ptr<Objective> makeObjective(ObjectiveContext context);
 
 /// The name of the labels' array in a file. Empty for a loss that takes none.
 std::string chooseLabels(const EvalOptions& options, const ArrayFile& file);

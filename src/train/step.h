@@ -39,6 +39,7 @@ enum class StateKind {
   TrainedWeight,
   FrozenWeight,
   Statistic,
+  Carried,  ///< What a recurrent model keeps of a sequence from one batch to the next.
   Moment,
   BestWeight,    ///< The copy that `--keep-best` holds.
   Gradient,      ///< In which micro-batches add up a weight's gradient.

@@ -1,6 +1,6 @@
 // The reader, every walk and edit of the file's own graph, and the writer.
 #include "model/dropout.h"
-#include "model/head.h"
+#include "model/head_site.h"
 #include "model/lora.h"
 #include "model/separate.h"
 #include "model/weights.h"
@@ -28,9 +28,10 @@ void inspect(const onnx::Model& model) {
 }
 
 void tune(onnx::Model& model, int64_t featureRank) {
-  const auto typeOf = [&](const std::string& /*name*/) { return TensorType{DType::F32, Shape(featureRank, 2)}; };
-  const std::string output = model.graph.outputs[0].name;
-  const onnx::Names head = addHead(model, HeadSpec::parse("classifier:3", "mean"), output, true, {typeOf, ignore, {2}});
+  SavedHead saved{"classifier:3", "mean", model.graph.outputs[0].name, {DType::F32, Shape(featureRank, 2)}, {2}};
+  saved.site = recoverSite(model, saved);
+  findRoles(model);
+  const onnx::Names head = addHead(model, saved, 0);
   const Lora lora(chooseLoraTargets(model, model.graph.outputNames(), {}, head), 2, 4);
   lora.attach(model, lora.initialFactors(0));
   lora.merge(model, ignore);

@@ -23,7 +23,7 @@ BILINEAR, BICUBIC = 2, 3  # Pillow's numbers, which the configurations use too.
 
 
 def has_channels_last(port: Port) -> bool:
-    return len(port.shape) == 4 and port.shape[3] in MODES and port.shape[1] not in MODES
+    return bool(port.facts["class_axis"] == 3)
 
 
 def image_shape(port: Port) -> tuple[int, int | None, int | None]:

@@ -53,7 +53,9 @@ def guess_loss(table: Table, columns: list[str], model: Model) -> str:
 
 
 def names_in_config(model: Model) -> list[str]:
-    """The classes of a model that is a classifier already, from its config.json."""
+    """The classes of a model that is a classifier already, from its graph or its config.json."""
+    if model.classes:
+        return [str(number) for number in model.classes]
     names = model.settings("config.json").get("id2label")
     if not isinstance(names, dict) or set(names) != {str(i) for i in range(model.output_width or 0)}:
         return []

@@ -32,11 +32,17 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | None, ...]  # None is a dynamic axis. An unknown rank has no axes.
+    facts: dict[str, Any]  # What the model's Signature says of it.
 
     @staticmethod
-    def parse(port: dict[str, str]) -> Port:
+    def parse(port: dict[str, str], facts: dict[str, Any]) -> Port:
         axes = [axis for axis in port["shape"][1:-1].split(",") if axis not in ("", "...")]
-        return Port(port["name"], port["dtype"], tuple(int(axis) if axis.isdecimal() else None for axis in axes))
+        return Port(port["name"], port["dtype"], tuple(int(axis) if axis.isdecimal() else None for axis in axes), facts)
+
+    @property
+    def role(self) -> str | None:
+        role: str | None = self.facts["role"]
+        return role
 
     @property
     def is_float(self) -> bool:
@@ -55,12 +61,19 @@ class Model:
     def __init__(self, path: Path) -> None:
         inspection = inspect(path)
         self.path = path
-        self.inputs = [Port.parse(port) for port in inspection["inputs"]]
-        self.output = Port.parse(inspection["outputs"][0])
+        signature = inspection["signature"]
+        inputs = [Port.parse(port, signature["inputs"][port["name"]]) for port in inspection["inputs"]]
+        self.inputs = [port for port in inputs if not port.facts["optional"]]
+        self.output = Port.parse(signature["scores"], signature["scores"])
+        self.classes: list[int] = signature["classes"]
         self.matrices = [tensor for tensor in inspection["tensors"] if len(tensor["shape"]) == 2]
         for port in self.inputs:
             if port.dtype == "unsupported":
                 raise UserError(f'{path}: input "{port.name}" is not a tensor of numbers, so it cannot be trained')
+            if port.facts["example_axis"] != 0:
+                raise UserError(
+                    f"{path}: input {port} has no examples on its first axis. Save the arrays with numpy.savez."
+                )
         if not self.inputs:
             raise UserError(f"{path}: the model has no inputs, so there is nothing to prepare")
 

@@ -18,7 +18,7 @@ from .options import Options
 from .sources import IMAGE_SUFFIXES, TABLE_SUFFIXES, read_image_folder, read_table
 from .table import Table
 from .text import TextEncoder
-from .tokens import TextModel, role_of
+from .tokens import TextModel
 
 InputEncoder = TextEncoder | NumberEncoder | ImageEncoder
 
@@ -40,8 +40,8 @@ class Job:
         """Whole numbers in rows may also be a recommender's ids, so one more sign is needed."""
         if self.options.text or self.options.tokenizer or self.options.loss in ("contrastive", "next-token"):
             return True
-        ids = [port for port in self.model.inputs if role_of(port) == "ids"]
-        has_mask = any(role_of(port) == "mask" for port in self.model.inputs)
+        ids = [port for port in self.model.inputs if port.role == "ids"]
+        has_mask = any(port.role == "mask" for port in self.model.inputs)
         if self.options.features or not ids:
             return False
         return has_mask or ids[0].name == "input_ids" or self.model.companion("tokenizer.json") is not None

@@ -20,18 +20,6 @@ from .options import AnyPath
 Ids = NDArray[np.int32]
 
 IGNORED_LABEL = -100
-MADE_BY_TRAIN = re.compile(r"position_ids|cache_position|.*(past|cache).*")
-
-
-def role_of(port: Port) -> str:
-    name = port.name.lower()
-    if MADE_BY_TRAIN.fullmatch(port.name):
-        return "made"
-    if "mask" in name:
-        return "mask"
-    if port.is_float or len(port.shape) not in (0, 2):
-        return "unknown"
-    return "types" if "type" in name or "segment" in name else "ids"
 
 
 def padded(rows: Sequence[Ids], length: int, filler: int, dtype: np.dtype[Any]) -> LazyArray:
@@ -59,8 +47,7 @@ class TextModel:
         self.model = model
         self.ports: dict[str, Port] = {}
         for port in model.inputs:
-            role = role_of(port)
-            if role == "unknown" or (role != "made" and self.ports.setdefault(role, port) is not port):
+            if port.role not in ("ids", "mask", "token types") or self.ports.setdefault(port.role, port) is not port:
                 raise UserError(f"{model.path}: text does not fit the input {port}. Save the arrays with numpy.savez.")
         if "ids" not in self.ports:
             raise UserError(f"{model.path}: the model has no input for tokens, so it cannot take text")
@@ -123,15 +110,21 @@ class TextModel:
     def arrays(self, ids: Sequence[Ids], types: Sequence[Ids] | None, length: int, suffix: str = "") -> Arrays:
         """The inputs, padded on the right."""
         ones = np.ones(length, np.int32)
-        rows = {"ids": ids, "mask": [ones[: len(row)] for row in ids], "types": types or [ones[:0]] * len(ids)}
+        is_inverse = "mask" in self.ports and self.ports["mask"].facts["marks_padding"]
+        mask = ones - is_inverse
+        rows = {"ids": ids, "mask": [mask[: len(row)] for row in ids], "token types": types or [ones[:0]] * len(ids)}
         filler = next(token for token in (self.filler, self.end, 0) if token is not None)
+        fillers = {"ids": filler, "mask": int(is_inverse), "token types": 0}
         return {
-            port.name + suffix: padded(
-                rows[role], self.fixed_length or length, filler * (role == "ids"), port.stored_dtype
-            )
+            port.name + suffix: padded(rows[role], self.fixed_length or length, fillers[role], port.stored_dtype)
             for role, port in self.ports.items()
         }
 
     def language_arrays(self, ids: Sequence[Ids], length: int) -> Arrays:
+        if self.model.output.facts["causal"] is False:
+            raise UserError(
+                f"{self.model.path}: its positions see later tokens, as in BERT, so it cannot learn to predict the "
+                "next one. Give it texts with labels."
+            )
         labels = padded(ids, self.fixed_length or length, IGNORED_LABEL, np.dtype(np.int64))
         return self.arrays(ids, None, length) | {"labels": labels}

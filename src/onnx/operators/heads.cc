@@ -19,7 +19,7 @@ Value splitHeads(Value x, int64_t heads) {
 Value mergeHeads(Value x) { return reshape(moveAxis(x, 1, 2), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)}); }
 
 Value afterPast(Value past, Value x) {
-  if (!past) return x;
+  if (!past || (past.rank() == x.rank() && past.dim(2) == 0 && past.dim(3) == 0)) return x;
   withShape(past, replaced(x.shape(), 2, past.dim(2)), "the past");
   return past.dim(2) == 0 ? x : concat({past, x}, 2);
 }

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "ir/builder.h"
 #include "ir/composites.h"
-#include "model/head.h"
+#include "model/head_site.h"
 #include "onnx/collectives.h"
 #include "options/table.h"
 #include "train/objective.h"
@@ -23,28 +23,27 @@ Value interleave(Value first, Value second) {
 Value poolTokens(Value tokens, Value mask, Pooling pooling) {
   if (pooling == Pooling::First) return sliceAxis(tokens, 1, 0, 1);
   if (!mask) return mean(tokens, {1});
-  if (mask.shape() != sublist(tokens.shape(), 0, 2)) {
-    reject("\"attention_mask\" has shape {}, which does not fit the model's output {}. Check --model-output.",
-           toString(mask.shape()), toString(tokens.shape()));
-  }
   const Value counts = unsqueeze(cast(mask, tokens.dtype()), 2);
   return sum(tokens * (counts / maximum(sum(counts, {1}), 1.0)), {1});
 }
 
-Value pool(Value output, Value mask, Pooling pooling) {
-  if (output.rank() == 3) return poolTokens(output, mask, pooling);
-  if (output.rank() > 3 && pooling == Pooling::First) {
-    reject("--pool first needs features of shape [batch, tokens, features]");
-  }
-  return output.rank() > 3 ? mean(output, range(2, output.rank())) : output;
+Value pool(Value output, Value mask, Pooling pooling, std::optional<int64_t> channelAxis) {
+  if (output.rank() < 3) return output;
+  const int64_t channels = channelAxis.value_or(output.rank() == 3 ? 2 : 1);
+  if (output.rank() == 3) return poolTokens(moveAxis(output, channels, 2), mask, pooling);
+  if (pooling == Pooling::First) reject("--pool first needs features of shape [batch, tokens, features]");
+  return mean(moveAxis(output, channels, 1), range(2, output.rank()));
 }
 
 class Contrastive : public Objective {
  public:
   explicit Contrastive(const ObjectiveContext& context)
-      : Objective(context.model, {chooseOutput(context.model, context.options.model_output)}),
+      : Objective(context, {chooseOutput(context.model, context.options.model_output)}),
         pooling_(Pooling(choiceIndex("pool", context.options.pool))),
         temperature_(context.options.temperature) {
+    if (facts().tokenAxis) checkPooling(pooling_, tensors()[0], facts());
+    if (facts().exampleAxis > 0)
+      reject("{}: --loss contrastive needs a model that has its examples on the first axis", context.model.path);
     if (inputs().fixedBatch) {
       reject("{}: --loss contrastive needs a dynamic batch size, but the model's is {}. Export it with a dynamic one.",
              context.model.path, *inputs().fixedBatch);
@@ -59,14 +58,13 @@ class Contrastive : public Objective {
   bool hasAccuracy() const override { return true; }
 
   void addInputs(NamedTensors& arrays, const ArrayFile& file) const override {
-    InputRecords records = inputs().records;
-    // Pooling needs the mask even if the model does not.
-    if (!arrays.contains(kMaskInput) && file.contains(kMaskInput)) {
-      records.push_back({.name = kMaskInput, .dtype = DType::I64});
-      arrays.merge(arraysFor({records.back()}, file));
+    Objective::addInputs(arrays, file);
+    onnx::Names names;
+    for (const onnx::ValueRecord& record : inputs().records) {
+      if (inputs().roles.at(record.name).exampleAxis) names.push_back(record.name);
     }
-    for (const onnx::ValueRecord& record : records) {
-      const std::string& name = record.name;
+    if (std::ranges::count(names, mask()) == 0) names.push_back(mask());
+    for (const std::string& name : names) {
       if (!arrays.contains(name)) continue;
       const Tensor& first = arrays.at(name);
       if (first.rank() == 0) continue;
@@ -97,7 +95,7 @@ class Contrastive : public Objective {
     const Padding ofSeconds = Objective::findPadding({data.path(), seconds});
     if (ofSeconds.isEmpty()) return {};
     for (const std::string& name : ofSeconds.arrays) padding.arrays.insert(pairedName(name));
-    padding.masks.insert(pairedName(kMaskInput));
+    padding.masks.insert(pairedName(paddingMask()));
     std::ranges::transform(padding.lengths, ofSeconds.lengths, padding.lengths.begin(), std::ranges::max);
     return padding;
   }
@@ -106,8 +104,6 @@ class Contrastive : public Objective {
   Value features(const Values& values, const Batch& batch) const override {
     const Value output = values[0];
     const int64_t pairs = batch.examples;
-    Value mask = batch.inputOf(output.graph(), kMaskInput);
-    if (mask) mask = interleave(mask, batch.inputOf(output.graph(), pairedName(kMaskInput)));
     if (!isFloat(output.dtype()) || output.rank() < 2 || output.dim(0) != 2 * pairs) {
       reject(
           "the contrastive loss needs float features for each example, but for {} examples the model's output is {}. "
@@ -115,7 +111,16 @@ class Contrastive : public Objective {
           2 * pairs, toString(output.type()));
     }
     output.graph().setOrigin("the loss");
-    const Value features = flatten(pool(output, mask, pooling_), 1);
+    Value isReal = batch.inputOf(output.graph(), mask());
+    if (isReal)
+      isReal = realPositions(interleave(isReal, batch.inputOf(output.graph(), pairedName(mask()))),
+                             output.dim(facts().tokenAxis.value()));
+    const Value features = flatten(pool(output, isReal, pooling_, facts().classAxis), 1);
+    if (features.dim(1) == 1) {
+      reject(
+          "--loss contrastive cannot learn on one number for each example, since its cosine is constant. A model that "
+          "scores a pair, as a reranker does, needs labels and --loss bce.");
+    }
     // As in PyTorch, a length below 1e-12 counts as that.
     const Value length = sqrt(maximum(sum(square(features), {1}), 1e-24));
     return reshape(features / length, {pairs, 2, features.dim(1)});

@@ -56,6 +56,15 @@ int64_t CrossEntropy::findClassAxis(Value logits, Value labels) const {
             withoutOnes(replaced(logits.shape(), axis, 1)) == withoutOnes(labels.shape()));
   };
   Ints candidates = {logits.rank() - 1, 1};
+  if (const auto axis = classAxis()) candidates.insert(candidates.begin(), *axis);
+  if (facts().meaning == Meaning::Distribution) candidates.resize(1);
+  // Probabilities fit any axis, and so can class numbers.
+  const bool isOpen = !classAxis() && logits.rank() > 2 && logits.dim(1) > 1 && fits(1) && fits(logits.rank() - 1) &&
+                      facts().tokenAxis != 1;
+  if (isOpen && !options_.class_axis) {
+    reject("the classes could be on axis 1 or axis {} of the model's output {}. Say which with --class-axis.",
+           logits.rank() - 1, toString(logits.shape()));
+  }
   if (const auto axis = options_.class_axis) candidates = {*axis < 0 ? *axis + logits.rank() : *axis};
   const auto found = std::ranges::find_if(candidates, fits);
   if (found == candidates.end()) {
@@ -71,7 +80,13 @@ int64_t CrossEntropy::findClassAxis(Value logits, Value labels) const {
 LossTerms CrossEntropy::compareWithLabels(Value output, Value labels, Value isReal) const {
   const int64_t axis = findClassAxis(output, labels);
   const int64_t last = output.rank() - 1;
-  const Value logits = moveAxis(output, axis, last);
+  Value logits = moveAxis(output, axis, last);
+  if (isReal && isReal.rank() == 2 && logits.rank() == 2) {
+    // The classes are the positions, as for the start of an answer. A masked one is then no choice.
+    constexpr double kHidden = -1e4;
+    logits = select(isReal, logits, kHidden);
+    isReal = less(0.0, squeeze(reduce(Op::ReduceMax, cast(isReal, logits.dtype()), {1}), 1));
+  }
   // On the same matrix as the cross-entropy, so that both can take it in chunks.
   const Value predicted = reshape(argMax(flatten(logits, last), 1), sublist(logits.shape(), 0, last));
   if (isFloat(labels.dtype())) {
@@ -85,7 +100,7 @@ LossTerms CrossEntropy::compareWithLabels(Value output, Value labels, Value isRe
 
   labels = apply(Op::CheckIndex, {reshape(labels, predicted.shape())},
                  {{"low", int64_t{0}}, {"high", logits.dim(last)}, {"except", kIgnoredLabel}, {"noun", "label"}});
-  labels = targetsOf(labels);
+  labels = targetsOf(labels, isReal);
   const Value plain = crossEntropy(logits, labels);
   const Value weights = options_.class_weights.empty() ? Value() : gather(classWeights(options_, logits), labels, 0);
   Value losses = weights ? weights * plain : plain;

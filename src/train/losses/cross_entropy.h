@@ -12,7 +12,7 @@ class CrossEntropy : public LabelledObjective {
  protected:
   bool areClasses(const TensorType& output, const TensorType& labels) const override;
   /// The class that each row of logits should predict, given the class numbers in the rows' shape.
-  virtual Value targetsOf(Value labels) const { return labels; }
+  virtual Value targetsOf(Value labels, Value /*isReal*/) const { return labels; }
 
  private:
   LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override;

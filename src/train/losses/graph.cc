@@ -30,7 +30,7 @@ Value asDeclared(Value output, const onnx::ValueRecord& record) {
 class GraphLoss : public OutputLoss {
  public:
   GraphLoss(const ObjectiveContext& context, onnx::Model graph, InputRecords inputs, onnx::Names modelOutputs)
-      : OutputLoss(context.model, std::move(modelOutputs)),
+      : OutputLoss(context, std::move(modelOutputs)),
         graph_(std::move(graph)),
         records_(std::move(inputs)),
         labels_(context.options.labels) {}
@@ -38,7 +38,7 @@ class GraphLoss : public OutputLoss {
   std::string file() const override { return graph_.path; }
   bool readsPrediction() const override { return false; }
 
-  void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType&, const Observer&) const override {
+  void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType&) const override {
     for (const onnx::ValueRecord& record : records_) {
       if (std::ranges::count(tensors(), record.name) > 0) continue;
       const std::string name = nameInFile(arrayFor(record), file);
@@ -74,7 +74,7 @@ class GraphLoss : public OutputLoss {
       }
       return importer.lower({graph_.graph.outputs[0].name});
     });
-    return OutputLoss::loss(result, batch, settings);
+    return meanOf(result[0], batch);
   }
 
  private:

@@ -7,27 +7,9 @@
 #include "data/batcher.h"
 #include "data/streaming.h"
 #include "ir/builder.h"
-#include "onnx/name_index.h"
 
 namespace onnxfit {
 namespace {
-
-/// The Softmax or Sigmoid that a tensor is the result of, but for nodes of the `passing` types.
-const onnx::NodeRecord* finalActivation(onnx::Definition tensor, std::initializer_list<std::string_view> passing) {
-  while (tensor.is(passing)) tensor = tensor.operand(0);
-  return tensor.is({"Softmax", "Sigmoid"}) && !tensor.node->inputs.empty() ? tensor.node : nullptr;
-}
-
-/// Rearranges the logits as `y` rearranges their softmax or sigmoid.
-Value withoutActivation(Value y) {
-  const auto isActivation = [](Value x) { return x.op() == Op::Softmax || x.op() == Op::Sigmoid; };
-  std::vector<const Node*> moves;
-  for (; !isActivation(y) && y.node().operands.size() == 1; y = y.operand(0)) moves.push_back(&y.node());
-  if (isActivation(y)) y = y.operand(0);
-  std::ranges::reverse(moves);
-  for (const Node* move : moves) y = y.graph().addLike(*move, {y}).result();
-  return y;
-}
 
 void checkTargets(const Tensor& labels, bool areProbabilities) {
   Sweep sweep(labels);
@@ -42,59 +24,68 @@ void checkTargets(const Tensor& labels, bool areProbabilities) {
   }
 }
 
-bool hasZero(const Tensor& array) {
-  return findPosition(array, [&](int64_t i) { return array.integer(i) == 0; }).has_value();
+/// Labels that are the model's own numbers for its classes become those classes' places.
+Tensor placesOf(const Tensor& labels, const Ints& classes) {
+  Tensor places(labels.type());
+  for (int64_t i = 0; i < labels.size(); ++i) {
+    const int64_t label = labels.integer(i);
+    const auto found = std::ranges::find(classes, label);
+    if (found == classes.end() && label != kIgnoredLabel) {
+      reject("{}: label {} is not among the model's classes, {}. For new classes, add a --head.",
+             describePosition(labels, i), label, toString(classes));
+    }
+    places.setInteger(i, found == classes.end() ? label : found - classes.begin());
+  }
+  return places;
 }
 
 }  // namespace
 
-LabelledObjective::Target LabelledObjective::findTarget(const ObjectiveContext& context, Reads reads) {
-  const onnx::Model& model = context.model;
-  const std::string output = chooseOutput(model, context.options.model_output);
-  if (reads == Reads::Output || std::ranges::count(model.graph.outputNames(), output) == 0) return {output};
-  const onnx::NameIndex names(model.graph);
-  const onnx::NodeRecord* activation = finalActivation(
-      names.find(output), {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"});
-  if (activation == nullptr) return {output};
-  notify(context.observer, "The output \"{}\" comes from a {}, so the loss reads that node's input, \"{}\".", output,
-         activation->type, activation->inputs[0]);
-  if (finalActivation(names.find(output), {"Identity", "Cast"}) == nullptr) return {output, /*isRearranged=*/true};
-  const bool hasAxis = activation->type == "Softmax" && model.opset() >= 13;
-  return {activation->inputs[0], false, hasAxis ? std::optional(activation->integer("axis", -1)) : std::nullopt};
-}
-
 LabelledObjective::LabelledObjective(const ObjectiveContext& context, Reads reads)
-    : LabelledObjective(context, reads, findTarget(context, reads)) {}
-
-LabelledObjective::LabelledObjective(const ObjectiveContext& context, Reads reads, const Target& target)
-    : Objective(context.model, {target.tensor}),
+    : Objective(context, {chooseOutput(context.model, context.options.model_output)}),
       options_(context.options),
-      reads_(reads),
-      isRearranged_(target.isRearranged) {
-  if (!options_.class_axis) options_.class_axis = target.classAxis;
+      reads_(reads) {
+  if (!context.hasNewHead && context.options.model_output.empty()) classes_ = findClassNumbers(context.model);
+  if (reads == Reads::Output || !isProbability(facts().meaning)) return;
+  notify(context.observer, "The output \"{}\" holds {}, since {}. So the loss reads the logits behind them.",
+         tensors()[0], nameOf(facts().meaning), facts().reason);
 }
 
-void LabelledObjective::addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output,
-                                   const Observer& observer) const {
+std::optional<int64_t> LabelledObjective::classAxis() const {
+  const std::optional<int64_t> axis = facts().classAxis;
+  return axis && axis < facts().exampleAxis ? *axis + 1 : axis;
+}
+
+// Labels for each position lie like the output.
+ExampleAxes LabelledObjective::targetAxes(const NamedTensors& arrays) const {
+  const int64_t axis = facts().exampleAxis.value_or(0);
+  if (axis == 0 || arrays.at(kLabelsInput).rank() <= axis) return {};
+  return {{kLabelsInput, axis}};
+}
+
+void LabelledObjective::addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output) const {
   const std::string name = chooseLabels(options_, file);
   const Tensor& labels = file.get(name, formatMessage("the loss (--labels names another)"));
-  NamedTensors withLabels = arrays;
-  withLabels[name] = labels;
-  const Dataset counted(file.path, withLabels, inputs().ragged);  // Rejects another number of labels, by their name.
   if (labels.rank() == 0) reject("{}: it needs a label for each example", describeArray(file.path, name));
-  const TensorType sample = sampleBatch(counted, inputs().fixedBatch).typeOf(name);
+  NamedTensors withLabels = arrays;
+  withLabels[name] = arrays[kLabelsInput] = labels;
+  ExampleAxes axes;
+  for (const auto& [ignored, axis] : targetAxes(arrays)) axes[name] = axis;
+  // This rejects another number of labels, by their name.
+  const TensorType sample =
+      sampleBatch(inputs().datasetOf(file.path, withLabels, axes), inputs().fixedBatch).typeOf(name);
+  TensorType examplesFirst = output;
+  if (const int64_t axis = facts().exampleAxis.value_or(0); axis > 0)
+    std::rotate(examplesFirst.shape.begin(), examplesFirst.shape.begin() + axis,
+                examplesFirst.shape.begin() + axis + 1);
   within(describeArray(file.path, name), [&] {
-    arrays[kLabelsInput] = convertLosslessly(labels, areClasses(output, sample) ? DType::I64 : output.dtype);
-    checkTargets(arrays[kLabelsInput], reads_ == Reads::Logits);
+    const bool holdsClasses = areClasses(examplesFirst, sample);
+    Tensor& converted = arrays[kLabelsInput] = convertLosslessly(labels, holdsClasses ? DType::I64 : output.dtype);
+    checkTargets(converted, reads_ != Reads::Output);
+    // Prepared data numbers its classes by their places.
+    if (holdsClasses && !classes_.empty() && !file.texts.contains("label_names"))
+      converted = placesOf(converted, classes_);
   });
-  const bool areTokens = options_.labels.empty() && name == "input_ids";
-  if (areTokens && file.arrays.contains(kMaskInput) && hasZero(file.arrays.at(kMaskInput))) {
-    notify(
-        observer,
-        "{}: the labels are \"input_ids\", padding included. To leave that out, add an array \"labels\" that has {} in "
-        "its place.",
-        file.path, kIgnoredLabel);
-  }
 }
 
 std::string LabelledObjective::nameInFile(const std::string& array, const ArrayFile& file) const {
@@ -102,13 +93,24 @@ std::string LabelledObjective::nameInFile(const std::string& array, const ArrayF
 }
 
 Padding LabelledObjective::findPadding(const Dataset& data) const {
-  return Padding::find(data, inputs().records, isFloat(data.arrays().at(kLabelsInput).dtype()) ? "" : kLabelsInput);
+  return Padding::find(data, inputs().records, {paddingMask(), kLabelsInput, /*masksLabels=*/!mask().empty()});
 }
 
 LossTerms LabelledObjective::loss(const Values& values, const Batch& batch, const onnx::ImportSettings&) const {
-  const Value output = beginLoss(isRearranged_ ? withoutActivation(values[0]) : values[0]);
-  return compareWithLabels(output, batch.inputOf(output.graph(), kLabelsInput),
-                           batch.inputOf(output.graph(), kIsRealInput));
+  Graph& graph = values[0].graph();
+  beginLoss(values[0]);
+  const Meaning meaning = facts().meaning;
+  const Value output = examplesFirst(reads_ == Reads::Logits    ? logitsOf(values[0], meaning)
+                                     : reads_ == Reads::LogOdds ? logOddsOf(values[0], meaning)
+                                                                : values[0]);
+  const Value labels = batch.inputOf(graph, kLabelsInput);
+  Value isReal = batch.inputOf(graph, kIsRealInput);
+  if (const Value given = mask().empty() ? Value() : batch.inputOf(graph, mask())) {
+    const int64_t axis = facts().tokenAxis.value();
+    const Value positions = realPositions(given, output.dim(axis < facts().exampleAxis ? axis + 1 : axis));
+    isReal = isReal ? positions & unsqueeze(isReal, 1) : positions;
+  }
+  return compareWithLabels(output, labels, isReal);
 }
 
 std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, LabelledObjective::Reads reads,

@@ -9,13 +9,14 @@ inline constexpr const char* kLabelsInput = "onnxfit::labels";
 
 class LabelledObjective : public Objective {
  public:
-  enum class Reads { Output, Logits };
+  /// What the loss makes of probabilities.
+  enum class Reads { Output, Logits, LogOdds };
 
   LabelledObjective(const ObjectiveContext& context, Reads reads);
 
-  bool hasAccuracy() const override { return reads_ == Reads::Logits; }
-  void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output,
-                  const Observer& observer) const override;
+  bool hasAccuracy() const override { return reads_ != Reads::Output; }
+  void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output) const override;
+  ExampleAxes targetAxes(const NamedTensors& arrays) const override;
   std::string nameInFile(const std::string& array, const ArrayFile& file) const override;
   Padding findPadding(const Dataset& data) const override;
   LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const final;
@@ -23,24 +24,19 @@ class LabelledObjective : public Objective {
  protected:
   /// Whether labels of this type are class numbers. Otherwise they are floats like the output.
   virtual bool areClasses(const TensorType& /*output*/, const TensorType& /*labels*/) const { return false; }
-  /// `isReal`, if not null, is false for the examples that only fill a batch of fixed size.
+  /// `isReal`, if not null, is false for the examples that only fill a batch of fixed size. It may have a second axis,
+  /// and is then also false for the positions that are masked.
   virtual LossTerms compareWithLabels(Value output, Value labels, Value isReal) const = 0;
+  /// The tensor's class axis, once its examples are in front.
+  std::optional<int64_t> classAxis() const;
 
   static Shape withoutOnes(Shape shape);
 
   EvalOptions options_;
 
  private:
-  struct Target {
-    std::string tensor;
-    bool isRearranged = false;  ///< The tensor is a Softmax or Sigmoid that was reshaped or transposed.
-    std::optional<int64_t> classAxis;
-  };
-  static Target findTarget(const ObjectiveContext& context, Reads reads);
-  LabelledObjective(const ObjectiveContext& context, Reads reads, const Target& target);
-
   Reads reads_;
-  bool isRearranged_;
+  Ints classes_;  // The number that the model gives each class, if that is not its place.
 };
 
 struct ElementLosses {

@@ -5,8 +5,8 @@
 
 namespace onnxfit {
 
-LossTerms OutputLoss::loss(const Values& values, const Batch& batch, const onnx::ImportSettings&) const {
-  const Value output = beginLoss(values[0]);
+LossTerms OutputLoss::meanOf(Value output, const Batch& batch) {
+  beginLoss(output);
   const Value isReal = batch.inputOf(output.graph(), kIsRealInput);
   const int64_t examples = batch.examples;
   if (output.rank() > 0 && output.dim(0) == examples) return LossTerms::addUp(output, {}, {}, isReal);
@@ -18,7 +18,7 @@ LossTerms OutputLoss::loss(const Values& values, const Batch& batch, const onnx:
 
 std::unique_ptr<Objective> makeOutputLoss(const ObjectiveContext& context) {
   if (context.hasNewHead) reject("a loss that the graph computes cannot reach a new --head");
-  return std::make_unique<OutputLoss>(context.model, onnx::Names{chooseOutput(context.model, context.argument)});
+  return std::make_unique<OutputLoss>(context, onnx::Names{chooseOutput(context.model, context.argument)});
 }
 
 }  // namespace onnxfit

@@ -10,7 +10,12 @@ class OutputLoss : public Objective {
   using Objective::Objective;
 
   Coupling coupling() const override { return Coupling::Unknown; }
-  LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const override;
+  LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& /*settings*/) const override {
+    return meanOf(values[0], batch);
+  }
+
+ protected:
+  static LossTerms meanOf(Value output, const Batch& batch);
 };
 
 }  // namespace onnxfit
