@@ -59,7 +59,9 @@
 
 #define ONNXFIT_WEIGHT_OPTIONS(X) \
   X(std::vector<std::string>, train, {}, "GLOB", ModelChecked, Same, Module, "Train only these tensors") \
-  X(std::vector<std::string>, freeze, {}, "GLOB", ModelChecked, Same, Module, "Never train these tensors")
+  X(std::vector<std::string>, freeze, {}, "GLOB", ModelChecked, Same, Module, "Never train these tensors") \
+  X(std::vector<std::string>, train_zeros, {}, "GLOB", NewHolds, Same, Module, \
+    "Let the zeros of these pruned matrices or padded biases train too")
 
 #define ONNXFIT_OPTIMIZER_OPTIONS(X) \
   X(std::string, optimizer, "adamw", "NAME", OtherOptimizer, Same, Step, "The update rule", \

@@ -22,14 +22,14 @@ std::vector<TrainedWeight> trainedWeights(const StoredTensors& tensors, const Tr
                                           const Distribution& distribution) {
   const std::vector<std::string>& noDecay = options.no_decay;
   for (const std::string& glob : noDecay) requireMatch(tensors, "--no-decay", glob);
-  std::map<std::string, Ints> paddingRows = findPaddingRows(tensors, options.padding_row);
+  NamedTensors padding = findPadding(tensors, options.padding_row);
   const std::map<std::string, double> rateFactors = findRateFactors(tensors, options);
   std::vector<TrainedWeight> weights;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.role != Role::Trained || !tensor.isState()) continue;
-    const bool decays = std::ranges::none_of(noDecay, [&](const std::string& glob) { return tensor.matches(glob); });
+    const bool decays = !tensor.matchesAny(noDecay);
     const TensorType type = stateType(tensor);
-    weights.push_back({tensor.name, type, decays, paddingRows[tensor.name],
+    weights.push_back({tensor.name, type, decays, padding[tensor.name], tensor.isPruned,
                        distribution.shards(ShardLevel::Optimizer, type),
                        distribution.shards(ShardLevel::Gradients, type)});
     if (rateFactors.contains(tensor.name)) weights.back().rateFactor = rateFactors.at(tensor.name);
@@ -85,7 +85,7 @@ void divide(const StepPlan& plan, const Graph& loss, int64_t microBatches, const
             Distribution& distribution) {
   std::set<std::string> keptWhole;
   for (const TrainedWeight& weight : plan.weights) {
-    if (!weight.fixedRows.empty()) keptWhole.insert(weight.name);
+    if (weight.isFixed.size() > 0) keptWhole.insert(weight.name);
   }
   const auto trains = [&](const std::string& state) { return plan.states.at(state).kind == StateKind::TrainedWeight; };
   divideModel(runPasses(copyOf(loss), Phase::Reveal, Phase::Reveal, {backend}), {operationsOf, trains, microBatches},
@@ -114,7 +114,7 @@ std::vector<WeightLayouts> layoutsFor(const StepPlan& plan, const Graph& loss, c
   for (int64_t device = 0; device < std::ssize(chosen) && plan.options.layouts == "all"; ++device) {
     chosen[device] = layoutsFor(plan, loss, {backend, &distribution, {.device = device}});
     for (const TrainedWeight& weight : plan.weights) {
-      if (weight.fixedRows.empty() || !chosen[device].contains(weight.name)) continue;
+      if (weight.isFixed.size() == 0 || !chosen[device].contains(weight.name)) continue;
       WeightLayout& layout = chosen[device][weight.name];
       if (!layout.isRowMajor()) layout.parts = {{Packing::rowMajor(Box::whole(layout.shape))}};
     }

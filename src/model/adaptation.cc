@@ -32,7 +32,7 @@ std::string findMisfit(const Adapter& adapter, const onnx::Model& model, const L
     const LinearLayer& layer = target.layers[0];
     if (!adapter.tensors.contains(target.upName())) return fmt::format("it lacks \"{}\"", target.upName());
     places[target.downName()] = {layer.dtype, {adapter.rank, layer.inputWidth}};
-    places[target.upName()] = {layer.dtype, {layer.outputWidth, adapter.rank}};
+    places[target.upName()] = {layer.dtype, {target.outputWidth(), adapter.rank}};
   }
   for (const auto& [name, tensor] : adapter.tensors) {
     if (const onnx::TensorRecord* stored = model.graph.storedTensor(name)) places[name] = stored->value.type();
@@ -55,7 +55,7 @@ Adaptation::Adaptation(const onnx::Model& model, const onnx::Names& outputs, con
     : adapter_{.rank = options.lora.value(),
                .alpha = options.lora_alpha.value_or(options.lora.value()),
                .head = std::move(head)},
-      lora_(chooseLoraTargets(model, outputs, options.lora_target, headTensors), adapter_.rank, adapter_.alpha) {
+      lora_(chooseLoraTargets(model, outputs, options, headTensors), adapter_.rank, adapter_.alpha) {
   adapter_.tensors = lora_.initialFactors(options.seed);
   if (!options.adapter_out.empty()) adapter_.baseChecksum = checksumOfWeights(model, lora_.targets());
 }
@@ -77,9 +77,16 @@ void Adaptation::applyTo(onnx::Model& model) const {
 }
 
 std::string Adaptation::describe() const {
-  const size_t count = lora_.targets().size();
-  return fmt::format("LoRA of rank {} and alpha {} changes {} weight{}.", adapter_.rank, adapter_.alpha, count,
-                     count == 1 ? "" : "s");
+  const LoraTargets& targets = lora_.targets();
+  std::string text = fmt::format("LoRA of rank {} and alpha {} changes {} weight{}.", adapter_.rank, adapter_.alpha,
+                                 targets.size(), targets.size() == 1 ? "" : "s");
+  const int64_t parts =
+      std::ranges::count_if(targets, [](const LoraTarget& target) { return target.part.has_value(); });
+  if (parts > 0) text += fmt::format(" Parts of a fused QKV weight: {}.", parts);
+  if (const int64_t pruned = std::ranges::count(targets, true, &LoraTarget::keepsZeros); pruned > 0) {
+    text += fmt::format(" Pruned, and so changed only where they are not zero: {}.", pruned);
+  }
+  return text;
 }
 
 void Adaptation::writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const onnx::Metadata& metadata,

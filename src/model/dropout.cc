@@ -7,6 +7,7 @@
 #include "model/head.h"
 #include "onnx/editor.h"
 #include "onnx/inlining.h"
+#include "onnx/operators/heads.h"
 
 namespace onnxfit {
 namespace {
@@ -22,6 +23,14 @@ bool isProduct(const NodeRecord& node) {
   return isOneOf(node, {"MatMul", "Gemm", "Einsum", "FusedMatMul", "MatMulNBits"}) && node.inputs.size() >= 2;
 }
 
+bool isFusedAttention(const NodeRecord& node) {
+  return isOneOf(node, {"Attention", "MultiHeadAttention", "GroupQueryAttention"});
+}
+
+onnx::AttributeRecord ratioAttribute(std::string name, double ratio) {
+  return {.name = std::move(name), .kind = onnx::AttributeRecord::kFloat, .reals = {ratio}};
+}
+
 /// ONNX Runtime's fusions of a residual sum and a norm take the branch's bias as an input of their own.
 std::optional<size_t> fusedBiasPosition(const NodeRecord& node) {
   if (node.type == "SkipLayerNormalization") return 4;
@@ -29,7 +38,7 @@ std::optional<size_t> fusedBiasPosition(const NodeRecord& node) {
   return std::nullopt;
 }
 
-/// An input of a node, where dropout belongs.
+/// Where dropout belongs: on an input of a node, or inside a fused attention node.
 struct Place {
   enum class Kind { Attention, Residual, Head };
 
@@ -54,14 +63,13 @@ class Survey {
         if (isResidualBranch(node, position)) addPlace(Place::Kind::Residual, node, position);
       }
       if (&node == lastLayer) addPlace(Place::Kind::Head, node, 0);
-      fusedAttentions_ += isOneOf(node, {"Attention", "MultiHeadAttention", "GroupQueryAttention"}) ? 1 : 0;
+      if (isFusedAttention(node)) places_.push_back({Place::Kind::Attention, &node, 0, false});
       traceOutputs(node);
     }
   }
 
   /// In the order of their readers.
   const std::vector<Place>& places() const { return places_; }
-  int fusedAttentions() const { return fusedAttentions_; }
 
  private:
   /// Where a tensor that depends on the data comes from, but for moving, masking, scaling and shifting it.
@@ -143,7 +151,6 @@ class Survey {
 
   std::unordered_map<std::string, Trace> data_;
   std::vector<Place> places_;
-  int fusedAttentions_ = 0;
 };
 
 /// Appends a Dropout node to the graph, for a `reader` that is yet to follow. Other readers keep the whole tensor.
@@ -154,8 +161,7 @@ void dropOperand(onnx::Editor& editor, NodeRecord& reader, size_t position, doub
     operand = editor.addNode(operand + "/bias", "Add", {operand, reader.inputs[bias]});
     reader.inputs[bias].clear();
   }
-  const onnx::AttributeRecord attribute{.name = "ratio", .kind = onnx::AttributeRecord::kFloat, .reals = {ratio}};
-  operand = editor.addNode(operand + "/dropout", "Dropout", {operand}, {attribute});
+  operand = editor.addNode(operand + "/dropout", "Dropout", {operand}, {ratioAttribute("ratio", ratio)});
 }
 
 std::string describe(const Survey& survey, double ratio) {
@@ -168,10 +174,6 @@ std::string describe(const Survey& survey, double ratio) {
       added(Place::Kind::Attention), added(Place::Kind::Residual), added(Place::Kind::Head));
   if (const int64_t kept = std::ranges::count(survey.places(), true, &Place::hasDropout); kept > 0) {
     text += fmt::format(" Left as they are: {} with a Dropout node already.", kept);
-  }
-  if (survey.fusedAttentions() > 0) {
-    text += fmt::format(" Out of reach: the weights inside {} fused attention node{}.", survey.fusedAttentions(),
-                        survey.fusedAttentions() == 1 ? "" : "s");
   }
   return text;
 }
@@ -191,7 +193,12 @@ onnx::Model withDropout(const onnx::Model& model, const std::string& output, dou
   for (const NodeRecord& original : inlined.graph.nodes) {
     NodeRecord node = original;
     for (const Place& place : survey.places()) {
-      if (place.reader == &original && !place.hasDropout) dropOperand(editor, node, place.position, ratio);
+      if (place.reader != &original || place.hasDropout) continue;
+      if (isFusedAttention(node)) {
+        node.attributes.push_back(ratioAttribute(onnx::kAttentionDropout, ratio));
+      } else {
+        dropOperand(editor, node, place.position, ratio);
+      }
     }
     copy.graph.nodes.push_back(std::move(node));
   }

@@ -52,9 +52,9 @@ std::optional<Operand> traceOperand(Definition tensor, bool followsScales = true
 std::optional<LinearLayer> describeLayer(const NameIndex& scope, const NodeRecord& node) {
   const std::string type = node.qualifiedType();
   const bool isPacked = type == "com.microsoft.MatMulNBits" && node.inputs.size() > 2;
-  if ((type != "MatMul" && type != "Gemm" && !isPacked) || node.inputs.size() < 2 || node.outputs.size() != 1) {
-    return std::nullopt;
-  }
+  const bool isAttention = type == "com.microsoft.Attention";
+  if (type != "MatMul" && type != "Gemm" && !isPacked && !isAttention) return std::nullopt;
+  if (node.inputs.size() < 2 || node.outputs.empty()) return std::nullopt;
   std::optional<Operand> operand = traceOperand(scope.find(node.inputs[1]));
   if (!operand) return std::nullopt;
   if (isPacked) {
@@ -75,15 +75,18 @@ std::optional<LinearLayer> describeLayer(const NameIndex& scope, const NodeRecor
                      .outputWidth = shape[readsTransposed ? 0 : 1],
                      .dtype = operand->type.dtype,
                      .isStoredByOutput = operand->isTransposed != readsTransposed,
-                     .isQuantised = operand->isQuantised || isPacked};
+                     .isQuantised = operand->isQuantised || isPacked,
+                     .isInsideAttention = isAttention};
 }
 
 void collectLayers(const NameIndex& scope, const onnx::Names& outputs, std::vector<LinearLayer>& layers) {
   const std::vector<bool> needed = scope.graph().nodesNeededFor(outputs);
+  const QkvFinder finder(scope);
   for (size_t i = 0; i < needed.size(); ++i) {
     const NodeRecord& node = scope.graph().nodes[i];
     if (std::optional<LinearLayer> layer = describeLayer(scope, node)) {
       layer->isNeeded = needed[i];
+      layer->parts = finder.partsOf(node, layer->outputWidth);
       layers.push_back(*std::move(layer));
     }
     for (const onnx::AttributeRecord& attribute : node.attributes) {

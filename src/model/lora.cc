@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "model/lora_nodes.h"
 #include "model/tensor_uses.h"
 #include "onnx/editor.h"
 
@@ -15,92 +16,30 @@ namespace {
 using onnx::GraphRecord;
 using onnx::NodeRecord;
 
-/// The main graph and every subgraph.
-void editGraphs(GraphRecord& graph, const std::function<void(GraphRecord&)>& edit) {
-  for (NodeRecord& node : graph.nodes) node.editSubgraphs([&](GraphRecord& body) { editGraphs(body, edit); });
-  edit(graph);
-}
-
-std::string branchName(const LinearLayer& layer, std::string_view step) {
-  return fmt::format("{}/lora/{}", layer.output, step);
-}
-
-/// The layer as it stands beside its branch.
-LinearLayer renamed(LinearLayer layer) {
-  layer.output = branchName(layer, "base");
-  return layer;
-}
-
-/// The target and the layer of each node that is one.
-class LayerIndex {
- public:
-  struct Entry {
-    const LoraTarget* target;
-    LinearLayer layer;
-  };
-
-  void add(const LoraTarget& target, const LinearLayer& layer) {
-    entries_.emplace(layer.output, Entry{&target, layer});
-  }
-
-  const Entry* find(const NodeRecord& node) const {
-    const auto [first, end] = entries_.equal_range(node.outputs.empty() ? "" : node.outputs[0]);
-    const auto found = std::find_if(first, end, [&](const auto& entry) { return entry.second.layer.is(node); });
-    return found == end ? nullptr : &found->second;
-  }
-
- private:
-  std::multimap<std::string, Entry> entries_;
-};
-
-/// The layer's node and its branch. The last of them gives the layer's output.
-std::vector<NodeRecord> withBranch(NodeRecord base, const LoraTarget& target, const LinearLayer& layer, double scale) {
-  base.outputs = {renamed(layer).output};
-  std::vector<NodeRecord> nodes = {base};
-  const auto add = [&](std::string_view step, const char* type, onnx::Names inputs) {
-    std::string name = branchName(layer, step);
-    nodes.push_back({.name = name, .type = type, .inputs = std::move(inputs), .outputs = {name}});
-    return name;
-  };
-  const std::string x = base.integer("transA", 0) != 0 ? add("input", "Transpose", {base.inputs[0]}) : base.inputs[0];
-  std::string narrow = add("down", "MatMul", {x, add("A", "Transpose", {target.downName()})});
-  const onnx::AttributeRecord* alpha = base.attribute("alpha");
-  if (alpha != nullptr && !alpha->reals.empty()) scale *= alpha->reals[0];
-  if (scale != 1) {
-    const std::string factor = add("scale", "Constant", {});
-    const onnx::TensorRecord value{.value = Tensor::scalar(layer.dtype, scale), .edited = true};
-    nodes.back().attributes = {{.name = "value", .kind = onnx::AttributeRecord::kTensor, .tensor = value}};
-    narrow = add("scaled", "Mul", {narrow, factor});
-  }
-  add("sum", "Add", {base.outputs[0], add("up", "MatMul", {narrow, add("B", "Transpose", {target.upName()})})});
-  nodes.back().outputs = {layer.output};
-  return nodes;
-}
-
-void removeBranches(onnx::Model& model, const LoraTargets& targets) {
-  LayerIndex index;
+void removeFactors(GraphRecord& graph, const LoraTargets& targets) {
   std::set<std::string> factors;
-  for (const LoraTarget& target : targets) {
-    for (const LinearLayer& layer : target.layers) index.add(target, renamed(layer));
-    factors.insert({target.downName(), target.upName()});
+  for (const LoraTarget& target : targets) factors.insert({target.downName(), target.upName()});
+  std::erase_if(graph.initializers, [&](const auto& tensor) { return factors.contains(tensor.name); });
+  std::erase_if(graph.inputs, [&](const auto& input) { return factors.contains(input.name); });
+}
+
+/// The runs of targets that change one weight in one orientation.
+std::vector<std::span<const LoraTarget>> byWeight(const LoraTargets& targets) {
+  const auto keyOf = [](const LoraTarget& target) {
+    return std::pair(target.layers[0].weight, target.layers[0].isStoredByOutput);
+  };
+  std::vector<std::span<const LoraTarget>> groups;
+  for (auto first = targets.begin(); first != targets.end(); first += std::ssize(groups.back())) {
+    groups.emplace_back(first, std::find_if(first, targets.end(),
+                                            [&](const LoraTarget& next) { return keyOf(next) != keyOf(*first); }));
   }
-  editGraphs(model.graph, [&](GraphRecord& graph) {
-    std::vector<NodeRecord> kept;
-    for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
-      kept.push_back(*node);
-      if (index.find(*node) == nullptr) continue;
-      node = std::find_if(node, graph.nodes.end(), [](const NodeRecord& next) { return next.type == "Add"; });
-      kept.back().outputs = node->outputs;
-    }
-    graph.nodes = std::move(kept);
-  });
-  std::erase_if(model.graph.initializers, [&](const auto& tensor) { return factors.contains(tensor.name); });
-  std::erase_if(model.graph.inputs, [&](const auto& input) { return factors.contains(input.name); });
+  return groups;
 }
 
 /// weight + scale * left right. T is the type that `dtype` stands for.
 template <class T>
-Tensor plusProduct(const Tensor& weight, const Tensor& left, const Tensor& right, double scale, DType dtype) {
+Tensor plusProduct(const Tensor& weight, const Tensor& left, const Tensor& right, double scale, DType dtype,
+                   bool keepsZeros) {
   Tensor sum({dtype, weight.shape()});
   std::ranges::copy(weight.converted(dtype).bytes(), sum.data());
   const std::vector<double> rightElements = right.reals();
@@ -117,20 +56,39 @@ Tensor plusProduct(const Tensor& weight, const Tensor& left, const Tensor& right
       for (int64_t column = 0; column < columns; ++column) changes[column] += factor * terms[column];
     }
     T* elements = reinterpret_cast<T*>(sum.data()) + row * columns;
-    for (int64_t column = 0; column < columns; ++column) elements[column] += static_cast<T>(changes[column]);
+    for (int64_t column = 0; column < columns; ++column) {
+      if (!keepsZeros || elements[column] != 0) elements[column] += static_cast<T>(changes[column]);
+    }
   }
   return sum;
 }
 
-/// In the weight's own orientation and dtype.
-Tensor mergedWeight(const GraphRecord& graph, const LoraTarget& target, double scale) {
+/// The factors of all of a weight's targets side by side, and each part's in its own rows of B.
+std::pair<Tensor, Tensor> joinedFactors(const GraphRecord& graph, std::span<const LoraTarget> targets, int64_t rank) {
+  const LinearLayer& layer = targets[0].layers[0];
+  const int64_t ranks = rank * std::ssize(targets);
+  Tensor up({layer.dtype, {layer.outputWidth, ranks}});
+  Tensor down({layer.dtype, {ranks, layer.inputWidth}});
+  for (int64_t i = 0; i < std::ssize(targets); ++i) {
+    const QkvPart part = targets[i].part.value_or(QkvPart{.width = layer.outputWidth});
+    const Tensor runs = graph.storedTensor(targets[i].upName())->value.reshaped({part.groups, part.width, rank});
+    up.setStrided(runs, {layer.outputWidth / part.groups * ranks, ranks, 1}, part.first * ranks + i * rank);
+    down.setStrided(graph.storedTensor(targets[i].downName())->value, {layer.inputWidth, 1},
+                    i * rank * layer.inputWidth);
+  }
+  return {up, down};
+}
+
+/// For the targets of one weight, in its own orientation and dtype.
+Tensor mergedWeight(const GraphRecord& graph, std::span<const LoraTarget> targets, int64_t rank, double scale) {
+  const LoraTarget& target = targets[0];
   const Tensor& weight = graph.storedTensor(target.layers[0].weight)->value;
-  Tensor left = graph.storedTensor(target.upName())->value;
-  Tensor right = graph.storedTensor(target.downName())->value;
+  auto [left, right] = joinedFactors(graph, targets, rank);
   if (!target.layers[0].isStoredByOutput) left = std::exchange(right, left.transposed({1, 0})).transposed({1, 0});
-  Tensor merged = weight.dtype() == DType::F64
-                      ? plusProduct<double>(weight, left, right, scale, DType::F64)
-                      : plusProduct<float>(weight, left, right, scale, DType::F32).converted(weight.dtype());
+  Tensor merged =
+      weight.dtype() == DType::F64
+          ? plusProduct<double>(weight, left, right, scale, DType::F64, target.keepsZeros)
+          : plusProduct<float>(weight, left, right, scale, DType::F32, target.keepsZeros).converted(weight.dtype());
   if (!merged.allFinite()) {
     reject(
         "with LoRA merged, \"{}\" is infinite or NaN as {}, so no model was written. Try a lower --lr or --lora-alpha.",
@@ -159,7 +117,7 @@ void untie(onnx::Model& model, const LoraTarget& target, const Tensor& merged) {
       std::string& operand = operands[isTransposed];
       if (operand.empty()) {
         const Tensor value = isTransposed ? merged.transposed({1, 0}) : merged;
-        operand = editor.addInitializer(target.name + ".merged", value.converted(layer->dtype));
+        operand = editor.addInitializer(layer->weight + ".merged", value.converted(layer->dtype));
         model.graph.initializers.back().external = model.graph.storedTensor(layer->weight)->external;
       }
       node.inputs[1] = operand;
@@ -180,29 +138,19 @@ NamedTensors Lora::initialFactors(uint64_t seed) const {
     for (int64_t i = 0; i < down.size(); ++i)
       down.setReal(i, (2 * random.uniform(i) - 1) / std::sqrt(layer.inputWidth));
     factors[target.downName()] = down;
-    factors[target.upName()] = Tensor({layer.dtype, {layer.outputWidth, rank_}});
+    factors[target.upName()] = Tensor({layer.dtype, {target.outputWidth(), rank_}});
   }
   return factors;
 }
 
 void Lora::attach(onnx::Model& model, const NamedTensors& factors) const {
   onnx::Editor editor(model);
-  LayerIndex index;
   for (const LoraTarget& target : targets_) {
     for (const std::string& name : {target.downName(), target.upName()}) {
       editor.addInitializerRecord({.name = name, .value = factors.at(name)});
     }
-    for (const LinearLayer& layer : target.layers) index.add(target, layer);
   }
-  editGraphs(model.graph, [&](GraphRecord& graph) {
-    for (NodeRecord& node : std::exchange(graph.nodes, {})) {
-      if (const LayerIndex::Entry* entry = index.find(node)) {
-        std::ranges::move(withBranch(node, *entry->target, entry->layer, scale_), back_inserter(graph.nodes));
-      } else {
-        graph.nodes.push_back(std::move(node));
-      }
-    }
-  });
+  addLoraNodes(model, targets_, scale_);
 }
 
 void Lora::merge(onnx::Model& model, const std::function<void(const std::string&)>& notice) const {
@@ -213,24 +161,27 @@ void Lora::merge(onnx::Model& model, const std::function<void(const std::string&
     notice(fmt::format(
         "Merging into a quantised weight would lose precision, so LoRA stays as nodes beside {} of them.", quantised));
   }
+  const std::vector<std::span<const LoraTarget>> groups = byWeight(targets);
   std::vector<Tensor> merged;
-  for (const LoraTarget& target : targets) {
-    merged.push_back(mergedWeight(model.graph, target, scale_));
+  for (const std::span<const LoraTarget> group : groups) {
+    merged.push_back(mergedWeight(model.graph, group, rank_, scale_));
     for (const auto& [path, file] : model.files) file->releasePages();
   }
-  removeBranches(model, targets);
+  removeLoraNodes(model, targets);
+  removeFactors(model.graph, targets);
 
   const onnx::Model unmerged = model;
   const TensorUses uses(unmerged, unmerged.graph.outputNames());
-  for (size_t i = 0; i < targets.size(); ++i) {
-    const std::string& weight = targets[i].layers[0].weight;
-    if (isOnlyReader(targets[i], uses)) {
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const LoraTarget& target = groups[i][0];
+    const std::string& weight = target.layers[0].weight;
+    if (isOnlyReader(target, uses)) {
       onnx::TensorRecord& record = *model.graph.storedTensor(weight);
       record.value = merged[i];
       record.edited = true;
     } else {
       notice(fmt::format("Other nodes read \"{}\" too, so its linear layer gets a merged weight of its own.", weight));
-      untie(model, targets[i], merged[i]);
+      untie(model, target, merged[i]);
     }
   }
 }

@@ -15,11 +15,11 @@ class Lora {
   /// A is uniform within 1/sqrt(inputs) and B is zero, as PEFT starts them.
   NamedTensors initialFactors(uint64_t seed) const;
 
-  /// Adds the factors, and a branch beside each layer, as ONNX nodes. The layers' outputs keep their names.
+  /// Adds the factors, and the ONNX nodes that apply them. The layers' outputs keep their names.
   void attach(onnx::Model& model, const NamedTensors& factors) const;
 
-  /// Takes the branches out again, and adds their products to the weights. A weight that anything else reads, as a tied
-  /// one, stays, and its layers get one of their own. Quantised layers keep their branches.
+  /// Takes those out again, and adds the factors' products to the weights. A weight that anything else reads, as a tied
+  /// one, stays, and its layers get one of their own. Quantised layers keep their nodes.
   void merge(onnx::Model& model, const std::function<void(const std::string&)>& notice) const;
 
  private:

@@ -1,5 +1,7 @@
 #include "model/padding_rows.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "model/glob_setting.h"
 
@@ -22,20 +24,32 @@ int64_t rowOf(const StoredTensor& table, int64_t index) {
   return index < 0 ? index + shape[0] : index;
 }
 
+/// `mask`, which may be empty, with one more row set.
+Tensor withRow(const Tensor& mask, const StoredTensor& table, int64_t row) {
+  const int64_t columns = mask.size() > 0 ? mask.shape()[1] : 1;
+  Tensor result({DType::Bool, {table.value.shape()[0], columns}});
+  std::ranges::copy(mask.bytes(), result.data());
+  for (int64_t column = 0; column < columns; ++column) result.setInteger(row * columns + column, 1);
+  return result;
+}
+
 }  // namespace
 
-std::map<std::string, Ints> findPaddingRows(const StoredTensors& tensors, const std::vector<std::string>& requests) {
-  std::map<std::string, Ints> rows;
-  for (const std::string& request : requests) {
+NamedTensors findPadding(const StoredTensors& tensors, const std::vector<std::string>& paddingRows) {
+  NamedTensors masks;
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.padding.size() > 0) masks[tensor.name] = tensor.padding;
+  }
+  for (const std::string& request : paddingRows) {
     const GlobSetting<int64_t> parsed = parseRequest(request);
     requireMatch(tensors, "--padding-row", parsed.glob);
     for (const StoredTensor& tensor : tensors) {
       if (!tensor.isState() || !tensor.matches(parsed.glob)) continue;
       within(formatMessage("--padding-row \"{}\"", request),
-             [&] { rows[tensor.name].push_back(rowOf(tensor, parsed.number)); });
+             [&] { masks[tensor.name] = withRow(masks[tensor.name], tensor, rowOf(tensor, parsed.number)); });
     }
   }
-  return rows;
+  return masks;
 }
 
 }  // namespace onnxfit

@@ -66,16 +66,25 @@ void separateUses(onnx::Model& model) {
   onnx::Editor editor(model);
   std::vector<onnx::NodeRecord>& nodes = model.graph.nodes;
   for (const onnx::TensorRecord& tensor : std::vector(model.graph.initializers)) {
-    if (uses.directUses(tensor.name).size() < 2 || !isFloat(tensor.value.dtype()) || !isTrivial(tensor.value)) continue;
+    if (uses.directUses(tensor.name).size() < 2 || !isFloat(tensor.value.dtype())) continue;
+    if (!isTrivial(tensor.value) && tensor.value.size() != 1) continue;
     const auto giveCopy = [&](const Uses& readers, const std::string& wish) {
       const std::string copy = editor.addInitializer(wish.empty() ? tensor.name : wish, tensor.value);
       for (const TensorUses::Use& use : readers) nodes[use.node - nodes.data()].inputs[use.position] = copy;
     };
     const auto nameFor = [&](const Uses& layer) { return sourceName(layer[0], tensor.value); };
     auto [parameters, constants, isReadInSubgraph] = findOwners(model.graph, uses, tensor);
+    // A learned scalar may happen to equal a constant. Its own uses are real sharing.
+    if (!isTrivial(tensor.value)) {
+      if (!parameters.empty() && !constants.empty()) giveCopy(constants, tensor.name + "_fixed");
+      continue;
+    }
     // The original stays with subgraphs, or with the layer that it is named after, or with the constants, or else with
     // the first layer.
-    const auto namesake = std::ranges::find(parameters, tensor.name, nameFor);
+    auto namesake = std::ranges::find(parameters, tensor.name, nameFor);
+    // Only its name may show that a scalar is learned.
+    if (namesake == parameters.end() && tensor.value.size() == 1 && !isAnonymous(tensor.name))
+      namesake = parameters.begin();
     if (!isReadInSubgraph && namesake != parameters.end()) {
       parameters.erase(namesake);
       if (!constants.empty()) giveCopy(constants, tensor.name + "_fixed");

@@ -1,11 +1,10 @@
 #include "model/tensor_uses.h"
 
-#include "base/measures.h"
-#include "onnx/reader.h"
-
 #include <algorithm>
-#include <cmath>
 #include <utility>
+
+#include "base/measures.h"
+#include "model/value_patterns.h"
 
 namespace onnxfit {
 namespace {
@@ -25,7 +24,13 @@ bool isOneOf(std::string_view word, std::initializer_list<std::string_view> word
 
 bool isArithmetic(const NodeRecord& node) { return isOneOf(node.type, {"Add", "Sub", "Mul", "Div"}); }
 
+constexpr const char* kScalar = "scalar";
+
 Verdict constant(std::string reason) { return {TensorKind::Constant, std::move(reason)}; }
+
+bool isLinear(const NodeRecord& node) {
+  return isOneOf(node.type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"});
+}
 
 bool isNorm(const NodeRecord& node) { return node.type.ends_with("Normalization"); }
 
@@ -44,91 +49,7 @@ std::set<std::string> ancestorsOf(const std::string& name, int depth,
   return all;
 }
 
-bool hasOneLongAxis(const Tensor& value) { return contains(value.shape(), value.size()); }
-
-/// Zeros and ones, or entries so negative that they switch a softmax off. Swin's are only -100.
-bool looksLikeMask(const Tensor& value) {
-  std::set<double> seen;
-  for (int64_t i = 0; i < value.size() && seen.size() <= 2; ++i) {
-    if (std::isinf(value.real(i)) || value.real(i) <= -1e4) return true;
-    seen.insert(value.real(i));
-  }
-  return seen.size() == 2 && seen.contains(0) && (seen.contains(1) || *seen.begin() <= -100);
-}
-
-/// Values that a formula gave and no training did: a detector's grid of whole and half numbers, or a progression such
-/// as ALiBi's slopes, a diffusion model's frequencies or evenly spaced coordinates.
-bool looksComputed(const Tensor& value) {
-  const auto holdsFrom = [&](int64_t first, const auto& rule) {
-    for (int64_t i = first; i < value.size(); ++i) {
-      if (!rule(i)) return false;
-    }
-    return true;
-  };
-  const auto step = [&](int64_t i) { return value.real(i) - value.real(i - 1); };
-  const auto growth = [&](int64_t i) { return std::log(value.real(i) / value.real(i - 1)); };
-  const auto isSteady = [&](const auto& change) {
-    return holdsFrom(2, [&](int64_t i) { return std::abs(change(i) - change(1)) < 0.02 * std::abs(change(1)); });
-  };
-  // Unless the number of heads is a power of two, ALiBi joins two progressions of such numbers.
-  const auto isRootOfHalf = [&](int64_t i) { return std::abs(std::remainder(8 * std::log2(value.real(i)), 1)) < 1e-4; };
-  if (value.size() < 4 || isUniform(value)) return false;
-  return holdsFrom(0, [&](int64_t i) { return std::fmod(value.real(i), 0.5) == 0; }) || holdsFrom(0, isRootOfHalf) ||
-         isSteady(step) || isSteady(growth);
-}
-
-/// PyTorch's newer exporter records the call that a node came from, such as
-/// "%linear : ... (args = (%x, %p_fc_weight, %p_fc_bias), kwargs = {})".
-std::string recordedCall(const NodeRecord& node) { return onnx::metadataOf(node, "pkg.torch.onnx.fx_node"); }
-
-/// The tensors that such a call takes, if their names start with `prefix`: "p_" for parameters, "b_" for buffers.
-onnx::Names argumentsOf(const std::string& call, const std::string& prefix = "") {
-  onnx::Names names;
-  for (size_t at = call.find("(args"); (at = call.find("%" + prefix, at)) != std::string::npos; ++at) {
-    names.push_back(call.substr(at, call.find_first_of(",)]}", at) - at));
-  }
-  return names;
-}
-
-/// Samples of a sine wave at any even spacing obey x[p + 1] + x[p - 1] = c x[p]. This checks that down every column.
-bool looksSinusoidal(const Tensor& value) {
-  constexpr double kTolerance = 2e-2;  // Allows for a table rounded to bfloat16.
-  const auto longAxis = std::ranges::find_if(value.shape(), [](int64_t size) { return size > 1; });
-  if (longAxis == value.shape().end() || *longAxis < 6 || *longAxis == value.size() || isUniform(value)) return false;
-  const int64_t rows = std::min<int64_t>(*longAxis, 64);
-  const int64_t columns = value.size() / *longAxis;
-  double peak = 0;
-  bool oscillates = false;  // A straight line obeys the rule too, with c = 2.
-  for (int64_t column = 0; column < columns; ++column) {
-    const auto at = [&](int64_t row) { return value.real(row * columns + column); };
-    // The first row is left out, since it may be a padding row.
-    double along = 0;
-    double norm = 1e-30;
-    for (int64_t row = 2; row + 1 < rows; ++row) {
-      along += (at(row + 1) + at(row - 1)) * at(row);
-      norm += at(row) * at(row);
-    }
-    oscillates |= norm > 0.1 && along / norm < 1.9;
-    for (int64_t row = 2; row + 1 < rows; ++row) {
-      if (std::abs(at(row + 1) + at(row - 1) - along / norm * at(row)) > kTolerance) return false;
-      peak = std::max(peak, std::abs(at(row)));
-    }
-  }
-  return oscillates && peak > 0.5 && peak < 2;
-}
-
 }  // namespace
-
-bool isAnonymous(const std::string& name) {
-  for (const char* marker : {"onnx::", "_output_", "const_fold", "Constant"}) {
-    if (name.find(marker) != std::string::npos) return true;
-  }
-  // A number alone, or the name of an operation and perhaps a number.
-  const std::string stem = name.substr(0, name.find_last_not_of("0123456789_") + 1);
-  return name.starts_with('/') ||
-         isOneOf(stem, {"", "val", "_v", "t", "permute", "transpose", "view", "clone", "expand", "slice", "unsqueeze",
-                        "zeros", "ones", "full", "new_zeros", "new_ones", "_to_copy", "convert_element_type"});
-}
 
 std::string sourceName(const Use& use, const Tensor& value) {
   std::string path = use.node->modulePath;
@@ -144,10 +65,9 @@ std::string sourceName(const Use& use, const Tensor& value) {
 
 bool isLayerAppliedAgain(const Use& first, const Use& second) {
   if (first.node->type != second.node->type || first.position != second.position) return false;
-  if (const std::string call = recordedCall(*first.node); !call.empty()) {
-    const std::string other = recordedCall(*second.node);
-    const onnx::Names parameters = argumentsOf(call, "p_");
-    return call != other && !parameters.empty() && parameters == argumentsOf(other, "p_");
+  if (const RecordedCall call(*first.node); call.exists()) {
+    const RecordedCall other(*second.node);
+    return call != other && !call.parameters().empty() && call.parameters() == other.parameters();
   }
   // The older exporter names the calls of one module "/block/norm/Add", "/block/norm_1/Add", and so on.
   const auto scopeOf = [](const Use& use) { return use.node->name.substr(0, use.node->name.rfind('/')); };
@@ -158,7 +78,7 @@ bool isLayerAppliedAgain(const Use& first, const Use& second) {
 }
 
 TensorUses::TensorUses(const onnx::Model& model, const onnx::Names& outputs)
-    : outputs_(outputs.begin(), outputs.end()) {
+    : sourceKinds_(model.graph), outputs_(outputs.begin(), outputs.end()), modelOutputs_(model.graph.outputNames()) {
   for (const onnx::ValueRecord& input : model.graph.requiredInputs()) {
     inputs_.insert(input.name);
     fromInput_.insert(input.name);
@@ -168,6 +88,7 @@ TensorUses::TensorUses(const onnx::Model& model, const onnx::Names& outputs)
 }
 
 void TensorUses::addNodes(const onnx::GraphRecord& graph, const onnx::Names& outputs) {
+  for (const onnx::TensorRecord& tensor : graph.initializers) stored_[tensor.name] = tensor.value;
   const std::vector<bool> needed = graph.nodesNeededFor(outputs);
   for (size_t i = 0; i < needed.size(); ++i) {
     if (!needed[i]) continue;
@@ -176,6 +97,8 @@ void TensorUses::addNodes(const onnx::GraphRecord& graph, const onnx::Names& out
       if (!node.inputs[position].empty()) uses_[node.inputs[position]].push_back({&node, position});
     }
     for (const std::string& name : node.outputs) producers_[name] = &node;
+    const onnx::AttributeRecord* value = node.type == "Constant" ? node.attribute("value") : nullptr;
+    if (value != nullptr && value->tensor && !node.outputs.empty()) stored_[node.outputs[0]] = value->tensor->value;
     onnx::Names results = node.outputs;
     for (const onnx::AttributeRecord& attribute : node.attributes) {
       if (!attribute.graph) continue;
@@ -248,12 +171,26 @@ bool TensorUses::reaches(const NodeRecord& node, const std::function<bool(const 
   return false;
 }
 
-bool TensorUses::isBias(const Use& use) const {
+// A product of queries and keys is no layer.
+bool TensorUses::isLayer(const NodeRecord* node) const {
+  return node != nullptr && isLinear(*node) && dataInputsOf(*node) < node->inputs.size();
+}
+
+size_t TensorUses::dataInputsOf(const NodeRecord& node) const {
+  return std::ranges::count_if(node.inputs, [&](const std::string& input) { return fromInput_.contains(input); });
+}
+
+bool TensorUses::isBias(const Tensor& value, const Use& use) const {
   if (use.node->type != "Add" || use.node->inputs.size() != 2) return false;
-  const NodeRecord* layer = producerOf(use.node->inputs[1 - use.position]);
-  // What is added to a product of queries and keys is more likely a mask.
-  return layer != nullptr && isOneOf(layer->type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}) &&
-         std::ranges::any_of(layer->inputs, [&](const std::string& input) { return !fromInput_.contains(input); });
+  const std::string& other = use.node->inputs[1 - use.position];
+  if (!isZerosAndOnes(value)) return isLayer(producerOf(other)) && !looksLikeMask(value);
+  // Adding 1 masks nothing. A recurrent cell adds two products before it adds the bias that opens its forget gate.
+  const auto passes = [&](const std::string& result) {
+    const NodeRecord* node = producerOf(result);
+    return node != nullptr && isOneOf(node->type, {"Add", "Sum", "Reshape", "Transpose", "Cast"}) ? node : nullptr;
+  };
+  return std::ranges::any_of(ancestorsOf(other, hasOneLongAxis(value) ? 2 : 0, passes),
+                             [&](const std::string& each) { return isLayer(producerOf(each)); });
 }
 
 bool TensorUses::isRawInput(const std::string& name, int depth) const {
@@ -272,13 +209,13 @@ bool TensorUses::isRawInput(const std::string& name, int depth) const {
 /// One number for each channel or feature, applied to an input on its way to the first layer.
 bool TensorUses::normalisesInput(const Tensor& value, const Use& use) const {
   if (!isArithmetic(*use.node) || use.node->inputs.size() != 2 || !hasOneLongAxis(value)) return false;
-  const auto isLayer = [&](const Use& next) {
+  const auto hasWeight = [&](const Use& next) {
     for (size_t i = 0; i < next.node->inputs.size(); ++i) {
       if (roleOf({next.node, i}) == InputRole::Weight && !fromInput_.contains(next.node->inputs[i])) return true;
     }
     return false;
   };
-  return isRawInput(use.node->inputs[1 - use.position], 6) && reaches(*use.node, isLayer, 5);
+  return isRawInput(use.node->inputs[1 - use.position], 6) && reaches(*use.node, hasWeight, 5);
 }
 
 /// ONNX's norms demand a scale and a bias, so exporters make up ones and zeros for a layer that has none.
@@ -293,8 +230,8 @@ bool TensorUses::isStandIn(const std::string& name, const Tensor& value, const U
       std::ranges::any_of(directUses(norm.outputs.at(0)), reshapes)) {
     return true;
   }
-  const std::string call = recordedCall(norm);
-  return argumentsOf(call).size() == 1 + argumentsOf(call, "b_").size();
+  const RecordedCall call(norm);
+  return call.tensors().size() == 1 + call.buffers().size();
 }
 
 /// Whether `name` is the result of a norm or a convolution, but for reshaping, scaling and shifting it.
@@ -309,13 +246,99 @@ bool TensorUses::followsLayer(const std::string& name, int depth) const {
   });
 }
 
+/// The operand that a node only moves, or combines with a stored tensor. Null for any other node.
+const std::string* TensorUses::adjustedOperand(const NodeRecord* node) const {
+  if (node == nullptr || node->inputs.empty()) return nullptr;
+  if (!isArithmetic(*node)) return roleOf({node, 0}) == InputRole::Passed ? node->inputs.data() : nullptr;
+  if (node->inputs.size() != 2 || dataInputsOf(*node) != 1) return nullptr;
+  return &node->inputs[fromInput_.contains(node->inputs[0]) ? 0 : 1];
+}
+
+/// Whether one of the model's outputs is this node's result, but for moving, scaling, shifting and bounding it.
+bool TensorUses::endsModel(const NodeRecord& node, int depth) const {
+  const std::string& result = node.outputs.at(0);
+  if (std::ranges::count(modelOutputs_, result) > 0) return true;
+  return depth > 0 && std::ranges::any_of(directUses(result), [&](const Use& next) {
+           const bool passes = adjustedOperand(next.node) != nullptr || isOneOf(next.node->type, {"Clip", "Exp"});
+           return passes && endsModel(*next.node, depth - 1);
+         });
+}
+
+/// One number for each feature, applied between the last layer and an output. The first shift after a layer that has no
+/// bias is that bias, unless the features have been scaled in between.
+bool TensorUses::scalesOutput(const std::string& name, const Tensor& value, const Use& use) const {
+  constexpr int kFurthest = 6;
+  if (!isArithmetic(*use.node) || !hasOneLongAxis(value) || namesParameter(name)) return false;
+  // Keras's batch norm after a dense layer is exported as a product and a sum.
+  if (name.find("/batchnorm/") != std::string::npos) return false;
+  // That is how a learned scale or shift starts.
+  if (isUniform(value) && (value.real(0) == 0 || value.real(0) == 1)) return false;
+  const std::string* operand = adjustedOperand(use.node);
+  if (operand == nullptr || !endsModel(*use.node, 4)) return false;
+  const auto shifts = [](const NodeRecord& node) { return isOneOf(node.type, {"Add", "Sub"}); };
+  bool couldBeBias = shifts(*use.node);
+  for (int depth = 0; depth < kFurthest && operand != nullptr; ++depth) {
+    const NodeRecord* node = producerOf(*operand);
+    if (node == nullptr) return false;
+    if (isLayer(node)) return !couldBeBias || (node->inputs.size() > 2 && !node->inputs[2].empty());
+    const bool activates = isOneOf(node->type, {"Tanh", "Sigmoid", "Softplus", "Relu", "Clip"});
+    operand = activates ? &node->inputs.at(0) : adjustedOperand(node);
+    if (operand == nullptr || !isArithmetic(*node)) continue;
+    const std::string& other = node->inputs[operand == node->inputs.data() ? 1 : 0];
+    const bool isVector = stored_.contains(other) && stored_.at(other).size() > 1;
+    if (shifts(*node) || (isVector && scalesOutput(other, stored_.at(other), {node, 1}))) couldBeBias = false;
+  }
+  return false;
+}
+
+/// Whether the node multiplies probabilities by the tensor, as it does to take an expectation over bins.
+bool TensorUses::weighsProbabilities(const Use& use) const {
+  if (!(isLinear(*use.node) || use.node->type == "Mul") || use.position > 1 || use.node->inputs.size() < 2)
+    return false;
+  const auto passes = [&](const std::string& result) {
+    const NodeRecord* node = producerOf(result);
+    return node != nullptr && roleOf({node, 0}) == InputRole::Passed ? node : nullptr;
+  };
+  return std::ranges::any_of(ancestorsOf(use.node->inputs[1 - use.position], 3, passes), [&](const std::string& each) {
+    return producerOf(each) != nullptr && producerOf(each)->type == "Softmax";
+  });
+}
+
+std::string TensorUses::reasonToFix(const std::string& name, const Tensor& value, const Use& use,
+                                    SourceKind source) const {
+  const bool isFilter = isLinear(*use.node) && use.position <= 1;
+  const bool multiplies = isFilter || use.node->type == "Mul";
+  if (isFilter && isFourierBasis(value)) return "Fourier basis";
+  if (isFilter && isMelBasis(value)) return "mel filter bank";
+  if (multiplies && isWindow(value)) return "window function";
+  if (multiplies && isRamp(value) && (isFilter || weighsProbabilities(use))) return "ramp";
+  if (multiplies && weighsProbabilities(use) && looksComputed(value)) return "values of bins";
+  if (source == SourceKind::Buffer) return "buffer in the model's source";
+  if (source != SourceKind::Parameter && scalesOutput(name, value, use)) return "output scaling";
+  return "";
+}
+
 Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const Use& use) const {
   const InputRole role = roleOf(use);
-  const NodeRecord& node = *use.node;
   if (role == InputRole::Statistic) return {TensorKind::Statistic, "batch-norm statistic"};
-  if (role == InputRole::Setting) return constant("setting of " + node.type);
+  if (role == InputRole::Setting) return constant("setting of " + use.node->type);
   if (value.size() == 0) return constant("empty");
-  if (value.rank() == 0) return constant("scalar");
+
+  const SourceKind source = sourceKinds_.of(name, value, *use.node, dataInputsOf(*use.node));
+  const bool isNamedParameter =
+      source == SourceKind::Parameter || (namesParameter(name) && !RecordedCall(*use.node).exists());
+  Verdict verdict = judgeByForm(name, value, use);
+  if (verdict.kind == TensorKind::Constant) {
+    return verdict.reason == kScalar && isNamedParameter ? Verdict{TensorKind::Parameter, "learned scalar"} : verdict;
+  }
+  std::string reason = reasonToFix(name, value, use, source);
+  return reason.empty() ? verdict : Verdict{TensorKind::Fixed, std::move(reason)};
+}
+
+Verdict TensorUses::judgeByForm(const std::string& name, const Tensor& value, const Use& use) const {
+  const InputRole role = roleOf(use);
+  const NodeRecord& node = *use.node;
+  if (value.rank() == 0) return constant(kScalar);
 
   const auto takesAngles = [](const Use& next) { return next.node->type == "Sin" || next.node->type == "Cos"; };
   if (!dependsOnFloatInput(node.outputs.at(0)) && !node.type.starts_with("Gather") && reaches(node, takesAngles, 2)) {
@@ -324,10 +347,10 @@ Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const
   const bool couldBeTable = role != InputRole::Weight || node.type.starts_with("Gather");
   if (couldBeTable && looksSinusoidal(value)) return constant("rotary or sinusoidal table");
   if (isStandIn(name, value, use)) return constant("stands in for a parameter that the layer lacks");
-  if (isBias(use) && !looksLikeMask(value)) return {TensorKind::Parameter, "bias of a layer"};
+  if (isBias(value, use)) return {TensorKind::Parameter, "bias of a layer"};
   if (node.type.starts_with("Gather") && looksLikeMask(value)) return constant("mask");
   if (role == InputRole::Weight) return {TensorKind::Parameter, "weight of " + node.type};
-  if (value.size() == 1) return constant("scalar");
+  if (value.size() == 1) return constant(kScalar);
   if (looksLikeMask(value)) return constant("mask");
   if (normalisesInput(value, use)) return constant("input normalisation");
   if (isAnonymous(name) && looksComputed(value)) return constant("grid or progression");

@@ -2,12 +2,18 @@
 
 #include <unordered_map>
 
+#include "model/exporter_notes.h"
 #include "onnx/lowering.h"
 
 namespace onnxfit {
 
 /// What a float tensor stored in the file is for.
-enum class TensorKind { Parameter, Statistic, Constant };
+enum class TensorKind {
+  Parameter,
+  Statistic,
+  Fixed,  ///< It stands where a parameter could, but was never learned: a buffer, a basis, the scaling of an output.
+  Constant,
+};
 
 struct Verdict {
   TensorKind kind;
@@ -34,7 +40,14 @@ class TensorUses {
  private:
   void addNodes(const onnx::GraphRecord& graph, const onnx::Names& outputs);
   Verdict judgeUse(const std::string& name, const Tensor& value, const Use& use) const;
-  bool isBias(const Use& use) const;
+  /// Tells parameters from constants, by the tensor's shape and values and by the role of the input.
+  Verdict judgeByForm(const std::string& name, const Tensor& value, const Use& use) const;
+  /// Why something of a parameter's form is TensorKind::Fixed. Empty if it is not.
+  std::string reasonToFix(const std::string& name, const Tensor& value, const Use& use, SourceKind source) const;
+  bool isBias(const Tensor& value, const Use& use) const;
+  bool scalesOutput(const std::string& name, const Tensor& value, const Use& use) const;
+  bool endsModel(const onnx::NodeRecord& node, int depth) const;
+  bool weighsProbabilities(const Use& use) const;
   bool isStandIn(const std::string& name, const Tensor& value, const Use& use) const;
   bool followsLayer(const std::string& name, int depth) const;
   bool normalisesInput(const Tensor& value, const Use& use) const;
@@ -42,18 +55,22 @@ class TensorUses {
   bool dependsOnFloatInput(const std::string& name) const { return fromFloatInput_.contains(name); }
   bool reaches(const onnx::NodeRecord& node, const std::function<bool(const Use&)>& isGoal, int depth) const;
   const onnx::NodeRecord* producerOf(const std::string& name) const;
+  const std::string* adjustedOperand(const onnx::NodeRecord* node) const;
+  bool isLayer(const onnx::NodeRecord* node) const;
+  size_t dataInputsOf(const onnx::NodeRecord& node) const;
 
+  SourceKinds sourceKinds_;
   std::set<std::string> inputs_;
   std::set<std::string> outputs_;
+  onnx::Names modelOutputs_;
   std::set<std::string> fromInput_;
   std::set<std::string> fromFloatInput_;
+  std::unordered_map<std::string, Tensor> stored_;
   std::unordered_map<std::string, std::vector<Use>> uses_;
   std::unordered_map<std::string, const onnx::NodeRecord*> producers_;
   std::unordered_map<std::string, std::string> returnedAs_;  ///< From the result of a branch to that of its If.
 };
 
-/// Whether an exporter made the name up, as opposed to taking it from the model's source.
-bool isAnonymous(const std::string& name);
 /// The dotted name that the model's source would give this operand, such as "encoder.layer.0.query.weight".
 std::string sourceName(const TensorUses::Use& use, const Tensor& value);
 /// Whether the exporter's notes show that two uses are calls of one layer, which share its parameters.

@@ -5,6 +5,7 @@
 
 #include "base/glob.h"
 #include "base/measures.h"
+#include "model/fixed_zeros.h"
 #include "model/tensor_uses.h"
 #include "onnx/importer.h"
 #include "onnx/inlining.h"
@@ -15,13 +16,15 @@ namespace {
 
 using Role = StoredTensor::Role;
 
+constexpr const char* kAdded = "added for this run";
+
 StoredTensor describe(const TensorUses& uses, const std::string& name, const Tensor& value) {
   auto [kind, reason] = uses.judge(name, value, uses.directUses(name));
   const Role role = kind == TensorKind::Parameter   ? Role::Trained
                     : kind == TensorKind::Statistic ? Role::Statistic
                                                     : Role::Constant;
   StoredTensor tensor{.name = name, .value = value, .role = role, .reason = std::move(reason)};
-  if (role == Role::Constant || !isAnonymous(name)) return tensor;
+  if (kind == TensorKind::Constant || !isAnonymous(name)) return tensor;
   for (const TensorUses::Use& use : uses.finalUses(uses.directUses(name))) {
     for (const std::string& alias : {sourceName(use, value), use.node->name}) {
       if (!alias.empty() && std::ranges::count(tensor.aliases, alias) == 0) tensor.aliases.push_back(alias);
@@ -112,16 +115,7 @@ bool isWeight(const StoredTensor& tensor) {
   return !tensor.isQuantised && (tensor.role == Role::Trained || tensor.role == Role::Frozen);
 }
 
-}  // namespace
-
-bool StoredTensor::matches(const std::string& glob) const {
-  return matchesGlob(glob, name) ||
-         std::ranges::any_of(aliases, [&](const std::string& alias) { return matchesGlob(glob, alias); });
-}
-
-StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) {
-  const onnx::Model inlined = onnx::withCallsInlined(model);
-  const TensorUses uses(inlined, outputs);
+StoredTensors describeAll(const onnx::Model& model, const TensorUses& uses) {
   StoredTensors tensors;
   const auto add = [&](const std::string& name, const onnx::TensorRecord& record) {
     if (std::optional<StoredTensor> quantised = describeIfQuantised(uses, name, record)) {
@@ -139,12 +133,53 @@ StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) 
   return tensors;
 }
 
+void selectZeros(StoredTensors& tensors, const onnx::Names& globs) {
+  for (const std::string& glob : globs) requireMatch(tensors, "--train-zeros", glob);
+  for (StoredTensor& tensor : tensors) {
+    if (tensor.matchesAny(globs)) {
+      tensor.isPruned = false;
+      tensor.padding = {};
+    }
+    if (tensor.role != Role::Trained || !tensor.isState()) continue;
+    if (tensor.isPruned) tensor.reason += ", pruned: its zeros stay zero";
+    if (tensor.padding.size() > 0) tensor.reason += ", padded: the converter's zeros stay zero";
+  }
+}
+
+}  // namespace
+
+bool StoredTensor::matches(const std::string& glob) const {
+  return matchesGlob(glob, name) ||
+         std::ranges::any_of(aliases, [&](const std::string& alias) { return matchesGlob(glob, alias); });
+}
+
+bool StoredTensor::matchesAny(const onnx::Names& globs) const {
+  return std::ranges::any_of(globs, [&](const std::string& glob) { return matches(glob); });
+}
+
+StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs) {
+  const onnx::Model inlined = onnx::withCallsInlined(model);
+  const TensorUses uses(inlined, outputs);
+  StoredTensors tensors = describeAll(model, uses);
+  // PyTorch's recurrent layers have both of ONNX's biases.
+  const bool mayBePadded = !isFromPyTorch(model);
+  for (StoredTensor& tensor : tensors) {
+    if (tensor.role != Role::Trained) continue;
+    const std::vector<TensorUses::Use> readers = uses.finalUses(uses.directUses(tensor.name));
+    tensor.isPruned = isPruned(tensor.value, readers);
+    if (mayBePadded) tensor.padding = findBiasPadding(tensor.value, readers);
+    for (const auto& [path, file] : model.files) file->releasePages();
+  }
+  return tensors;
+}
+
 const StoredTensor& originalOf(const StoredTensor& tensor, const StoredTensors& tensors) {
   return tensor.tiedTo.empty() ? tensor : *std::ranges::find(tensors, tensor.tiedTo, &StoredTensor::name);
 }
 
 StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs) {
-  StoredTensors tensors = findWeights(model, outputs);
+  const onnx::Model inlined = onnx::withCallsInlined(model);
+  StoredTensors tensors = describeAll(model, TensorUses(inlined, outputs));
   for (StoredTensor& tensor : tensors) {
     if (tensor.role != Role::Constant) tensor.role = Role::Frozen;
   }
@@ -186,9 +221,26 @@ void selectWeights(StoredTensors& tensors, const WeightOptions& options, const o
   }
   for (StoredTensor& tensor : tensors) {
     const bool isAdded = tensor.role != Role::Statistic && std::ranges::count(added, tensor.name) > 0;
-    if (isAdded) setRole(tensor, Role::Trained, "added for this run");
+    if (isAdded) setRole(tensor, Role::Trained, kAdded);
     if (!tensor.tiedTo.empty()) tensor.role = std::ranges::find(tensors, tensor.tiedTo, &StoredTensor::name)->role;
   }
+  selectZeros(tensors, options.train_zeros);
+}
+
+std::string flagsToTrain(const StoredTensors& tensors, const WeightOptions& options, bool freezesModel,
+                         const std::function<bool(const std::string&)>& didTrain) {
+  onnx::Names flags;
+  bool addsAny = false;
+  for (const StoredTensor& tensor : tensors) {
+    const bool trains = tensor.role == Role::Trained;
+    if (!tensor.tiedTo.empty() || tensor.role == Role::Statistic || trains == didTrain(tensor.name)) continue;
+    if (trains ? tensor.reason == kAdded : tensor.matchesAny(options.freeze)) return "";
+    flags.push_back(trains ? formatMessage("--freeze '{}'", tensor.name) : formatMessage("--train '{}'", tensor.name));
+    addsAny |= !trains;
+  }
+  // The first --train would freeze all other weights.
+  if (addsAny && options.train.empty() && !freezesModel) flags.insert(flags.begin(), formatMessage("--train '*'"));
+  return fmt::format("{}", fmt::join(flags, " "));
 }
 
 }  // namespace onnxfit

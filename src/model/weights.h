@@ -18,10 +18,13 @@ struct StoredTensor {
   bool isTransposedCopy = false;
   bool isQuantised = false;            ///< A quantised weight, or its scales or zero points.
   std::optional<TensorType> unpacked;  ///< Of a four-bit tensor, whose `value` is its bytes.
+  bool isPruned = false;               ///< Its zeros stay zero.
+  Tensor padding;                      ///< Of a recurrent layer's bias: true where a converter padded it. Else empty.
 
   /// Whether it has a State of its own.
   bool isState() const { return role != Role::Constant && tiedTo.empty(); }
   bool matches(const std::string& glob) const;
+  bool matchesAny(const onnx::Names& globs) const;
 };
 
 using StoredTensors = std::vector<StoredTensor>;
@@ -29,8 +32,8 @@ using StoredTensors = std::vector<StoredTensor>;
 /// Decides which tensors are weights, judging by the part of the graph that `outputs` need.
 StoredTensors findWeights(const onnx::Model& model, const onnx::Names& outputs);
 
-/// Applies `--train` and `--freeze`. The tensors that were `added`, such as a new head's, train regardless. With
-/// `freezesModel`, no others do unless `--train` matches them.
+/// Applies `--train`, `--freeze` and `--train-zeros`. The tensors that were `added`, such as a new head's, train
+/// regardless. With `freezesModel`, no others do unless `--train` matches them.
 void selectWeights(StoredTensors& tensors, const WeightOptions& options, const onnx::Names& added = {},
                    bool freezesModel = false);
 
@@ -41,6 +44,11 @@ StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs
 const StoredTensor& originalOf(const StoredTensor& tensor, const StoredTensors& tensors);
 /// The type of a stored tensor's State.
 TensorType stateType(const StoredTensor& tensor);
+
+/// The `--train` and `--freeze` flags to add to `options` for the weights that train to be those that `didTrain`, such
+/// as a checkpoint's. Empty if they are already, or if no such flags can do it.
+std::string flagsToTrain(const StoredTensors& tensors, const WeightOptions& options, bool freezesModel,
+                         const std::function<bool(const std::string&)>& didTrain);
 
 /// Rejects a glob that matches none of the tensors.
 void requireMatch(const StoredTensors& tensors, const std::string& flag, const std::string& glob);

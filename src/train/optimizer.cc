@@ -27,8 +27,16 @@ std::string stateName(std::string_view kind, const std::string& weight) {
 
 using Parameter = Optimizer::Parameter;
 
+/// The part of the weight or of a moment that the update works on.
+Value partOf(const Parameter& parameter, Value whole) {
+  if (parameter.listedRows) return parameter.table->take(whole, parameter.listedRows);
+  return parameter.isSharded ? placed(whole, PlaceMode::Shard) : whole;
+}
+
 /// `changing`, but `fixed` where the parameter is fixed.
 Value unlessFixed(const Parameter& parameter, Value changing, Operand fixed) {
+  // The weight is its own mask, which takes no memory and has the weight's layout, split and shard.
+  if (parameter.keepsZeros) changing = select(equal(partOf(parameter, parameter.weight), 0.0), fixed, changing);
   if (!parameter.isFixed) return changing;
   const Value rows = parameter.listedRows;
   return select(rows ? parameter.table->take(parameter.isFixed, rows) : parameter.isFixed, fixed, changing);
@@ -38,12 +46,6 @@ Value unlessFixed(const Parameter& parameter, Value changing, Operand fixed) {
 Operand gated(const Parameter& parameter, double coefficient, double neutral) {
   if (!parameter.gate) return coefficient;
   return select(parameter.gate, full(parameter.gate.graph(), {parameter.weight.dtype(), {}}, coefficient), neutral);
-}
-
-/// The part of the weight or of a moment that the update works on.
-Value partOf(const Parameter& parameter, Value whole) {
-  if (parameter.listedRows) return parameter.table->take(whole, parameter.listedRows);
-  return parameter.isSharded ? placed(whole, PlaceMode::Shard) : whole;
 }
 
 /// The part of a State that starts at zero, as the last step left it.

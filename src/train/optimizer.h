@@ -19,8 +19,9 @@ class Optimizer {
     Value weight;
     Value gradient;
     bool decays;
-    double rateFactor = 1;  ///< Its learning rate, over that of `--lr`.
-    Value isFixed;          ///< If not null, true where the weight has no gradient and no decay.
+    double rateFactor = 1;    ///< Its learning rate, over that of `--lr`.
+    Value isFixed;            ///< If not null, true where the weight has no gradient and no decay.
+    bool keepsZeros = false;  ///< The same holds where the weight is zero.
     bool isSharded = false;
     std::optional<Grouping> splitOver;  ///< The devices that have the other parts of the weight.
     std::optional<Table> table;

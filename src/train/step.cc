@@ -42,14 +42,6 @@ RowList accumulated(Graph& graph, const TrainedWeight& weight, const Table& tabl
   return sum;
 }
 
-/// A column that is true in the weight's fixed rows. Null if it has none.
-Value fixedRowMask(Graph& graph, const TrainedWeight& weight) {
-  if (weight.fixedRows.empty()) return {};
-  Tensor mask({DType::Bool, {weight.type.shape[0], 1}});
-  for (const int64_t row : weight.fixedRows) mask.setInteger(row, 1);
-  return constant(graph, mask);
-}
-
 /// Batch-norm statistics would otherwise drift apart.
 void averageUpdatesOverReplicas(Graph& graph) {
   for (NamedValue& update : graph.updates) {
@@ -105,7 +97,8 @@ Optimizer::Parameter summedGradient(const TrainedWeight& weight, const WeightGra
                                  .weight = own.weight,
                                  .decays = weight.decays,
                                  .rateFactor = weight.rateFactor,
-                                 .isFixed = fixedRowMask(graph, weight),
+                                 .isFixed = weight.isFixed.size() > 0 ? constant(graph, weight.isFixed) : Value(),
+                                 .keepsZeros = weight.keepsZeros,
                                  .isSharded = weight.shardsUpdate,
                                  .splitOver = weight.splitOver,
                                  .table = own.table};

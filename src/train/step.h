@@ -12,7 +12,8 @@ struct TrainedWeight {
   std::string name;
   TensorType type;  ///< Whole and logical. Its State may be a part of that, in any layout.
   bool decays;
-  Ints fixedRows;  ///< Of a matrix: the rows that never change.
+  Tensor isFixed;           ///< Empty, or a mask that broadcasts to the weight, of the places that never change.
+  bool keepsZeros = false;  ///< Nor do the elements that are zero.
   bool shardsUpdate = false;
   bool shardsAccumulator = false;
   /// Of a table: the length of the list of rows in which micro-batches add up its gradient. At 0, that is dense.

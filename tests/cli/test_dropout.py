@@ -3,12 +3,14 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 from harness import Refused, declare, make_model, node, run_onnxruntime, weights_of
 from models import classified, encoder, floats, linear, log_softmax, texts
 from onnx import helper
 
 WIDTH = 400
+MICROSOFT = {"domain": "com.microsoft", "num_heads": 1}
 
 
 def added(onnxfit):
@@ -76,6 +78,35 @@ def test_on_attention_weights(onnxfit, rng):
     gradient = onnxfit.gradients(model, data, loss="output:y", dropout=0.5, train="shift")["shift"].ravel()
     np.testing.assert_allclose(gradient, np.exp(log_softmax(data["scores"].ravel())) * mask_in(gradient, 0.5), 1e-4)
     assert added(onnxfit) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "attributes"),
+    [
+        ("Attention", ["x", "x", "x"], {"q_num_heads": 1, "kv_num_heads": 1}),
+        ("Attention", ["x", "x", "x"], {"q_num_heads": 1, "kv_num_heads": 1, "softcap": 2.0}),
+        ("Attention", ["x", "qkv", "bias"], MICROSOFT),
+        ("MultiHeadAttention", ["x", "x", "x"], MICROSOFT),
+        ("GroupQueryAttention", ["x", "x", "x", "", "", "last", "total"], MICROSOFT | {"kv_num_heads": 1}),
+    ],
+)
+def test_inside_fused_attention(onnxfit, rng, operator, inputs, attributes):
+    """The values are an identity matrix, so the result is the attention weights."""
+    size = 32
+    weights = {"qkv": np.tile(np.eye(size, dtype=np.float32), 3), "bias": np.zeros(3 * size, np.float32)}
+    weights |= {"last": np.int32([size - 1]), "total": np.int32(size), "probe": floats(rng, size, size)}
+    outputs = ["a", "k", "v"] if operator == "GroupQueryAttention" else ["a"]
+    nodes = [node(operator, inputs, outputs, **attributes), node("Mul", ["a", "probe"], ["y"])]
+    declared = [declare("x", ["n", size, size])], [declare("y", None), declare("a", None)]
+    model, data = make_model(nodes, *declared, weights, 23, {"com.microsoft": 1}), {"x": weights["qkv"][None, :, :size]}
+    plain, held_out = run_onnxruntime(model, data), onnxfit.data_file(data, "held_out.npz")
+    dropped = onnxfit.gradients(model, data, loss="output:y", dropout=0.25, train="probe", eval_data=held_out)["probe"]
+    assert added(onnxfit) == (1, 0, 0)
+    seen = plain["a"][0] > 0
+    np.testing.assert_allclose(dropped[seen] * size**2, plain["a"][0][seen] * mask_in(dropped[seen], 0.25), atol=1e-5)
+    tuned = onnx.load(onnxfit.folder / "tuned.onnx")
+    assert tuned.graph.node == model.graph.node
+    assert onnxfit.log[-1]["eval_loss"] == pytest.approx(run_onnxruntime(tuned, data)["y"].mean(), abs=1e-6)
 
 
 def test_on_a_residual_branch_after_its_bias_and_not_on_the_skip(onnxfit, rng):

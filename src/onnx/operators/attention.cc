@@ -53,6 +53,7 @@ Values attentionOperator(const OnnxNode& node) {
     const Value lengths = cast(withShape(node.input(6), {q.dim(0)}, "nonpad_kv_seqlen"), DType::I64);
     attention.keepOnly(less(attention.keyPositions(), reshape(lengths, {q.dim(0), 1, 1, 1})));
   }
+  attention.setDropout(node);
   const Value y = attention.result();
   return {node.input(0).rank() == 3 ? mergeHeads(y) : y, k, v,
           intermediate(attention, node.integer("qk_matmul_output_mode", 0))};

@@ -77,6 +77,14 @@ void Attention::setSoftcap(double cap) {
   softcap_ = cap;
 }
 
+void Attention::setDropout(const OnnxNode& node) {
+  const double ratio = node.real(kAttentionDropout, 0);
+  if (!(ratio >= 0 && ratio < 1)) reject("the dropout ratio {} is not in [0, 1)", ratio);
+  if (ratio == 0 || node.settings().mode != Mode::Training) return;
+  kept_ = lessEqual(ratio, node.random(shape_));
+  boost_ = 1 / (1 - ratio);
+}
+
 Value Attention::product() const { return matmul(q_, transposeMatrix(k_)) * scale_; }
 
 Value Attention::capped() const { return softcap_ == 0 ? product() : softcap_ * tanh(product() / softcap_); }
@@ -93,8 +101,16 @@ Value Attention::weights() const {
 }
 
 Value Attention::result() const {
-  if (softcap_ != 0 || sinks_ || v_.dtype() != q_.dtype()) return matmul(cast(weights(), v_.dtype()), v_);
-  return apply(Op::Attention, {q_, k_, v_, broadcast(bias_, shape_)}, {{"scale", scale_}, {"guarded", int64_t{1}}});
+  if (softcap_ != 0 || sinks_ || v_.dtype() != q_.dtype()) {
+    return matmul(cast(kept_ ? select(kept_, weights() * boost_, 0.0) : weights(), v_.dtype()), v_);
+  }
+  Values operands = {q_, k_, v_, broadcast(bias_, shape_)};
+  Attributes attributes = {{"scale", scale_}, {"guarded", int64_t{1}}};
+  if (kept_) {
+    operands.push_back(kept_);
+    attributes.set("boost", boost_);
+  }
+  return apply(Op::Attention, operands, attributes);
 }
 
 }  // namespace onnxfit::onnx

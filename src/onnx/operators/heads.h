@@ -8,6 +8,8 @@
 namespace onnxfit::onnx {
 
 inline constexpr double kMasked = -std::numeric_limits<double>::infinity();
+/// An attribute of our own, by which `--dropout` gives an attention node a ratio for its weights in Mode::Training.
+inline constexpr const char* kAttentionDropout = "onnxfit_dropout";
 
 /// From [batch, position, heads * features].
 Value splitHeads(Value x, int64_t heads);
@@ -43,6 +45,8 @@ class Attention {
   void setSoftcap(double cap);
   /// Gives each head one more score, which takes a share of the softmax and has no value.
   void setSinks(Value sinks) { sinks_ = sinks; }
+  /// Follows the node's `kAttentionDropout`, if it has one.
+  void setDropout(const OnnxNode& node);
 
   Value product() const;
   Value capped() const;
@@ -59,6 +63,8 @@ class Attention {
   Value bias_;  ///< Not broadcast further than it has to be.
   double softcap_ = 0;
   Value sinks_;
+  Value kept_;  ///< The weights that dropout keeps, and multiplies by `boost_`. Null without dropout.
+  double boost_ = 1;
 };
 
 }  // namespace onnxfit::onnx

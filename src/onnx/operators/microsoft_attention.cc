@@ -59,6 +59,7 @@ Value attend(const OnnxNode& node, const Values& qkv, Value mask, int64_t past) 
   }
   if (node.hasInput(5)) attention.addBias(node.input(5), "attention_bias");
   if (node.flag("unidirectional") && q.dim(2) > 1) attention.makeCausal(static_cast<double>(past));
+  attention.setDropout(node);
   return mergeHeads(attention.result());
 }
 
@@ -212,6 +213,7 @@ Values groupQueryAttention(const OnnxNode& node) {
     attention.setSinks(node.hasInput(11) ? withShape(node.input(11), heads, "head_sink")
                                          : full(node.graph(), {k.dtype(), heads}, 0));
   }
+  attention.setDropout(node);
   return {mergeHeads(attention.result()), k, v};
 }
 
