@@ -38,6 +38,7 @@ class EvalOptions(CommonOptions, total=False):
 class WeightOptions(TypedDict, total=False):
     train: Sequence[str] | None
     freeze: Sequence[str] | None
+    train_zeros: Sequence[str] | None
 
 
 class TrainOptions(EvalOptions, WeightOptions, total=False):

@@ -15,6 +15,9 @@ constexpr double kLeastScatteredShare = 0.01;
 /// A few channels may also have died in training.
 constexpr double kLeastChannelShare = 0.1;
 
+/// Weight decay shrinks an unused channel to less than this, and some of it to zero.
+constexpr double kDead = 1e-12;
+
 /// Whether a sample has any zero. It spares a dense matrix the full count.
 bool showsZeros(const Tensor& value) {
   constexpr int64_t kRun = 32;
@@ -39,7 +42,7 @@ struct Census {
         for (char& tap : isTapFilled) {
           const double size = std::abs(value.real(next++));
           if (size == 0) continue;
-          row = column = tap = 1;
+          if (size > kDead) row = column = tap = 1;
           ++filled;
           smallest = std::min(smallest, size);
           largest = std::max(largest, size);
@@ -48,7 +51,7 @@ struct Census {
     }
   }
 
-  /// Of the elements whose row, column and tap are not all zero.
+  /// Of the elements whose row, column and tap are not all zero or dead.
   double scatteredShare() const {
     const auto count = [](const std::vector<char>& flags) { return static_cast<double>(std::ranges::count(flags, 1)); };
     return 1 - filled / (count(isRowFilled) * count(isColumnFilled) * count(isTapFilled));
@@ -66,8 +69,7 @@ struct Census {
 bool lacksChannels(const std::vector<char>& isFilled) {
   int gaps = 0;
   for (size_t i = 0; i < isFilled.size(); ++i) gaps += isFilled[i] == 0 && (i == 0 || isFilled[i - 1] != 0) ? 1 : 0;
-  const auto empty = static_cast<double>(std::ranges::count(isFilled, 0));
-  return gaps > 1 && empty >= kLeastChannelShare * static_cast<double>(isFilled.size());
+  return gaps > 1;
 }
 
 /// Quantising gives zeros too, but then the steps beside zero are as common. Scales may differ from block to block.
@@ -102,13 +104,14 @@ bool isZeroIn(const Tensor& bias, int64_t first, int64_t end) {
 bool isPruned(const Tensor& value, const std::vector<Use>& uses) {
   if (longAxesOf(value).size() < 2 || std::ranges::any_of(uses, isRecurrentBias) || !showsZeros(value)) return false;
   const Census census(value);
-  // All zeros, an identity and the like are how a matrix starts. Weight decay leaves zeros among denormal numbers.
-  if (census.filled == 0 || census.smallest == census.largest || census.smallest < 1e-30) return false;
+  // All zeros, an identity and the like are how a matrix starts.
+  if (census.largest <= kDead || census.smallest == census.largest) return false;
   if (census.scatteredShare() >= kLeastScatteredShare) {
     const Tensor matrix =
         value.reshaped({std::ssize(census.isRowFilled), value.size() / std::ssize(census.isRowFilled)});
     return !isRoundedAlong(matrix, 0) && !isRoundedAlong(matrix, 1);
   }
+  if (census.filled > (1 - kLeastChannelShare) * static_cast<double>(value.size())) return false;
   // A table's empty rows are tokens that have yet to be learned.
   const bool isTable = std::ranges::any_of(uses, [](const Use& use) { return use.node->type.ends_with("Gather"); });
   return (!isTable && lacksChannels(census.isRowFilled)) || lacksChannels(census.isColumnFilled);

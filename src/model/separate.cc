@@ -83,7 +83,7 @@ void separateUses(onnx::Model& model) {
     // the first layer.
     auto namesake = std::ranges::find(parameters, tensor.name, nameFor);
     // Only its name may show that a scalar is learned.
-    if (namesake == parameters.end() && tensor.value.size() == 1 && !isAnonymous(tensor.name))
+    if (namesake == parameters.end() && tensor.value.size() == 1 && namesParameter(tensor.name))
       namesake = parameters.begin();
     if (!isReadInSubgraph && namesake != parameters.end()) {
       parameters.erase(namesake);

@@ -29,7 +29,8 @@ constexpr const char* kScalar = "scalar";
 Verdict constant(std::string reason) { return {TensorKind::Constant, std::move(reason)}; }
 
 bool isLinear(const NodeRecord& node) {
-  return isOneOf(node.type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"});
+  return isOneOf(node.type,
+                 {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "FusedGemm", "FusedConv"});
 }
 
 bool isNorm(const NodeRecord& node) { return node.type.ends_with("Normalization"); }
@@ -308,9 +309,9 @@ std::string TensorUses::reasonToFix(const std::string& name, const Tensor& value
                                     SourceKind source) const {
   const bool isFilter = isLinear(*use.node) && use.position <= 1;
   const bool multiplies = isFilter || use.node->type == "Mul";
-  if (isFilter && isFourierBasis(value)) return "Fourier basis";
+  if (multiplies && isFourierBasis(value)) return "Fourier basis";
   if (isFilter && isMelBasis(value)) return "mel filter bank";
-  if (multiplies && isWindow(value)) return "window function";
+  if (use.node->type != "Add" && isWindow(value)) return "window function";
   if (multiplies && isRamp(value) && (isFilter || weighsProbabilities(use))) return "ramp";
   if (multiplies && weighsProbabilities(use) && looksComputed(value)) return "values of bins";
   if (source == SourceKind::Buffer) return "buffer in the model's source";

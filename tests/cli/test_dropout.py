@@ -97,7 +97,7 @@ def test_inside_fused_attention(onnxfit, rng, operator, inputs, attributes):
     weights |= {"last": np.int32([size - 1]), "total": np.int32(size), "probe": floats(rng, size, size)}
     outputs = ["a", "k", "v"] if operator == "GroupQueryAttention" else ["a"]
     nodes = [node(operator, inputs, outputs, **attributes), node("Mul", ["a", "probe"], ["y"])]
-    declared = [declare("x", ["n", size, size])], [declare("y", None), declare("a", None)]
+    declared = [declare("x", [1, size, size])], [declare("y", None), declare("a", None)]
     model, data = make_model(nodes, *declared, weights, 23, {"com.microsoft": 1}), {"x": weights["qkv"][None, :, :size]}
     plain, held_out = run_onnxruntime(model, data), onnxfit.data_file(data, "held_out.npz")
     dropped = onnxfit.gradients(model, data, loss="output:y", dropout=0.25, train="probe", eval_data=held_out)["probe"]

@@ -90,7 +90,7 @@ def test_train_reaches_a_basis_inside_a_branch(onnxfit, rng):
     branch = helper.make_graph([node("MatMul", ["x", "basis"], ["z"])], "b", [], [declare("z", None)], stored)
     nodes = [node("If", ["yes"], ["y"], then_branch=branch, else_branch=branch)]
     model = make_model(nodes, [declare("x", ["n", 16])], [declare("y", None)], {"yes": np.array(True)})
-    assert reasons(onnxfit, model) == {"basis": "Fourier basis"}
+    assert list(reasons(onnxfit, model).values()) == ["Fourier basis"]
     tuned = onnxfit.train(model, {"x": x}, loss="output:y", optimizer="sgd", lr=1, train="bas*")
     np.testing.assert_allclose(
         numpy_helper.to_array(tuned.graph.initializer[-1]), basis - x.mean(0)[:, None] / 18, atol=1e-6

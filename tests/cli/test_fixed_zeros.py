@@ -45,7 +45,8 @@ def test_what_counts_as_pruned(onnxfit, rng):
     assert is_pruned(onnxfit, scattered_rows)
     assert is_pruned(onnxfit, two_of_four(floats(rng, 8, 4, 3, 3)), "Conv")
     assert not is_pruned(onnxfit, scattered_rows, "Gather")
-    widened, underflowed = np.pad(w, ((0, 32), (0, 0))), w * rng.choice([1, 1e-40, 0], w.shape)
+    widened, underflowed = np.pad(w, ((0, 32), (0, 0))), w.copy()
+    underflowed[::20] *= 1e-16 * np.eye(4, 48)
     for other in [
         w,
         0 * w,

@@ -9,7 +9,7 @@ from models import floats
 WIDTH, HEADS, TOKENS = 12, 3, 5
 THIRDS = "q" * 12 + "k" * 12 + "v" * 12
 BY_HEAD = "qqqqkkkkvvvv" * 3
-GROUPED = "q" * 12 + "kkkkvvvv"
+GROUPED = "q" * 24 + "k" * 8 + "v" * 8
 NAME = "layers.0.qkv_proj.weight"
 
 
@@ -93,7 +93,7 @@ def factors(onnxfit, model, data, **options):
     tuned = onnxfit.train(model, data, **STEP, **options, adapter_out=path)
     saved = safetensors.numpy.load_file(path)
     np.testing.assert_allclose(
-        onnxfit.run(model, data, adapter=path)["y"], run_onnxruntime(tuned, data)["y"], atol=1e-5
+        onnxfit.run(model, data, adapter=path)["y"], run_onnxruntime(tuned, data, optimise=False)["y"], atol=1e-5
     )
     return tuned, {name[:-7]: (a, saved[name[:-1] + "B"]) for name, a in saved.items() if name.endswith("_A")}
 
@@ -148,4 +148,11 @@ def test_parts_of_a_quantised_weight_stay_as_nodes(onnxfit, rng, form):
     model = make_model(model.graph.node, model.graph.input, model.graph.output, stored, domains={"com.microsoft": 1})
     tuned, saved = factors(onnxfit, model, data, lora_target=["*q_proj*", "*v_proj*"])
     assert sorted(saved) == ["steps.q", "steps.v"]
-    assert run_onnxruntime(tuned, data)["y"].mean() < run_onnxruntime(model, data)["y"].mean() - 1e-4
+    expected = stored["steps"] * stored["scale"]
+    for role in "qv":
+        a, b = saved[f"steps.{role}"]
+        expected[:, np.array(list(roles)) == role] += 1.5 * (b @ a).T
+    merged = attention(rng, roles, nodes)[0]
+    for tensor, value in zip(merged.graph.initializer, [expected, stored["bias"]], strict=True):
+        tensor.raw_data = value.tobytes()
+    np.testing.assert_allclose(onnxfit.run(tuned, data)["y"], run_onnxruntime(merged, data)["y"], atol=1e-5)
