@@ -35,7 +35,7 @@ Value partOf(const Parameter& parameter, Value whole) {
 
 /// `changing`, but `fixed` where the parameter is fixed.
 Value unlessFixed(const Parameter& parameter, Value changing, Operand fixed) {
-  // The weight is its own mask, which takes no memory and has the weight's layout, split and shard.
+  // The weight is its own mask, which needs no State and has the weight's layout, split and shard.
   if (parameter.keepsZeros) changing = select(equal(partOf(parameter, parameter.weight), 0.0), fixed, changing);
   if (!parameter.isFixed) return changing;
   const Value rows = parameter.listedRows;
