@@ -99,9 +99,15 @@ void requireSameRun(const Checkpoint& saved, const CheckpointContents& now, cons
         [&](const Option&, const std::string&, const std::string& clause) { refuse(topicOf(policy), clause); });
   }
   const std::string difference = firstTensorDifference(saved.contents(), now, *run.module);
+  const bool isSameFile = findSaved(saved, "model", "checksum") == now.settings.at("model").at("checksum");
+  const std::string flags = flagsToTrain(run.module->tensors, options, run.module->adaptation.has_value(),
+                                         [&](const auto& name) { return saved.contents().tensors.contains(name); });
+  if (isSameFile && !flags.empty()) {
+    reject("{} is a checkpoint of another model: it {}. To resume it, add {}", saved.path(), difference, flags);
+  }
   if (!difference.empty()) refuse("model", difference);
   // The frozen weights and the graph are not saved, so they must be the same.
-  if (findSaved(saved, "model", "checksum") != now.settings.at("model").at("checksum")) {
+  if (!isSameFile) {
     refuse("model", fmt::format("was started from a file with other contents than {}", run.module->model.path));
   }
 }

@@ -67,7 +67,7 @@ class Candidate {
   std::optional<InputFacts> test(const Node& node, size_t position) const {
     std::function<bool(double)> hides;
     if (node.op == Op::Mul || node.op == Op::MatMul) hides = [](double x) { return x == 0; };
-    if (node.op == Op::Add || node.op == Op::Sub) hides = [](double x) { return std::abs(x) >= 1000; };
+    if (node.op == Op::Add || node.op == Op::Sub || node.op == Op::Attention) hides = [](double x) { return std::abs(x) >= 1000; };
     if (node.op == Op::Select && position == 0)
       hides = [hidesWhereTrue = isPure(node.operands[1])](double x) { return (x != 0) == hidesWhereTrue; };
     if (!hides || (node.op == Op::Select && !isPure(node.operands[1]) && !isPure(node.operands[2])))

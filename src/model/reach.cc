@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/window.h"
 
@@ -216,6 +217,15 @@ Value Reach::product(Value a, Value b) {
                  rows + 1);
 }
 
+Value Reach::softmax(Value scores) const { return select(equal(scores, kMinusInfinity), kZero, mix(scores, {scores.rank() - 1})); }
+
+Value Reach::attention(const Values& in) {
+  const Value bias = in[firstAttentionTerm(Op::Attention)];
+  // The keys and values may have fewer heads than the queries.
+  const Value scores = maximum(product(in[0], transposeMatrix(mix(in[1], {1}))), bias);
+  return product(softmax(select(equal(bias, kMinusInfinity), kMinusInfinity, scores)), mix(in[2], {1}));
+}
+
 Value Reach::lookup(const Node& node, const Values& in) {
   const int64_t axis = node.attributes.integer("axis");
   const std::optional<Tensor> known = knownValue(node.operands[1]);
@@ -280,7 +290,8 @@ Value Reach::follow(const Node& node) {
     case Op::MaxPool:
     case Op::SumPool: return window(node, in);
     case Op::ConvInputGrad: return mixAll(node, in, {0});
-    case Op::Softmax: return select(equal(in[0], kMinusInfinity), kZero, mix(in[0], {in[0].rank() - 1}));
+    case Op::Softmax: return softmax(in[0]);
+    case Op::Attention: return attention(in);
     case Op::LayerNorm:
     case Op::CrossEntropy: return maximum(mix(in[0], {1}), mix(in[1], {1}));
     default: return mixAll(node, in, {});

@@ -39,6 +39,8 @@ class Reach {
   Value follow(const Node& node);
   Value elementwise(const Node& node, const Values& operands);
   Value product(Value a, Value b);
+  Value softmax(Value scores) const;
+  Value attention(const Values& operands);
   Value lookup(const Node& node, const Values& operands);
   Value window(const Node& node, const Values& operands);
 
