@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 
+#include "onnx/lowering.h"
 #include "onnx/pattern.h"
 
 namespace onnxfit::onnx {
@@ -27,7 +28,7 @@ Pattern pooled(Pooling pooling, const Pattern& rows, bool keepsAxes = true) {
 
 /// What a Loop's inputs and the outputs of its body look like.
 struct LoopForm {
-  Names bodyInputs;  ///< The captures that stand for them.
+  Names bodyInputs;  ///< The capture that stands for each input of the body.
   Patterns bodyOutputs;
   std::vector<std::optional<Pattern>> inputs;
   std::optional<size_t> sequenceOutput;
@@ -92,7 +93,7 @@ Pattern filteredBag(Pooling pooling) {
   return op("If", {isEmpty, number(0), pooled(pooling, op("Gather", {capture("rows"), capture("kept")}))});
 }
 
-/// That inner loop. Its list of positions takes the place of the sequence.
+/// The inner loop of a `filteredBag`. Its list of positions takes the place of the sequence.
 LoopForm filteringForm() {
   const Pattern start = op("Gather", {capture("offsets"), capture("turn")});
   const Pattern end = op("Gather", {capture("offsets"), plus(capture("turn"), 1)});
@@ -174,7 +175,8 @@ bool isOnlyConcatenated(const GraphRecord& graph, const std::string& sequence) {
 
 std::optional<BagLoop> findBagLoop(const GraphRecord& graph, const NodeRecord& loop) {
   const GraphRecord* body = bodyOf(loop);
-  if (body == nullptr) return std::nullopt;
+  const auto isUnderstood = [](const AttributeRecord& item) { return item.name == "body" || isAnnotation(item.name); };
+  if (body == nullptr || !std::ranges::all_of(loop.attributes, isUnderstood)) return std::nullopt;
   const auto inner = std::ranges::find_if(body->nodes, bodyOf);
   const bool isPadded = inner != body->nodes.end();
   static const std::array kForms = {formsOf(appendedBag), formsOf(filteredBag)};

@@ -30,7 +30,7 @@ Value bagOfEachRow(Value gaps, int64_t rows) {
   return cumSum(cast(bagsStarting, DType::I64), 0) - 1.0;
 }
 
-/// The same rows, but for those in no bag, which are not looked up. A sparse update would count that as a use.
+/// Keeps the rows that are in no bag from being looked up, since a sparse update would count a lookup as a use.
 Value lookedUpOnlyIn(Value bags, Value rows, int mostFactors = 8) {
   if (rows.op() == Op::Mul && mostFactors > 0) {
     return lookedUpOnlyIn(bags, rows.operand(0), mostFactors - 1) *

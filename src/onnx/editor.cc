@@ -154,7 +154,7 @@ void Editor::materialiseAlias(TensorRecord alias) {
 }
 
 void switchToInference(Model& model) {
-  // Statistics that the model itself returns are dropped. Those that a body returns have a reader.
+  // Statistics among the model's outputs are dropped. Those that a function returns stay, since its caller reads them.
   switchNodesToInference(model.graph, {});
   pruneDeclarations(model.graph);
   for (FunctionRecord& function : model.functions) switchNodesToInference(function.body, function.body.outputNames());

@@ -8,7 +8,7 @@ namespace onnxfit::onnx {
 /// default, or else by nothing.
 GraphRecord bodyOfCall(const FunctionRecord& function, const NodeRecord& call);
 
-/// The first output that a node names. Unlike its own name, no other node of its graph has it.
+/// The name of a node's first output. Unlike the node's own name, it is unique in its graph.
 std::string uniqueName(const NodeRecord& node);
 
 }  // namespace onnxfit::onnx

@@ -17,13 +17,13 @@ constexpr int64_t kOldestOpset = 7;
 
 Value widened(Value value) { return cast(value, computeType(value.dtype())); }
 
-/// Before opset 7 these broadcast by other rules, or were in training mode unless told otherwise.
+/// Before opset 7 these nodes broadcast by other rules, or were in training mode unless told otherwise.
 bool isLegacyForm(const NodeRecord& node) {
   return node.attribute("broadcast") != nullptr || node.type == "BatchNormalization" || node.type == "Dropout" ||
          node.type == "PRelu";
 }
 
-/// `work` counts the nodes lowered. It only grows, so once it is too much, no If goes on to try its other branch.
+/// `work` counts the nodes lowered. It never falls, so an If cannot get round the limit by trying its other branch.
 void checkWork(int64_t work, const Graph& graph) {
   if (std::max<int64_t>(work, std::ssize(graph.nodes())) <= kMostNodes) return;
   reject("unrolled and inlined, the model has more than {} nodes. Use shorter sequences, or export less of it.",
@@ -135,6 +135,8 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
     graph_.setOrigin(record.describe());
     const size_t first = graph_.nodes().size();
     results = definition->lower(node);
+    node.ignore({"consumed_inputs"});  // Before opset 6, a hint that a node may work in place.
+    node.requireAllRead();
     work_ += weightOfTables(record, graph_, first);
   }
   checkWork(work_, graph_);

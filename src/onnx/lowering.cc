@@ -38,15 +38,51 @@ int64_t OnnxNode::opset() const {
   return found->second;
 }
 
+void OnnxNode::ignore(std::initializer_list<std::string_view> names) const {
+  for (std::string_view name : names) {
+    if (has(name)) attribute(name);
+  }
+}
+
+void OnnxNode::ignoreInputs(std::initializer_list<size_t> positions) const {
+  for (const size_t position : positions) item(position);
+}
+
+void OnnxNode::requireAllRead() const {
+  constexpr std::string_view kCure = "Export the model without it, or for an older opset.";
+  for (size_t i = 0; i < record_.attributes.size(); ++i) {
+    const std::string& name = record_.attributes[i].name;
+    if (isAttributeRead_[i] || isAnnotation(name)) continue;
+    if (record_.attribute(name) != &record_.attributes[i]) {
+      reject("it has attribute \"{}\" twice. Check the file with onnx.checker.", name);
+    }
+    reject("attribute \"{}\" is not supported, and may change the result. {}", name, kCure);
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (isInputRead_[i] || !hasInput(i)) continue;
+    reject("input {}, \"{}\", is not supported, and may change the result. {}", i, record_.inputs[i], kCure);
+  }
+}
+
+Item OnnxNode::item(size_t position) const {
+  if (position >= inputs_.size()) return {};
+  isInputRead_[position] = true;
+  return inputs_[position];
+}
+
 Value OnnxNode::input(size_t position) const {
   if (!hasInput(position)) reject("input {} is missing", position);
-  return inputs_[position].asTensor();
+  return item(position).asTensor();
 }
 
 Value OnnxNode::lowerAs(std::string_view operatorName, const Values& inputs) const {
   Items items;
   for (Value input : inputs) items.push_back({input});
-  return findOperator(operatorName)->lower({importer_, scope_, record_, std::move(items)}).at(0).value().asTensor();
+  OnnxNode other(importer_, scope_, record_, std::move(items));
+  other.isAttributeRead_ = isAttributeRead_;
+  const Value result = findOperator(operatorName)->lower(other).at(0).value().asTensor();
+  isAttributeRead_ = other.isAttributeRead_;
+  return result;
 }
 
 Value OnnxNode::inputOr(size_t position, double fallback) const {
@@ -98,8 +134,10 @@ Items OnnxNode::usedItems() const {
 }
 
 const AttributeRecord& OnnxNode::attribute(std::string_view name) const {
-  if (!has(name)) reject("attribute \"{}\" is missing", name);
-  return *record_.attribute(name);
+  const AttributeRecord* found = record_.attribute(name);
+  if (found == nullptr) reject("attribute \"{}\" is missing", name);
+  isAttributeRead_[found - record_.attributes.data()] = true;
+  return *found;
 }
 
 double OnnxNode::real(std::string_view name, double fallback) const {

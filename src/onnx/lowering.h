@@ -12,16 +12,30 @@ namespace onnxfit::onnx {
 
 /// An ONNX node whose inputs have been lowered. A missing input or attribute is a UserError, and the importer puts
 /// the node's name in front of every error.
+///
+/// It remembers which inputs and attributes the lowering reads, and the importer refuses a node that has any other.
+/// Asking whether one is there, with `has` or `hasInput`, does not read it.
 class OnnxNode {
  public:
   OnnxNode(Importer& importer, Importer::Scope& scope, const NodeRecord& record, Items inputs)
-      : importer_(importer), scope_(scope), record_(record), inputs_(std::move(inputs)) {}
+      : importer_(importer),
+        scope_(scope),
+        record_(record),
+        inputs_(std::move(inputs)),
+        isInputRead_(inputs_.size()),
+        isAttributeRead_(record.attributes.size()) {}
 
   Graph& graph() const { return importer_.graph_; }
   const ImportSettings& settings() const { return importer_.settings_; }
   const NodeRecord& record() const { return record_; }
   /// The version of the node's own domain.
   int64_t opset() const;
+
+  /// Counts attributes as read, for hints and for settings that have no effect on this node. They need not be there.
+  void ignore(std::initializer_list<std::string_view> names) const;
+  void ignoreInputs(std::initializer_list<size_t> positions) const;
+  /// Rejects an input or an attribute that has been neither read nor ignored, except for exporters' annotations.
+  void requireAllRead() const;
 
   /// The first result of another operator, with this node's attributes, on these inputs.
   Value lowerAs(std::string_view operatorName, const Values& inputs) const;
@@ -30,10 +44,10 @@ class OnnxNode {
   Value input(size_t position) const;
   /// A scalar of the first input's dtype stands in for an absent input.
   Value inputOr(size_t position, double fallback) const;
-  /// All of them, which must be at least one and all present.
+  /// All inputs. There must be at least one, and none may be left out.
   Values inputs() const;
   /// An input that need not be a tensor, or be there at all.
-  Item item(size_t position) const { return position < inputs_.size() ? inputs_[position] : Item(); }
+  Item item(size_t position) const;
   size_t inputCount() const { return inputs_.size(); }
   size_t outputCount() const { return record_.outputs.size(); }
   bool hasOutput(size_t position) const { return position < outputCount() && !record_.outputs[position].empty(); }
@@ -49,17 +63,17 @@ class OnnxNode {
 
   /// An attribute that holds a graph.
   const GraphRecord& subgraph(std::string_view name) const;
-  /// The results of that graph. Each `turn` draws other random numbers.
+  /// The results of a subgraph. Each `turn` of a loop draws other random numbers.
   Items lowerSubgraph(std::string_view name, const Items& arguments = {}, int64_t turn = 0) const;
-  /// The same for a graph that may not be meant to run: nothing if it does not lower, or if it updates a statistic.
+  /// Like `lowerSubgraph`, for a branch that may never run: nothing if it is refused, or if it updates a statistic.
   std::optional<Items> trySubgraph(std::string_view name, const Items& arguments = {}, int64_t turn = 0) const;
-  /// Its inputs, and what its subgraphs take from outside.
+  /// The node's inputs, and what its subgraphs take from outside.
   Items usedItems() const;
 
   bool has(std::string_view name) const { return record_.attribute(name) != nullptr; }
   const AttributeRecord& attribute(std::string_view name) const;
   int64_t integer(std::string_view name) const { return record_.integer(attribute(name).name, 0); }
-  int64_t integer(std::string_view name, int64_t fallback) const { return record_.integer(name, fallback); }
+  int64_t integer(std::string_view name, int64_t fallback) const { return has(name) ? integer(name) : fallback; }
   bool flag(std::string_view name, bool fallback = false) const { return integer(name, fallback ? 1 : 0) != 0; }
   double real(std::string_view name, double fallback) const;
   std::string text(std::string_view name, std::string_view fallback) const;
@@ -82,7 +96,12 @@ class OnnxNode {
   Importer::Scope& scope_;
   const NodeRecord& record_;
   Items inputs_;
+  mutable std::vector<bool> isInputRead_;
+  mutable std::vector<bool> isAttributeRead_;
 };
+
+/// Whether an attribute is an exporter's note, such as `__ipu_number`. No operator of ONNX has a name of that form.
+inline bool isAnnotation(std::string_view attribute) { return attribute.starts_with('_'); }
 
 /// A function from a node to its one result, or to all of them.
 class Lowering {
@@ -103,7 +122,7 @@ class Lowering {
 /// What a float tensor stored in the file is taken to be when it feeds an input. One letter for each input; the last
 /// also holds for any that follow.
 enum class InputRole : char {
-  Data = 'd',       ///< It depends: a bias or a scale trains, a mask or an epsilon does not.
+  Data = 'd',       ///< Its values and uses decide: a bias or a scale trains, a mask or an epsilon does not.
   Weight = 'w',     ///< A layer's parameter.
   Passed = 'p',     ///< Only moved or converted: what reads the result decides.
   Statistic = 's',  ///< Kept up to date by batch norm.

@@ -9,7 +9,7 @@ using Metadata = std::map<std::string, std::string>;
 
 Metadata metadataOf(const Model& model);
 
-/// The key and the value of one such entry.
+/// The key and the value of one entry of `metadata_props`.
 std::pair<std::string, std::string> parseMetadataEntry(Bytes message);
 
 }  // namespace onnxfit::onnx

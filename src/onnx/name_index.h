@@ -17,7 +17,7 @@ struct Definition {
 
   /// Whether it is the result of a node of one of these types.
   bool is(std::initializer_list<std::string_view> types) const;
-  /// That of one of the node's inputs, if any. It lies earlier or further out, so every walk along operands ends.
+  /// The definition of one of the node's inputs. It lies earlier or further out, so every walk along operands ends.
   Definition operand(size_t position) const;
 };
 

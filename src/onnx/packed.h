@@ -10,7 +10,7 @@ namespace onnxfit::onnx {
 /// is a vector of its bytes.
 constexpr bool isFourBitCode(int64_t code) { return code == 21 || code == 22; }
 
-/// For such a record: its shape, with uint8 or int8 for whether it has a sign.
+/// The shape of a four-bit tensor, with uint8 or int8 for whether it has a sign. Nothing for any other tensor.
 std::optional<TensorType> fourBitType(const TensorRecord& record);
 
 /// The number at one position in every byte, as float32.

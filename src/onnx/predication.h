@@ -9,7 +9,7 @@ namespace onnxfit::onnx {
 /// index check fails on the way to them, and no gradient, not even a NaN, passes back to the `sources` they came from.
 Items guarded(const OnnxNode& node, Value condition, const Items& sources, Items results);
 
-/// One list or the other, decided at run time. Nothing if their types differ.
+/// `ifTrue` or `ifFalse`, chosen at run time. Nothing if their types differ.
 std::optional<Items> selectItems(Value condition, const Items& ifTrue, const Items& ifFalse);
 
 }  // namespace onnxfit::onnx

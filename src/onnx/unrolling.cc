@@ -6,7 +6,7 @@
 namespace onnxfit::onnx {
 namespace {
 
-// A slice's gradient is as large as what it was cut from. Halving makes that n log n in all, instead of n squared.
+// A slice's gradient is as large as what it was cut from. Cutting in halves makes all gradients n log n, not n^2.
 void appendSlices(Value x, int64_t axis, Values& slices) {
   const int64_t size = x.dim(axis);
   if (size == 1) slices.push_back(squeeze(x, axis));

@@ -198,7 +198,7 @@ struct Encoding {
   Message graph;
 };
 
-/// Writes both files, where there is no data yet that another model could need.
+/// Writes the model and its data file. No existing model may depend on `dataPath`.
 void writeWithNewData(const Encoding& encoding, const std::string& path, const std::string& dataPath) {
   AtomicFile file(path);
   encoding.graph.writeTo(sinkFor(file, encoding.model));

@@ -6,8 +6,13 @@ namespace onnxfit::onnx {
 namespace {
 
 Value relu(const OnnxNode& node) { return maximum(node.input(0), 0.0); }
-Value geluOperator(const OnnxNode& node) { return gelu(node.input(0), node.text("approximate", "none") == "tanh"); }
 Value softplusOperator(const OnnxNode& node) { return softplus(node.input(0)); }
+
+Value geluOperator(const OnnxNode& node) {
+  const std::string form = node.text("approximate", "none");
+  if (form != "none" && form != "tanh") reject("approximate \"{}\" is not none or tanh", form);
+  return gelu(node.input(0), form == "tanh");
+}
 
 Value leakyRelu(const OnnxNode& node) {
   const Value x = node.input(0);
@@ -70,9 +75,14 @@ Value alongAxis(const OnnxNode& node) {
 Values dropout(const OnnxNode& node) {
   const Value x = node.input(0);
   const Mode mode = node.settings().mode;
-  // A node that says whether it is on is believed. One that does not is on for training only.
+  node.ignore({"seed"});
+  // Without a training_mode input, the node is on for training only.
   const bool isOn = node.hasInput(2) ? node.knownScalar(2).integer(0) != 0 : mode == Mode::Training;
   const bool active = isOn && mode != Mode::Inference;
+  if (!active) {
+    node.ignore({"ratio"});
+    node.ignoreInputs({1});
+  }
   const double ratio = !active ? 0 : node.hasInput(1) ? node.knownScalar(1).real(0) : node.real("ratio", 0.5);
   if (!(ratio >= 0 && ratio < 1)) reject("the ratio {} is not in [0, 1)", ratio);
   if (ratio == 0) return {x, full(node.graph(), {DType::Bool, x.shape()}, 1)};

@@ -24,6 +24,7 @@ Value constantOfShape(const OnnxNode& node) {
 }
 
 Value rangeOperator(const OnnxNode& node) {
+  node.ignore({"stash_type"});  // 16-bit floats are computed as float32 in any case.
   const double start = node.knownScalar(0).real(0);
   const double delta = node.knownScalar(2).real(0);
   const double count = std::max(std::ceil((node.knownScalar(1).real(0) - start) / delta), 0.0);

@@ -29,6 +29,7 @@ Geometry::Geometry(const OnnxNode& node, const Shape& window)
   strides = boundedInts(node, "strides", rank, 1);
   dilations = boundedInts(node, "dilations", rank, 1);
   for (int64_t axis = 0; axis < rank; ++axis) checkedSide(extent(axis));
+  if (autoPad == "VALID") node.ignore({"pads"});
   const Ints pads = autoPad == "VALID" ? Ints(2 * rank, 0) : boundedInts(node, "pads", 2 * rank, 0);
   padBegin = sublist(pads, 0, rank);
   padEnd = sublist(pads, rank, 2 * rank);

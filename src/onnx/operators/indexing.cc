@@ -41,7 +41,7 @@ Value takeAlong(Value data, Value indices, int64_t axis) {
   return gather(reshape(data, {data.size()}), elementPositions(data, indices, axis), 0);
 }
 
-/// So that an error about an index names the table.
+/// Makes an error about an index name the table that it was looked up in.
 void creditTable(const OnnxNode& node) {
   if (node.input(0).op() != Op::State) return;
   node.graph().setOrigin(fmt::format("\"{}\" ({})", node.record().inputs[0], node.record().describe()));
@@ -216,6 +216,7 @@ Values topK(const OnnxNode& node) {
   const int64_t axis = node.axis(-1);
   const int64_t k = node.has("k") ? node.integer("k") : node.knownScalar(1).integer(0);
   if (k < 0 || k > x.dim(axis)) reject("cannot take {} elements from an axis of size {}", k, x.dim(axis));
+  node.ignore({"sorted"});  // Unsorted results may come in any order, so also in sorted order.
   const bool largest = node.flag("largest", true);
   const Value indices = k == 1 && largest ? argMax(x, axis) : sliceAxis(argSort(x, axis, largest), axis, 0, k);
   return {takeAlong(x, indices, axis), indices};

@@ -22,7 +22,10 @@ Value gemm(const OnnxNode& node) {
     return node.real(factor, 1) == 1 ? x : node.real(factor, 1) * x;
   };
   const Value product = scaled(matmul(operand(0, "transA"), operand(1, "transB")), "alpha");
-  if (!node.hasInput(2) || node.real("beta", 1) == 0) return product;
+  if (node.real("beta", 1) == 0 || !node.hasInput(2)) {
+    node.ignoreInputs({2});
+    return product;
+  }
   return product + stretchedTo(scaled(node.input(2), "beta"), product.shape(), "C");
 }
 

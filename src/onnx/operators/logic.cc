@@ -22,13 +22,20 @@ Value infinite(const OnnxNode& node) {
   return detect("detect_positive", kInfinity) | detect("detect_negative", -kInfinity);
 }
 
+/// These attributes concern only casts to 8-bit floats, which are refused.
+void ignoreRounding(const OnnxNode& node) { node.ignore({"saturate", "round_mode"}); }
+
 // Training and evaluation skip the rounding to a 16-bit float.
 Value convert(const OnnxNode& node) {
+  ignoreRounding(node);
   const DType target = node.dtype("to");
   return cast(node.input(0), node.settings().mode == Mode::AsExported ? target : computeType(target));
 }
 
-Value convertLike(const OnnxNode& node) { return cast(node.input(0), node.input(1).dtype()); }
+Value convertLike(const OnnxNode& node) {
+  ignoreRounding(node);
+  return cast(node.input(0), node.input(1).dtype());
+}
 
 Value bitwiseNot(const OnnxNode& node) {
   return elementwise(Op::Xor, node.input(0), constant(node.graph(), Tensor::ofInts({node.input(0).dtype(), {}}, {-1})));

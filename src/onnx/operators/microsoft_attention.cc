@@ -53,8 +53,9 @@ Value visibleKeys(const Attention& attention, Value mask) {
 Value attend(const OnnxNode& node, const Values& qkv, Value mask, int64_t past) {
   const Value q = qkv[0];
   Attention attention(q, qkv[1], qkv[2], scaleOrDefault(node, q));
+  const double fill = node.real("mask_filter_value", -10000);
   if (mask) {
-    const Value penalty = full(node.graph(), {q.dtype(), {}}, node.real("mask_filter_value", -10000));
+    const Value penalty = full(node.graph(), {q.dtype(), {}}, fill);
     attention.addBias(select(visibleKeys(attention, mask), 0.0, penalty), "the mask");
   }
   if (node.hasInput(5)) attention.addBias(node.input(5), "attention_bias");
@@ -65,6 +66,7 @@ Value attend(const OnnxNode& node, const Values& qkv, Value mask, int64_t past) 
 Values projectedAttention(const OnnxNode& node) {
   refuseFlags(node, {"do_rotary", "past_present_share_buffer"});
   refuseInputsFrom(node, 6, "a shared cache");
+  node.ignore({"rotary_embedding_dim"});  // It matters only with do_rotary.
   Value projected = matmul(withRank(node.input(0), 3, "input"), withRank(node.input(1), 2, "weights"));
   if (node.hasInput(2)) projected = projected + withShape(node.input(2), {projected.dim(2)}, "bias");
   Values qkv = splitColumns(projected, node.ints("qkv_hidden_sizes", Ints(3, projected.dim(2) / 3)));
@@ -177,6 +179,8 @@ Values groupQueryAttention(const OnnxNode& node) {
   if (node.text("k_quant_type", "NONE") != "NONE" || node.text("v_quant_type", "NONE") != "NONE") {
     reject("a quantised cache is not supported");
   }
+  // These attributes configure the inputs just refused, and a fourth result that is refused if anything reads it.
+  node.ignore({"kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon", "qk_output"});
   if (node.hasInput(3) != node.hasInput(4)) reject("past_key and past_value must be given together");
   Values qkv = groupedHeads(node);
   const int64_t batch = qkv[0].dim(0);
@@ -198,6 +202,9 @@ Values groupQueryAttention(const OnnxNode& node) {
     for (const size_t i : {0, 1}) {
       qkv[i] = rotateAt(qkv[i], positions, node.input(7), node.input(8), node.flag("rotary_interleaved"));
     }
+  } else {
+    node.ignore({"rotary_interleaved"});
+    node.ignoreInputs({7, 8, 9});
   }
   const Value k = appendToCache(node.item(3).tensor, qkv[1], before, std::max(total, stored));
   const Value v = appendToCache(node.item(4).tensor, qkv[2], before, std::max(total, stored));
@@ -207,7 +214,7 @@ Values groupQueryAttention(const OnnxNode& node) {
   if (node.hasInput(10)) attention.addBias(node.input(10), "attention_bias");
   attention.keepOnly(less(attention.keyPositions(), reshape(lengths, {batch, 1, 1, 1})));
   hideFromQueries(node, attention, reshape(before, {before.dim(0), 1, 1, 1}));
-  if (node.hasInput(11) || node.integer("smooth_softmax", 0) == 1) {
+  if (node.integer("smooth_softmax", 0) == 1 || node.hasInput(11)) {
     const Shape heads = {qkv[0].dim(1)};
     attention.setSinks(node.hasInput(11) ? withShape(node.input(11), heads, "head_sink")
                                          : full(node.graph(), {k.dtype(), heads}, 0));

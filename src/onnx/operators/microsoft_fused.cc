@@ -49,15 +49,15 @@ Value biasSoftmax(const OnnxNode& node) {
 }
 
 Value activated(const OnnxNode& node, Value x) {
-  return node.has("activation") ? ActivationReader(node).next(node.text("activation", ""))(x) : x;
+  ActivationReader reader(node);
+  return node.has("activation") ? reader.next(node.text("activation", ""))(x) : x;
 }
 
 Value fusedMatMul(const OnnxNode& node) {
   const auto operand = [&](size_t position, const std::string& letter) {
     Value x = node.input(position);
-    if (x.rank() == 1) return x;
-    if (node.flag("transBatch" + letter)) x = moveAxis(x, 0, x.rank() - 2);
-    return node.flag("trans" + letter) ? transposeMatrix(x) : x;
+    if (node.flag("transBatch" + letter) && x.rank() != 1) x = moveAxis(x, 0, x.rank() - 2);
+    return node.flag("trans" + letter) && x.rank() != 1 ? transposeMatrix(x) : x;
   };
   const Value product = node.lowerAs("MatMul", {operand(0, "A"), operand(1, "B")});
   return node.real("alpha", 1) == 1 ? product : node.real("alpha", 1) * product;
@@ -107,6 +107,7 @@ Values skipSimplifiedLayerNormalization(const OnnxNode& node) {
 }
 
 Values embedLayerNormalization(const OnnxNode& node) {
+  node.ignore({"mask_index_type"});  // It only tells shape inference whether the second result exists.
   const Value words = withRank(node.input(0), 2, "input_ids");
   const Shape shape = joined(words.shape(), {node.input(2).dim(-1)});
   const auto rows = [&](size_t position, Value ids, std::string_view name) {

@@ -9,12 +9,18 @@
 namespace onnxfit::onnx {
 namespace {
 
+/// "stash_type" asks for statistics in float32, which is the least that anything is computed in.
+double epsilonOf(const OnnxNode& node) {
+  node.ignore({"stash_type"});
+  return node.real("epsilon", 1e-5F);
+}
+
 Values layerNormalization(const OnnxNode& node) {
   const Value x = node.input(0);
   const Value scale = node.input(1);
   const Value bias = node.inputOr(2, 0);
   const int64_t axis = node.axis(-1);
-  const double epsilon = node.real("epsilon", 1e-5F);
+  const double epsilon = epsilonOf(node);
   const Ints axes = range(axis, x.rank());
   const Value centre = mean(x, axes);
   const Value inverseDeviation = 1.0 / sqrt(mean(square(x - centre), axes) + epsilon);
@@ -25,11 +31,12 @@ Values layerNormalization(const OnnxNode& node) {
 
 bool usesBatchStatistics(const OnnxNode& node) {
   const ImportSettings& settings = node.settings();
+  const bool asExported = node.flag("training_mode", node.opset() < 14 && node.hasOutput(1));
   if (settings.mode == Mode::Inference) return false;
   if (settings.mode == Mode::Training && settings.batchNorm != BatchNormMode::AsExported) {
     return settings.batchNorm == BatchNormMode::Updated;
   }
-  return node.opset() >= 14 ? node.flag("training_mode") : node.hasOutput(1);
+  return asExported;
 }
 
 Values batchNormalization(const OnnxNode& node) {
@@ -40,13 +47,13 @@ Values batchNormalization(const OnnxNode& node) {
     return reshape(cast(node.input(position), x.dtype()), joined({1, x.dim(1)}, Shape(x.rank() - 2, 1)));
   };
   const double epsilon = node.real("epsilon", 1e-5F);
+  const double momentum = node.real("momentum", 0.9F);
   if (!usesBatchStatistics(node)) {
     const Value y = (x - perChannel(3)) * (perChannel(1) / sqrt(perChannel(4) + epsilon)) + perChannel(2);
     return {reshape(y, shape), node.input(3), node.input(4)};
   }
 
   const Node& norm = node.graph().add(Op::BatchNorm, {x, perChannel(1), perChannel(2)}, {{"epsilon", epsilon}});
-  const double momentum = node.real("momentum", 0.9F);
   const auto count = static_cast<double>(elementCount(permuted(x.shape(), batchNormAxes(x))));
   if (node.settings().mode == Mode::Training && count > 1) {
     // The stored variance is the unbiased one, as PyTorch keeps it. ONNX's own output below is not.
@@ -57,7 +64,7 @@ Values batchNormalization(const OnnxNode& node) {
     const Value stored = node.input(position);
     return cast(reshape(momentum * perChannel(position) + (1 - momentum) * sample, stored.shape()), stored.dtype());
   };
-  // The composite's own statistics have no gradient. These are computed only if something reads them.
+  // The composite's statistics have no gradient, so the outputs get their own, which cost nothing unless they are read.
   const Value centre = mean(x, batchNormAxes(x));
   return {reshape(norm.result(0), shape), running(3, centre), running(4, mean(square(x - centre), batchNormAxes(x)))};
 }
@@ -66,7 +73,7 @@ Values batchNormalization(const OnnxNode& node) {
 Values rmsNormalization(const OnnxNode& node) {
   const Value x = node.input(0);
   const Value scale = broadcast(node.input(1), x.shape());
-  const Value inverseRoot = 1.0 / sqrt(mean(square(x), range(node.axis(-1), x.rank())) + node.real("epsilon", 1e-5F));
+  const Value inverseRoot = 1.0 / sqrt(mean(square(x), range(node.axis(-1), x.rank())) + epsilonOf(node));
   return {cast(x * inverseRoot, scale.dtype()) * scale, inverseRoot};
 }
 
@@ -82,7 +89,7 @@ Value normalizeGroups(const OnnxNode& node, Value x, int64_t groups, int64_t fac
     return reshape(given, {factors, 1});
   };
   const auto number = [&](double value) { return full(node.graph(), {x.dtype(), {}}, value); };
-  const Value normal = layerNorm(split(x, groups), number(1), number(0), 2, node.real("epsilon", 1e-5F));
+  const Value normal = layerNorm(split(x, groups), number(1), number(0), 2, epsilonOf(node));
   return reshape(split(normal, factors) * factor(1) + factor(2), x.shape());
 }
 

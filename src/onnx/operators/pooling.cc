@@ -20,12 +20,13 @@ const Node& pool(Op op, Value x, const Geometry& geometry) {
 Values maxPool(const OnnxNode& node) {
   const Value x = node.input(0);
   const Node& pooled = pool(Op::MaxPool, x, poolGeometry(node));
+  const bool isColumnMajor = node.flag("storage_order");
   if (!node.hasOutput(1)) return {pooled.result()};
 
   // ONNX's indices count through the whole tensor, with the spatial axes in either order.
   const Shape plane = sublist(x.shape(), 2, x.rank());
   Value position = cast(pooled.result(1), DType::I64);
-  if (node.flag("storage_order")) {
+  if (isColumnMajor) {
     const Shape reversed(plane.rbegin(), plane.rend());
     Ints order = range(0, std::ssize(plane));
     std::ranges::reverse(order);

@@ -47,6 +47,8 @@ Value alongNamedAxis(const OnnxNode& node, Value parameter) {
 }
 
 Value quantizeLinear(const OnnxNode& node) {
+  // "saturate" concerns 8-bit floats, and the division is never less precise than float32.
+  node.ignore({"saturate", "precision"});
   const DType named = node.integer("output_dtype", 0) != 0 ? node.dtype("output_dtype") : DType::U8;
   const Value scale = node.input(1).dtype() == DType::F64 ? node.input(1) : cast(node.input(1), DType::F32);
   return toIntegers(cast(node.input(0), scale.dtype()) / alongNamedAxis(node, scale),
@@ -54,7 +56,9 @@ Value quantizeLinear(const OnnxNode& node) {
 }
 
 Value dequantizeLinear(const OnnxNode& node) {
-  const Value scale = node.input(1);
+  const bool namesType = node.integer("output_dtype", 0) != 0;
+  const DType dtype = namesType ? computeType(node.dtype("output_dtype")) : node.input(1).dtype();
+  const Value scale = cast(node.input(1), dtype);
   const Value steps = cast(node.input(0), scale.dtype()) - alongNamedAxis(node, parameterAt(node, 2, scale.dtype()));
   return steps * alongNamedAxis(node, scale);
 }
@@ -172,6 +176,8 @@ Value matMulNBits(const OnnxNode& node) {
   const int64_t blockSize = node.integer("block_size");
   if (bits != 2 && bits != 4 && bits != 8) reject("bits must be 2, 4 or 8, not {}", bits);
   if (blockSize < 8 || blockSize % 8 != 0 || blockSize > (1 << 24)) reject("block_size cannot be {}", blockSize);
+  node.ignore({"accuracy_level"});  // It allows less precision than float32, and does not demand it.
+  if (node.flag("weight_prepacked")) reject("prepacked weights are not supported. Quantize the model without prepacking.");
   if (node.hasInput(4)) reject("the input g_idx is not supported. Quantize the model without reordering.");
   if (node.input(1).dtype() != DType::U8) reject("B must be uint8, but is {}", nameOf(node.input(1).dtype()));
   if (x.rank() == 0 || x.dim(-1) != node.integer("K")) {

@@ -88,6 +88,7 @@ class Layer {
   }
 
   Values lower() const {
+    node_.ignore({"output_sequence"});  // Before opset 7, whether the first result may be left out.
     ActivationReader reader(node_);
     std::vector<Values> outputs(1 + kind_.states);
     for (int64_t direction = 0; direction < directions_; ++direction) {
@@ -155,7 +156,7 @@ class Layer {
   Values run(int64_t direction, std::vector<Activation> functions) const {
     const Value recurrence = part(node_.input(2), direction, {kind_.gates * hidden_, hidden_}, "R");
     Cell cell = {node_, hidden_, transposeMatrix(recurrence), {}, {}, std::move(functions)};
-    if (node_.hasInput(7)) cell.peepholes = part(node_.input(7), direction, {3 * hidden_}, "P");
+    if (kind_.step == lstmStep && node_.hasInput(7)) cell.peepholes = part(node_.input(7), direction, {3 * hidden_}, "P");
     Values steps = unstack(project(direction, cell), 0);
     Values state = initialState(direction);
     const bool backwards = direction == 1 || direction_ == "reverse";

@@ -22,7 +22,7 @@ Value reduction(const OnnxNode& node) {
   Ints axes = wrapAxes(node.intsOrInput("axes", 1).value_or(Ints()), x.rank());
   std::ranges::sort(axes);
   axes.erase(std::unique(axes.begin(), axes.end()), axes.end());
-  if (axes.empty() && !node.flag("noop_with_empty_axes")) axes = range(0, x.rank());
+  if (!node.flag("noop_with_empty_axes") && axes.empty()) axes = range(0, x.rank());
   return dropAxesUnlessKept(node, kReduce(x, axes), axes);
 }
 

@@ -172,13 +172,14 @@ Value nonMaxSuppression(const OnnxNode& node) {
   const auto mostOverlap = static_cast<float>(setting(3, 0));
   const double leastScore = setting(4, -std::numeric_limits<double>::infinity());
   const Tensor order = node.known(argSort(node.input(1), 2, true));
+  const bool isCentred = node.flag("center_point_box");
   Ints selected;
   for (int64_t line = 0; line < shape[0] * shape[1]; ++line) {
     const int64_t image = line / shape[1];
     std::vector<Box> kept;
     for (int64_t i = 0; i < shape[2] && static_cast<double>(kept.size()) < limit; ++i) {
       const int64_t number = order.integer(line * shape[2] + i);
-      const Box box(boxes, image * shape[2] + number, node.flag("center_point_box"));
+      const Box box(boxes, image * shape[2] + number, isCentred);
       const auto hides = [&](const Box& better) { return better.intersectionOverUnion(box) > mostOverlap; };
       if (!(scores.real(line * shape[2] + number) > leastScore) || std::ranges::any_of(kept, hides)) continue;
       kept.push_back(box);

@@ -99,6 +99,7 @@ Value refusingGradient(Value x, std::string_view reduction) {
 /// A second input only names the tensors that share a layout, which we work out for ourselves.
 template <Value (*kLower)(const OnnxNode&, Value)>
 Value single(const OnnxNode& node) {
+  node.ignoreInputs({1});
   return kLower(node, node.input(0));
 }
 
@@ -113,7 +114,8 @@ Values multi(const OnnxNode& node) {
   return results;
 }
 
-/// Between the devices of one replica, so all its tensors are in this graph. Each flag skips one direction's sum.
+/// An all-reduce between the devices of one replica, so all its tensors are in this graph. "identicalInputs" skips the
+/// forward sum, and "identicalGradInputs" the backward one.
 Values allReduceWithinReplica(const OnnxNode& node) {
   const Values inputs = node.inputs();
   if (inputs.empty() || node.outputCount() != node.inputCount()) {

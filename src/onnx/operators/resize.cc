@@ -202,6 +202,9 @@ Value extrapolate(Value y, int64_t axis, const Sources& sources, double value) {
 
 Value resize(const OnnxNode& node) {
   const Value x = node.input(0);
+  // Each of these settings is read where a mode needs it. Exporters write them for all modes, and for axes that stay.
+  node.ignore({"mode", "nearest_mode", "antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value"});
+  if (!isOldForm(node)) node.ignoreInputs({1});
   const std::string transform =
       isOldForm(node) ? "asymmetric" : node.text("coordinate_transformation_mode", "half_pixel");
   Ints repeats(x.rank(), 1);

@@ -1,4 +1,4 @@
-// Sequences and optionals. Both exist only while compiling, so lengths and positions must be known then.
+// Sequences and optionals. They exist only while compiling, so lengths and positions must be known then.
 #include <algorithm>
 
 #include "onnx/operators/families.h"
@@ -26,7 +26,11 @@ int64_t positionIn(const OnnxNode& node, size_t input, int64_t size, int64_t las
   return position < 0 ? position + size : position;
 }
 
-Items sequenceEmpty(const OnnxNode& /*node*/) { return sequenceOf({}); }
+Items sequenceEmpty(const OnnxNode& node) {
+  node.ignore({"dtype"});  // A sequence takes its dtype from its elements.
+  return sequenceOf({});
+}
+
 Items sequenceConstruct(const OnnxNode& node) { return sequenceOf(node.inputs()); }
 
 Value sequenceLength(const OnnxNode& node) {
@@ -59,11 +63,12 @@ Items sequenceErase(const OnnxNode& node) {
 
 Items sequenceMap(const OnnxNode& node) {
   const size_t length = elementsOf(node).size();
+  Items inputs;
+  for (size_t i = 0; i < node.inputCount(); ++i) inputs.push_back(node.item(i));
   std::vector<Values> outputs(node.subgraph("body").outputs.size());
   for (size_t turn = 0; turn < length; ++turn) {
     Items arguments;
-    for (size_t i = 0; i < node.inputCount(); ++i) {
-      const Item item = node.item(i);
+    for (const Item& item : inputs) {
       if (item.sequence && item.sequence->size() != length) reject("its sequences differ in length");
       arguments.push_back(item.sequence ? Item{(*item.sequence)[turn]} : item);
     }
@@ -86,6 +91,7 @@ Items splitToSequence(const OnnxNode& node) {
     }
     return sequenceOf(std::move(slices));
   }
+  node.ignore({"keepdims"});  // With sizes, the axis always stays.
   Ints sizes = node.knownInts(1);
   if (node.input(1).rank() == 0) {
     const int64_t chunk = sizes[0];
@@ -115,10 +121,13 @@ Value concatFromSequence(const OnnxNode& node) {
   return node.flag("new_axis") ? stack(elements, axis) : concat(elements, wrapAxis(axis, elements[0].rank()));
 }
 
-Items optionalOperator(const OnnxNode& node) { return {node.item(0)}; }
+Items optionalOperator(const OnnxNode& node) {
+  node.ignore({"type"});  // An empty optional needs no type.
+  return {node.item(0)};
+}
 
 Value optionalHasElement(const OnnxNode& node) {
-  return full(node.graph(), {DType::Bool, {}}, node.hasInput(0) ? 1 : 0);
+  return full(node.graph(), {DType::Bool, {}}, node.item(0).isNothing() ? 0 : 1);
 }
 
 Items optionalGetElement(const OnnxNode& node) {

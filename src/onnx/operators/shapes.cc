@@ -11,9 +11,10 @@ Value identity(const OnnxNode& node) { return node.input(0); }
 Value reshapeOperator(const OnnxNode& node) {
   const Value x = node.input(0);
   const Shape target = node.knownInts(1);
+  const bool allowsZero = node.flag("allowzero");
   Shape shape = target;
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-    if (shape[axis] == 0 && !node.flag("allowzero")) shape[axis] = x.dim(axis);
+    if (shape[axis] == 0 && !allowsZero) shape[axis] = x.dim(axis);
   }
   if (const auto inferred = std::ranges::find(shape, -1); inferred != shape.end()) {
     *inferred = 1;
@@ -88,6 +89,9 @@ Values split(const OnnxNode& node) {
   const Value x = node.input(0);
   const int64_t axis = node.axis(0);
   const auto count = static_cast<int64_t>(node.outputCount());
+  if (node.integer("num_outputs", count) != count) {
+    reject("num_outputs is {}, but it has {} outputs", node.integer("num_outputs"), count);
+  }
   Ints sizes = node.intsOrInput("split", 1).value_or(Ints());
   for (int64_t left = x.dim(axis); std::ssize(sizes) < count; left -= sizes.back()) {
     sizes.push_back(std::min(left, ceilDiv(x.dim(axis), count)));

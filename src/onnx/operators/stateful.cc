@@ -34,8 +34,8 @@ Values causalConvWithState(const OnnxNode& node) {
 }
 
 // For each head, a [key features, value features] matrix decays, is written to with k and v, and is read with q.
-// chunk_size is a hint for kernels, and changes no result.
 Values linearAttention(const OnnxNode& node) {
+  node.ignore({"chunk_size"});  // A hint for kernels.
   const std::string rule = node.text("update_rule", "gated_delta");
   const bool gated = rule == "gated" || rule == "gated_delta";
   const bool delta = rule == "delta" || rule == "gated_delta";
