@@ -35,6 +35,24 @@ bool isInside(const fs::path& path, const fs::path& folder) {
   return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
 }
 
+/// The folder that a link points into, even if it finds another link there. Empty if `path` is no link.
+fs::path linkedFolder(const fs::path& path) {
+  std::error_code error;
+  const fs::path target = fs::read_symlink(path, error);
+  return error ? fs::path() : realPath((path.parent_path() / target).parent_path() / ".");
+}
+
+/// In a Hugging Face cache, a model and its data are links into their repository's folder of blobs. A blob may be a
+/// link in turn, into the store that all repositories of the cache share.
+bool isBlobOfSameRepository(const fs::path& data, const fs::path& model) {
+  const fs::path blobs = linkedFolder(model);
+  if (blobs.filename() != "blobs" || linkedFolder(data) != blobs) return false;
+  const fs::path real = realPath(data);
+  const fs::path store = blobs.parent_path().parent_path() / "blobs";
+  std::error_code error;
+  return isInside(real, blobs) || (isInside(real, store) && fs::exists(store / ".huggingface-shared-blobs", error));
+}
+
 }  // namespace
 
 fs::path ExternalData::resolve(const std::string& location) const {
@@ -46,8 +64,8 @@ fs::path ExternalData::resolve(const std::string& location) const {
   }
   const fs::path folder = fs::path(model_.path).parent_path();
   fs::path real = realPath(folder / relative);
-  // In a Hugging Face cache, the model and its data are both links into one folder of blobs.
-  if (!isInside(real, realPath(folder / ".")) && !isInside(real, realPath(model_.path).parent_path())) {
+  if (!isInside(real, realPath(folder / ".")) && !isInside(real, realPath(model_.path).parent_path()) &&
+      !isBlobOfSameRepository(folder / relative, model_.path)) {
     reject("its data file \"{}\" leads out of the model's folder, by a link to {}. If you trust that file, copy it in.",
            location, real.string());
   }

@@ -83,6 +83,49 @@ def test_a_hugging_face_cache(capped, stored, tmp_path):
     assert "leads out of the model's folder" in refusal(capped, snapshot / "model.onnx")
 
 
+class SharedCache:
+    """A Hugging Face cache in which a repository's blobs may be links into a store that all repositories share."""
+
+    def __init__(self, root):
+        self.store, self.blobs = root / "hub/blobs", root / "hub/models--a--b/blobs"
+        self.snapshot = root / "hub/models--a--b/snapshots/main/onnx"
+        for folder in (self.store, self.blobs, self.snapshot):
+            folder.mkdir(parents=True)
+        (self.store / ".huggingface-shared-blobs").write_text("1\n")
+
+    def add(self, name, digest, contents, is_shared=True):
+        if is_shared:
+            (self.store / digest[:2]).mkdir()
+            (self.blobs / digest).symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+        (self.blobs / digest).write_bytes(contents)
+        (self.snapshot / name).symlink_to(f"../../../blobs/{digest}")
+        return self.snapshot / name
+
+
+@pytest.mark.parametrize(("model_is_shared", "data_is_shared"), [(True, True), (True, False), (False, True)])
+def test_a_cache_with_shared_blobs(capped, stored, tmp_path, model_is_shared, data_is_shared):
+    cache = SharedCache(tmp_path)
+    model = cache.add("model.onnx", "aa11", stored.save("data").read_bytes(), model_is_shared)
+    cache.add("data", "bb22", stored.elements, data_is_shared)
+    np.testing.assert_allclose(capped.run(model, X)["y"], stored.expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["blob leads out", "store leads out", "not the repository's blob", "no marker"])
+def test_shared_blobs_open_no_other_file(capped, stored, tmp_path, fault):
+    cache = SharedCache(tmp_path)
+    model = cache.add("model.onnx", "aa11", stored.save("data").read_bytes())
+    data = cache.add("data", "bb22", stored.elements)
+    link, target = {
+        "blob leads out": (cache.blobs / "bb22", tmp_path / "secret"),
+        "store leads out": (cache.store / "bb/bb22", tmp_path / "secret"),
+        "not the repository's blob": (data, cache.store / "bb/bb22"),
+        "no marker": (cache.store / ".huggingface-shared-blobs", tmp_path / "absent"),
+    }[fault]
+    link.unlink()
+    link.symlink_to(target)
+    assert "leads out of the model's folder" in refusal(capped, model)
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [(os.mkfifo, "a pipe"), (os.mkdir, "a folder"), (lambda path: path.symlink_to(path), "cannot open it")],
