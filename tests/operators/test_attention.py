@@ -17,10 +17,25 @@ MASK = np.array([[1, 0, 1, 1, 0], [0, 1, 1, 0, 1], [1, 1, 0, 1, 1]], bool)
         ([*QKV, MASK], "y--w", {"softcap": 0.5, "qk_matmul_output_mode": 3}),
         ([*QKV, (2, 1, 3, 7), (2, 2, 2, 4), (2, 2, 2, 6)], "ykv", {"is_causal": 1, "scale": 0.3}),
         ([*QKV, None, None, None, ints([5, 2], np.int64)], "y", {}),
+        ([*QKV, None, None, None, ints([5, 4], np.int64)], "y", {"is_causal": 1}),
     ],
 )
 def test_options(onnxfit, inputs, outputs, attributes):
     assert_like_onnxruntime(onnxfit, *single("Attention", inputs, outputs, opset=24, **attributes))
+
+
+@pytest.mark.parametrize(("left", "right", "is_causal"), [(1, -1, 1), (1, 1, 0), (-1, 0, 0), (0, 2, 1)])
+def test_a_window_follows_each_examples_last_keys(onnxfit, left, right, is_causal):
+    lengths = ints([5, 4], np.int64)
+    window = {"left_window_size": left, "right_window_size": right, "is_causal": is_causal}
+    model, arrays = single("Attention", [*QKV, None, None, None, lengths], opset=25, **window)
+    q, k, v = arrays["x0"], arrays["x1"].repeat(2, 1), arrays["x2"].repeat(2, 1)
+    ends = lengths.reshape(2, 1, 1, 1)
+    behind = np.arange(3)[:, None] + ends - 3 - np.arange(5)
+    visible = (np.arange(5) < ends) & ((left < 0) | (behind <= left)) & (-behind <= (0 if is_causal else right))
+    weights = np.exp(q @ k.swapaxes(2, 3) / 2) * visible
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    np.testing.assert_allclose(onnxfit.run(model, arrays)["y"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from checks import assert_gradients, assert_like_onnxruntime, assert_outputs
-from harness import Refused
+from harness import Refused, run_onnxruntime
 from single import ints, single
 
 X, ROW = (2, 3, 8), (8,)
@@ -27,6 +27,12 @@ def grouped(queries, stored, lengths, packed=False):
     qkv = [(batch, queries, 128), None, None] if packed else [(batch, queries, n) for n in (64, 32, 32)]
     past = None if stored is None else (batch, 2, stored, 16)
     return [*qkv, past, past, ints(lengths) - 1, ints(max(lengths))]
+
+
+def borrowing(queries, stored, lengths):
+    """The same for a layer that has no keys of its own, and attends to another layer's cache."""
+    q, _, _, *rest = grouped(queries, stored, lengths)
+    return [q, (q[0], 0, 32), (q[0], 0, 32), *rest]
 
 
 CASES = [
@@ -65,6 +71,9 @@ CASES = [
     ("GroupQueryAttention", grouped(3, 6, [5]), "ykv", {"local_window_size": 2, "softcap": 0.5, **GROUPS}),
     ("GroupQueryAttention", [*grouped(3, None, [3, 3]), *TABLES, POSITIONS, (2, 1, 3, 3), (4,)], "ykv", ROTARY),
     ("GroupQueryAttention", grouped(3, None, [3, 3]), "ykv", {"smooth_softmax": 1, "causal": 0, **GROUPS}),
+    ("GroupQueryAttention", borrowing(3, 3, [3, 3]), "ykv", GROUPS),
+    ("GroupQueryAttention", [*borrowing(1, 5, [5, 3]), *TABLES], "y", ROTARY),
+    ("GroupQueryAttention", [*borrowing(3, 5, [5]), *TABLES], "ykv", {"local_window_size": 2, **ROTARY}),
 ]
 
 
@@ -73,6 +82,18 @@ def test_like_onnxruntime(onnxfit, op, inputs, outputs, attributes):
     model, arrays = single(f"com.microsoft.{op}", inputs, outputs, **attributes)
     floats = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.size]
     assert assert_like_onnxruntime(onnxfit, model, arrays) == floats
+
+
+def test_grouped_heads_are_normalised_before_they_are_rotated(onnxfit):
+    inputs = [*grouped(3, None, [3, 3]), *TABLES, *[None] * 5, (16,), (16,)]
+    model, arrays = single("com.microsoft.GroupQueryAttention", inputs, "ykv", k_norm_epsilon=0.5, **ROTARY)
+    normalised = dict(arrays)
+    for name, weight, epsilon in (("x0", "x14", 1e-6), ("x1", "x15", 0.5)):
+        heads = arrays[name].reshape(2, 3, -1, 16)
+        heads = heads / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon) * arrays[weight]
+        normalised[name] = heads.reshape(2, 3, -1)
+    plain, _ = single("com.microsoft.GroupQueryAttention", inputs[:9], "ykv", **ROTARY)
+    assert_outputs(onnxfit.run(model, arrays), run_onnxruntime(plain, normalised), atol=1e-5)
 
 
 def gelu(x):
@@ -148,6 +169,7 @@ def test_like_numpy(onnxfit, op, inputs, attributes, definition):
         ("Attention", [*PROJECTED, ints([1, 2, 3])], HEADS, "mask of shape"),
         ("BiasGelu", [X, (3,)], {}, "must have shape"),
         ("GroupQueryAttention", grouped(3, 1, [6]), GROUPS, "total_sequence_length"),
+        ("GroupQueryAttention", borrowing(3, 2, [3]), GROUPS, "total_sequence_length"),
         ("GroupQueryAttention", grouped(3, 0, [3]), {"k_quant_type": "PER_TENSOR", **GROUPS}, "quantised"),
     ],
 )

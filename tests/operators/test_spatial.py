@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import Refused
+from harness import Refused, run_onnxruntime
 from single import assert_devices_agree, assert_node, floats, single
 
 IMAGE = floats(2, 8, 4, 5)
@@ -44,6 +44,24 @@ def test_conv_transpose(onnxfit, attributes):
 def test_resize_and_pad(onnxfit, case):
     assert_node(onnxfit, case)
     assert_devices_agree(onnxfit, case, ["x0"])
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    "transform",
+    ["align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_crop_and_resize"],
+)
+@pytest.mark.parametrize("factors", [(0.8, 1.7), (1.1, 0.3)])
+def test_resize_to_a_length_that_is_rounded(onnxfit, mode, transform, factors):
+    inputs = [IMAGE, np.float32([0, 0, 0.1, 0.2, 1, 1, 0.9, 0.7]), scales(*factors)]
+    model, arrays = single("Resize", inputs, mode=mode, coordinate_transformation_mode=transform)
+    np.testing.assert_allclose(onnxfit.run(model, arrays)["y"], run_onnxruntime(model, arrays)["y"], atol=1e-4)
+
+
+def test_resize_that_keeps_the_shape_changes_nothing(onnxfit):
+    np.testing.assert_array_equal(
+        onnxfit.run(*single("Resize", [IMAGE, None, scales(1.1, 1.1)], mode="cubic"))["y"], IMAGE
+    )
 
 
 @pytest.mark.parametrize(

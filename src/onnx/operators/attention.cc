@@ -26,6 +26,20 @@ void applyMask(Attention& attention, Value mask) {
   isBoolean ? attention.keepOnly(mask) : attention.addBias(mask, "attn_mask");
 }
 
+/// The queries come after the past. In a cache that the caller keeps, they are the last of each example's real keys.
+void hideByPosition(const OnnxNode& node, Attention& attention) {
+  Operand offset = static_cast<double>(node.hasInput(4) ? node.input(4).dim(2) : 0);
+  if (node.hasInput(6)) {
+    const int64_t batch = attention.shape()[0];
+    const Value lengths =
+        reshape(cast(withShape(node.input(6), {batch}, "nonpad_kv_seqlen"), DType::I64), {batch, 1, 1, 1});
+    attention.keepOnly(less(attention.keyPositions(), lengths));
+    if (!node.hasInput(4)) offset = lengths - static_cast<double>(attention.shape()[2]);
+  }
+  if (node.flag("is_causal")) attention.makeCausal(offset);
+  attention.keepWindow(offset, node.integer("left_window_size", -1), node.integer("right_window_size", -1));
+}
+
 Value intermediate(const Attention& attention, int64_t mode) {
   switch (mode) {
     case 0: return attention.product();
@@ -48,11 +62,7 @@ Values attentionOperator(const OnnxNode& node) {
   Attention attention(q, k, v, node.real("scale", scaleOrDefault(node, q)));
   attention.setSoftcap(node.real("softcap", 0));
   if (node.hasInput(3)) applyMask(attention, node.input(3));
-  if (node.flag("is_causal")) attention.makeCausal(static_cast<double>(node.hasInput(4) ? node.input(4).dim(2) : 0));
-  if (node.hasInput(6)) {
-    const Value lengths = cast(withShape(node.input(6), {q.dim(0)}, "nonpad_kv_seqlen"), DType::I64);
-    attention.keepOnly(less(attention.keyPositions(), reshape(lengths, {q.dim(0), 1, 1, 1})));
-  }
+  hideByPosition(node, attention);
   const Value y = attention.result();
   return {node.input(0).rank() == 3 ? mergeHeads(y) : y, k, v,
           intermediate(attention, node.integer("qk_matmul_output_mode", 0))};

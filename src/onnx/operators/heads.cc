@@ -72,6 +72,13 @@ void Attention::keepOnly(Value visible) {
   bias_ = select(visible, bias_, kMasked);
 }
 
+void Attention::keepWindow(Operand offset, int64_t left, int64_t right) {
+  if (left < -1 || right < -1) reject("a side of the window must be a size or -1, but is {}", std::min(left, right));
+  const auto behind = [&] { return queryPositions() + offset - keyPositions(); };
+  if (left != -1) keepOnly(lessEqual(behind(), static_cast<double>(left)));
+  if (right != -1) keepOnly(lessEqual(-static_cast<double>(right), behind()));
+}
+
 void Attention::setSoftcap(double cap) {
   if (!(cap >= 0)) reject("softcap must not be negative");
   softcap_ = cap;

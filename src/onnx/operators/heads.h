@@ -39,6 +39,8 @@ class Attention {
   void keepOnly(Value visible);
   /// Query i sees the keys up to i + offset.
   void makeCausal(Operand offset) { keepOnly(lessEqual(keyPositions(), queryPositions() + offset)); }
+  /// Query i sees the keys from i + offset - left to i + offset + right. A side of -1 has no bound.
+  void keepWindow(Operand offset, int64_t left, int64_t right);
   /// Bounds the scores by cap * tanh(score / cap), unless `cap` is 0.
   void setSoftcap(double cap);
   /// Gives each head one more score, which takes a share of the softmax and has no value.

@@ -134,11 +134,13 @@ Value rotaryEmbedding(const OnnxNode& node) {
   return given.rank() == 4 ? y : mergeHeads(y);
 }
 
-/// A cache with room for `capacity` positions: each example's first `used` of `past`, then `x`, then zeros.
+/// A cache with room for `capacity` positions: each example's first `used` of `past`, then `x`, then zeros. With
+/// nothing to append, it is `past` as it is.
 Value appendToCache(Value past, Value x, Value used, int64_t capacity) {
   const int64_t batch = x.dim(0);
   const Value all = afterPast(past, x);
   const int64_t stored = all.dim(2) - x.dim(2);
+  if (past && x.dim(2) == 0) return past;
   if (stored == 0) return pad(x, Ints(4, 0), Ints(4, 1), replaced(x.shape(), 2, capacity));
   const Value place = iota(x.graph(), {1, capacity}, 1);
   const Value source = select(less(place, used), place, place - used + static_cast<double>(stored));
@@ -161,6 +163,13 @@ Values groupedHeads(const OnnxNode& node) {
           sliceAxis(packed, 1, heads + shared, shared)};
 }
 
+/// Applies an RMS norm to each head, if its weight is there.
+Value normalisedHeads(const OnnxNode& node, Value x, size_t position, const std::string& name) {
+  const double epsilon = node.real(name + "_epsilon", node.real("qk_norm_epsilon", 1e-6F));
+  if (!node.hasInput(position)) return x;
+  return x / sqrt(mean(square(x), {3}) + epsilon) * withShape(node.input(position), {x.dim(3)}, name + "_weight");
+}
+
 /// `before` is the number of keys that come before each example's first query.
 void hideFromQueries(const OnnxNode& node, Attention& attention, Value before) {
   const int64_t window = node.integer("local_window_size", -1);
@@ -168,27 +177,30 @@ void hideFromQueries(const OnnxNode& node, Attention& attention, Value before) {
     reject("local_window_size must be -1, or positive in causal attention");
   }
   if (node.flag("causal", true)) attention.makeCausal(before);
-  if (window == -1) return;
-  const Value distance = attention.queryPositions() + before - attention.keyPositions();
-  attention.keepOnly(less(distance, static_cast<double>(window)));
+  if (window != -1) attention.keepWindow(before, window - 1, -1);
 }
 
 Values groupQueryAttention(const OnnxNode& node) {
   refuseFlags(node, {"sliding_window_cache"});
-  refuseInputsFrom(node, 12, "a quantised cache, normalised heads or padded queries");
+  refuseInputsFrom(node, 16, "padded queries");
   if (node.text("k_quant_type", "NONE") != "NONE" || node.text("v_quant_type", "NONE") != "NONE") {
     reject("a quantised cache is not supported");
   }
-  // These attributes configure the inputs just refused, and a fourth result that is refused if anything reads it.
-  node.ignore({"kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon", "qk_output"});
+  // These configure a quantised cache, and a fourth result that is refused if anything reads it.
+  node.ignore({"kv_cache_bit_width", "qk_output"});
   if (node.hasInput(3) != node.hasInput(4)) reject("past_key and past_value must be given together");
   Values qkv = groupedHeads(node);
+  qkv[0] = normalisedHeads(node, qkv[0], 14, "q_norm");
+  qkv[1] = normalisedHeads(node, qkv[1], 15, "k_norm");
   const int64_t batch = qkv[0].dim(0);
   const int64_t queries = qkv[0].dim(2);
   const int64_t stored = node.hasInput(3) ? node.input(3).dim(2) : 0;
   const int64_t total = node.knownScalar(6).integer(0);
-  if (total < queries || total > stored + queries) {
-    reject("total_sequence_length is {}, but there are {} new positions and {} past ones", total, queries, stored);
+  // A layer that shares another's cache brings no keys of its own.
+  const int64_t keys = qkv[1].dim(2);
+  if (keys != queries && keys != 0) reject("it needs a key for each of {} queries, or none, but has {}", queries, keys);
+  if (total < queries || total > stored + keys) {
+    reject("total_sequence_length is {}, but there are {} new positions and {} past ones", total, keys, stored);
   }
   if (node.input(5).size() != batch) reject("seqlens_k must have one entry for each of {} examples", batch);
   const Value lengths = indicesBelow(reshape(node.input(5), {batch, 1}), total) + 1.0;
@@ -199,7 +211,7 @@ Values groupQueryAttention(const OnnxNode& node) {
   if (node.flag("do_rotary")) {
     Value positions = node.hasInput(9) ? withRank(node.input(9), 2, "position_ids") : countingFrom(before, queries);
     if (node.hasInput(9) && isPrompt) positions = countingFrom(slice(positions, {0, 0}, {1, 1}, {1, 1}), queries);
-    for (const size_t i : {0, 1}) {
+    for (const int64_t i : range(0, keys == 0 ? 1 : 2)) {
       qkv[i] = rotateAt(qkv[i], positions, node.input(7), node.input(8), node.flag("rotary_interleaved"));
     }
   } else {
@@ -227,7 +239,7 @@ Values groupQueryAttention(const OnnxNode& node) {
 Operators microsoftAttentionOperators() {
   return {
       {"com.microsoft.Attention", projectedAttention, "dww-dd-"},
-      {"com.microsoft.GroupQueryAttention", groupQueryAttention, "ddddd-----dw-"},
+      {"com.microsoft.GroupQueryAttention", groupQueryAttention, "ddddd-----dw--ww-"},
       {"com.microsoft.MultiHeadAttention", multiHeadAttention, "dddw-ddd-"},
       {"com.microsoft.RotaryEmbedding", rotaryEmbedding, "d-"},
   };

@@ -70,12 +70,17 @@ std::vector<Stretch> findStretches(const OnnxNode& node, bool crops) {
         axes[i], from, to, scales[i], length, crop.empty() ? 0 : crop[i], crop.empty() ? 1 : crop[axes.size() + i]};
     if (stretch.scale != 1 || stretch.cropStart != 0 || stretch.cropEnd != 1) stretches.push_back(stretch);
   }
+  // ONNX Runtime and PyTorch copy a tensor whose shape stays, even if a scale is a little over 1.
+  const auto keepsLength = [](const Stretch& stretch) { return stretch.to == stretch.from; };
+  if (!crops && std::ranges::all_of(stretches, keepsLength)) stretches.clear();
   return stretches;
 }
 
 /// The coordinate in the input of an output position.
 double sourceCoordinate(const std::string& transform, const Stretch& stretch, double position) {
   const auto from = static_cast<double>(stretch.from);
+  // ONNX's reference aligns with the length before it was rounded. ONNX Runtime and PyTorch take the real one.
+  const auto last = static_cast<double>(stretch.to - 1);
   const double centred = (position + 0.5) / stretch.scale - 0.5;
   if (transform == "half_pixel") return centred;
   if (transform == "half_pixel_symmetric")
@@ -83,9 +88,9 @@ double sourceCoordinate(const std::string& transform, const Stretch& stretch, do
   if (transform == "pytorch_half_pixel") return stretch.to > 1 ? centred : 0;
   if (transform == "tf_half_pixel_for_nn") return centred + 0.5;
   if (transform == "asymmetric") return position / stretch.scale;
-  if (transform == "align_corners") return stretch.to > 1 ? position * (from - 1) / (stretch.length - 1) : 0;
+  if (transform == "align_corners") return stretch.to > 1 ? position * (from - 1) / last : 0;
   if (transform != "tf_crop_and_resize") reject("coordinate_transformation_mode \"{}\" is not known", transform);
-  const double progress = stretch.to > 1 ? position / (stretch.length - 1) : 0.5;
+  const double progress = stretch.to > 1 ? position / last : 0.5;
   return std::lerp(stretch.cropStart, stretch.cropEnd, progress) * (from - 1);
 }
 
