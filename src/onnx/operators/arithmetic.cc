@@ -1,4 +1,5 @@
 #include "onnx/operators/families.h"
+#include "onnx/operators/formulas.h"
 
 namespace onnxfit::onnx {
 namespace {
@@ -26,10 +27,47 @@ Value reciprocal(const OnnxNode& node) { return 1.0 / node.input(0); }
 Value ceiling(const OnnxNode& node) { return -floor(-node.input(0)); }
 Value signum(const OnnxNode& node) { return sign(node.input(0)); }
 
+Value exponentialMinusOne(const OnnxNode& node) { return expm1(node.input(0)); }
+
+/// Whether `x` is made of squares or higher powers, by sums and products, as what lies under a norm's root is. At
+/// zero, the chain rule would multiply their gradient of 0 by the root's infinite one.
+bool isSumOfPowers(Value x, int depth = 10) {
+  x = storageOf(x);
+  if (depth == 0) return false;
+  const auto holdsFor = [&](Value operand) { return isSumOfPowers(operand, depth - 1); };
+  switch (x.op()) {
+    case Op::Abs: return true;
+    case Op::Pow: return uniformValue(x.operand(1)) > 1 || holdsFor(x.operand(0));
+    case Op::Mul:
+    case Op::MatMul:
+      return storageOf(x.operand(0)) == storageOf(x.operand(1)) || holdsFor(x.operand(0)) || holdsFor(x.operand(1));
+    case Op::Add: return holdsFor(x.operand(0)) && holdsFor(x.operand(1));
+    case Op::Cast:
+    case Op::CumSum:
+    case Op::Div:
+    case Op::Gather:
+    case Op::Pad:
+    case Op::ReduceMax:
+    case Op::ReduceMin:
+    case Op::ReduceSum:
+    case Op::SumPool: return holdsFor(x.operand(0));
+    default: return false;
+  }
+}
+
+Value squareRoot(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return isSumOfPowers(x) ? normRoot(x) : sqrt(x);
+}
+
 // The result has the base's dtype, but a fractional exponent must not be truncated on the way.
 Value power(const OnnxNode& node) {
   const Value base = node.input(0);
   const Value exponent = node.input(1);
+  if (isFloat(base.dtype()) && exponent.size() == 1 && node.isConstant(exponent) && isSumOfPowers(base)) {
+    const double root = node.known(exponent).real(0);
+    if (root > 0 && root < 1) return broadcast(normRoot(base, root), broadcastShapes(base.shape(), exponent.shape()));
+  }
   const DType working = !isFloat(base.dtype()) && isFloat(exponent.dtype()) ? DType::F64 : base.dtype();
   return cast(pow(cast(base, working), cast(exponent, working)), base.dtype());
 }
@@ -62,8 +100,10 @@ Operators arithmeticOperators() {
       {"Div", binary<Op::Div>},
       {"Erf", unary<Op::Erf>},
       {"Exp", unary<Op::Exp>},
+      {"Expm1", exponentialMinusOne},
       {"Floor", unary<Op::Floor>},
       {"Log", unary<Op::Log>},
+      {"Log1p", unary<Op::Log1p>},
       {"Max", variadic<Op::Max>},
       {"Mean", average},
       {"Min", variadic<Op::Min>},
@@ -76,7 +116,7 @@ Operators arithmeticOperators() {
       {"Sigmoid", unary<Op::Sigmoid>},
       {"Sign", signum},
       {"Sin", unary<Op::Sin>},
-      {"Sqrt", unary<Op::Sqrt>},
+      {"Sqrt", squareRoot},
       {"Sub", binary<Op::Sub>},
       {"Sum", variadic<Op::Add>},
       {"Tanh", unary<Op::Tanh>},

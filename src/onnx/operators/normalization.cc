@@ -122,9 +122,7 @@ Value lpNormalization(const OnnxNode& node) {
   const Value x = node.input(0);
   const int64_t p = node.integer("p", 2);
   if (p != 1 && p != 2) reject("p must be 1 or 2, but is {}", p);
-  const Value norm = (p == 1 ? manhattanNorm : euclideanNorm)(x, {node.axis(-1)});
-  const Value isZero = equal(norm, 0.0);
-  return select(isZero, 0.0, x / select(isZero, 1.0, norm));
+  return dividedByNorm(x, (p == 1 ? manhattanNorm : euclideanNorm)(x, {node.axis(-1)}));
 }
 
 Value meanVarianceNormalization(const OnnxNode& node) {
@@ -132,7 +130,7 @@ Value meanVarianceNormalization(const OnnxNode& node) {
   Ints axes = wrapAxes(node.ints("axes", {0, 2, 3}), x.rank());
   if (axes.empty()) axes = range(0, x.rank());
   const Value centred = x - mean(x, axes);
-  return centred / (normRoot(mean(square(centred), axes)) + 1e-9);
+  return centred / (normRoot(mean(square(centred), axes)) + node.real("epsilon", 1e-9F));
 }
 
 Value localResponseNormalization(const OnnxNode& node) {

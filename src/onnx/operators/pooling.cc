@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "onnx/operators/families.h"
+#include "onnx/operators/formulas.h"
 #include "onnx/operators/geometry.h"
 
 namespace onnxfit::onnx {
@@ -59,10 +60,7 @@ Value norm(const OnnxNode& node, Add add) {
   const double p = node.opset() < 2 ? node.real("p", 2) : static_cast<double>(node.integer("p", 2));
   if (p <= 0) reject("p must be positive, but is {}", p);
   const Value x = node.input(0);
-  const Value sums = add(p == 2 ? square(x) : pow(abs(x), p));
-  const Value isZero = equal(sums, 0.0);
-  const Value safe = select(isZero, 1.0, sums);
-  return select(isZero, 0.0, p == 2 ? sqrt(safe) : pow(safe, 1 / p));
+  return normRoot(add(p == 2 ? square(x) : pow(abs(x), p)), 1 / p);
 }
 
 Value lpPool(const OnnxNode& node) {
@@ -79,7 +77,7 @@ Value globalMaxPool(const OnnxNode& node) {
   return reduce(Op::ReduceMax, node.input(0), range(2, node.input(0).rank()));
 }
 
-/// The indices count through the smallest tensor that pools to the input. A larger `output_shape` pads that.
+/// The indices count through the result. Without `output_shape`, that is the smallest tensor that pools to the input.
 Value maxUnpool(const OnnxNode& node) {
   const Value x = node.input(0);
   const Geometry geometry(node, node.attribute("kernel_shape").ints);
@@ -91,9 +89,9 @@ Value maxUnpool(const OnnxNode& node) {
     shape[i + 2] =
         (x.dim(i + 2) - 1) * geometry.strides[i] + geometry.extent(i) - geometry.padBegin[i] - geometry.padEnd[i];
   }
+  if (node.hasInput(2)) shape = node.knownInts(2);
   const Value zeros = full(node.graph(), {x.dtype(), {elementCount(shape)}}, 0);
-  const Value y = reshape(scatter(zeros, wrapIndices(node.input(1), zeros.size()), x, 0, "last"), shape);
-  return node.hasInput(2) ? pad(y, Ints(y.rank(), 0), Ints(y.rank(), 1), node.knownInts(2)) : y;
+  return reshape(scatter(zeros, wrapIndices(node.input(1), zeros.size()), x, 0, "last"), shape);
 }
 
 }  // namespace
