@@ -17,6 +17,12 @@ std::string IndexCheck::complaint(int64_t index) const {
     return fmt::format("label {} is outside the model's {} classes. Labels run from 0 to {}{}.", index, high_,
                        high_ - 1, except_ ? fmt::format(", and {} marks one to ignore", *except_) : "");
   }
+  if (noun_ == "category") {
+    return fmt::format(
+        "a value is none of the {} categories of {}. Correct the data, or export an encoder that ignores unknown "
+        "values.",
+        high_, origin_);
+  }
   if (noun_ != "index") return fmt::format("{} {} is outside [{}, {}] in {}.", noun_, index, low_, high_ - 1, origin_);
   return fmt::format("index {} is outside the {} rows of {}. Was the data prepared for another model?", index, high_,
                      origin_);

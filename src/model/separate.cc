@@ -6,6 +6,7 @@
 #include "model/lift.h"
 #include "model/tensor_uses.h"
 #include "onnx/editor.h"
+#include "onnx/linear_model.h"
 
 namespace onnxfit {
 namespace {
@@ -89,6 +90,7 @@ void separateUses(onnx::Model& model) {
 }  // namespace
 
 void separateMergedParameters(onnx::Model& model) {
+  onnx::expandLinearModels(model);
   liftWeights(model);
   separateAliases(model);
   separateUses(model);

@@ -25,8 +25,8 @@ struct AttributeField {
                     kTexts = 9, kKind = 20, kReference = 21 };
 };
 struct TensorField {
-  enum : uint32_t { kDims = 1, kDType = 2, kFloats = 4, kInt32s = 5, kInt64s = 7, kName = 8, kRaw = 9, kDoubles = 10,
-                    kUint64s = 11, kExternal = 13, kLocation = 14 };
+  enum : uint32_t { kDims = 1, kDType = 2, kFloats = 4, kInt32s = 5, kStrings = 6, kInt64s = 7, kName = 8, kRaw = 9,
+                    kDoubles = 10, kUint64s = 11, kExternal = 13, kLocation = 14 };
 };
 struct ValueField { enum : uint32_t { kName = 1, kType = 2 }; };
 struct TypeField { enum : uint32_t { kTensor = 1 }; };

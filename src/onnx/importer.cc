@@ -7,6 +7,7 @@
 #include "ir/builder.h"
 #include "onnx/bag_pooling.h"
 #include "onnx/functions.h"
+#include "onnx/labels.h"
 #include "onnx/lowering.h"
 #include "onnx/validation.h"
 
@@ -115,6 +116,7 @@ Items Importer::lowerIn(Scope& scope, const Names& names) {
 void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
   Items inputs;
   for (const std::string& name : record.inputs) inputs.push_back(name.empty() ? Item() : lookUp(scope, name));
+  const bool hasLabels = passesLabelsOn(record, inputs);
   std::vector<std::optional<Item>> results;
   if (const FunctionRecord* function = model_.functionCalledBy(record)) {
     std::ranges::move(call(scope, record, *function, std::move(inputs)), back_inserter(results));
@@ -126,24 +128,14 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
     const int64_t count = evaluator_(reshape(tensorNamed(bags->count), {})).integer(0);
     std::ranges::move(lowerBagLoop(*bags, count, tensorNamed), back_inserter(results));
   } else {
-    const OnnxNode node(*this, scope, record, std::move(inputs));
-    const Operator* definition = findOperator(record.qualifiedType());
-    if (definition == nullptr) reject("this operator is not supported");
-    if (record.domain.empty() && node.opset() < kOldestOpset && isLegacyForm(record)) {
-      reject("opset {} is too old. Upgrade the file with onnx.version_converter.", node.opset());
-    }
-    graph_.setOrigin(record.describe());
-    const size_t first = graph_.nodes().size();
-    results = definition->lower(node);
-    node.ignore({"consumed_inputs"});  // Before opset 6, a hint that a node may work in place.
-    node.requireAllRead();
-    work_ += weightOfTables(record, graph_, first);
+    results = lowerOperator(OnnxNode(*this, scope, record, std::move(inputs)));
   }
   checkWork(work_, graph_);
   // An output that we do not compute is a fault only if something reads it.
   results.resize(record.outputs.size());
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i] && results[i]->tensor) {
+      results[i]->isLabels |= hasLabels;
       const Value tensor = results[i]->tensor = widened(results[i]->tensor);
       if (isVast(tensor, settings_.examples) && isConstant(tensor)) {
         reject("it makes a constant {}, of more than {} elements for each example. Export it with smaller sizes.",
@@ -152,6 +144,25 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
     }
     scope.values[record.outputs[i]] = std::move(results[i]);
   }
+}
+
+std::vector<std::optional<Item>> Importer::lowerOperator(const OnnxNode& node) {
+  const NodeRecord& record = node.record();
+  const Operator* definition = findOperator(record.qualifiedType());
+  if (definition == nullptr) reject("this operator is not supported");
+  if (record.domain.empty() && node.opset() < kOldestOpset && isLegacyForm(record)) {
+    reject("opset {} is too old. Upgrade the file with onnx.version_converter.", node.opset());
+  }
+  graph_.setOrigin(record.describe());
+  const size_t first = graph_.nodes().size();
+  std::vector<std::optional<Item>> results = definition->lower(node);
+  work_ += weightOfTables(record, graph_, first);
+  node.ignore({"consumed_inputs"});  // Before opset 6, a hint that a node may work in place.
+  for (const std::string& doubt : node.doubts()) {
+    if (!settings_.onDoubt) reject("{}", doubt);
+    settings_.onDoubt(record, doubt);
+  }
+  return results;
 }
 
 Items Importer::lowerBody(Scope& scope, const Items& arguments, const Names& results) {
@@ -187,6 +198,7 @@ Item Importer::lookUp(Scope& scope, const std::string& name) {
   }
   const auto stored = std::ranges::find(scope.record.initializers, name, &TensorRecord::name);
   if (stored != scope.record.initializers.end()) {
+    if (const std::optional<Item> labels = storedLabels(graph_, *stored)) return *labels;
     if (!stored->unsupported.empty()) reject("{}", stored->unsupported);
     Item item = {constant(graph_, stored->value.converted(computeType(stored->value.dtype())))};
     scope.values[name] = item;

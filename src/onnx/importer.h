@@ -27,6 +27,8 @@ struct ImportSettings {
   int64_t replicas = 1;  ///< That the file's own collectives work across.
   /// The value of an Input or a State that an operator needs in order to compile, such as a Reshape's target.
   std::function<Tensor(const Node&)> leafValue;
+  /// If set, it is told of each node that may have been misread, and the import goes on instead of refusing it.
+  std::function<void(const NodeRecord&, const std::string& doubt)> onDoubt;
 };
 
 /// What a name stands for: a tensor, a sequence of a length known at compile time, or nothing. Nothing is an input
@@ -34,6 +36,7 @@ struct ImportSettings {
 struct Item {
   Value tensor;
   std::optional<Values> sequence;
+  bool isLabels = false;  ///< The tensor holds class numbers, in the place of strings. See labels.h.
 
   bool isNothing() const { return !tensor && !sequence; }
   Value asTensor() const;
@@ -41,6 +44,8 @@ struct Item {
 };
 
 using Items = std::vector<Item>;
+
+class OnnxNode;
 
 /// Lowers a model's operators to primitives, for one set of input shapes. Shape arithmetic is evaluated as it goes.
 class Importer {
@@ -70,6 +75,7 @@ class Importer {
 
   Items lowerIn(Scope& scope, const Names& names);
   void lowerNode(Scope& scope, const NodeRecord& record);
+  std::vector<std::optional<Item>> lowerOperator(const OnnxNode& node);
   Items lowerBody(Scope& scope, const Items& arguments, const Names& results);
   Items call(const Scope& caller, const NodeRecord& record, const FunctionRecord& function, Items arguments);
   Item lookUp(Scope& scope, const std::string& name);

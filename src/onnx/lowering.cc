@@ -1,12 +1,18 @@
 #include "onnx/lowering.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/limits.h"
 #include "base/random.h"
 #include "onnx/functions.h"
 
 namespace onnxfit::onnx {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, int64_t>, 2> kNewestOpsets = {{{"", 29}, {"ai.onnx.ml", 5}}};
+
+}  // namespace
 
 int64_t wrapAxis(int64_t axis, int64_t rank) {
   if (axis < -rank || axis >= rank) reject("axis {} does not exist in a tensor of rank {}", axis, rank);
@@ -48,20 +54,30 @@ void OnnxNode::ignoreInputs(std::initializer_list<size_t> positions) const {
   for (const size_t position : positions) item(position);
 }
 
-void OnnxNode::requireAllRead() const {
-  constexpr std::string_view kCure = "Export the model without it, or for an older opset.";
+std::vector<std::string> OnnxNode::doubts() const {
+  constexpr std::string_view kVerdict =
+      "is not supported, and may change the result. Export the model without it, or for an older opset.";
+  std::vector<std::string> doubts;
   for (size_t i = 0; i < record_.attributes.size(); ++i) {
     const std::string& name = record_.attributes[i].name;
     if (isAttributeRead_[i] || isAnnotation(name)) continue;
     if (record_.attribute(name) != &record_.attributes[i]) {
       reject("it has attribute \"{}\" twice. Check the file with onnx.checker.", name);
     }
-    reject("attribute \"{}\" is not supported, and may change the result. {}", name, kCure);
+    doubts.push_back(fmt::format("attribute \"{}\" {}", name, kVerdict));
   }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (isInputRead_[i] || !hasInput(i)) continue;
-    reject("input {}, \"{}\", is not supported, and may change the result. {}", i, record_.inputs[i], kCure);
+    doubts.push_back(fmt::format("input {}, \"{}\", {}", i, record_.inputs[i], kVerdict));
   }
+  // An opset can also change a default, as 29 did for HammingWindow, and nothing in the node shows that.
+  for (const auto& [domain, newest] : kNewestOpsets) {
+    if (record_.domain != domain || opset() <= newest) continue;
+    doubts.push_back(fmt::format(
+        "opset {} is newer than {}, the newest that is supported. Export the model for that one, or upgrade onnxfit.",
+        opset(), newest));
+  }
+  return doubts;
 }
 
 Item OnnxNode::item(size_t position) const {

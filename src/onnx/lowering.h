@@ -34,8 +34,9 @@ class OnnxNode {
   /// Counts attributes as read, for hints and for settings that have no effect on this node. They need not be there.
   void ignore(std::initializer_list<std::string_view> names) const;
   void ignoreInputs(std::initializer_list<size_t> positions) const;
-  /// Rejects an input or an attribute that has been neither read nor ignored, except for exporters' annotations.
-  void requireAllRead() const;
+  /// Why the lowering may have misread the node: a message for each input or attribute that it neither read nor
+  /// ignored, and for an opset that is newer than the lowerings.
+  std::vector<std::string> doubts() const;
 
   /// The first result of another operator, with this node's attributes, on these inputs.
   Value lowerAs(std::string_view operatorName, const Values& inputs) const;

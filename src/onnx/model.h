@@ -122,6 +122,7 @@ struct Model {
   std::string path;
   int64_t irVersion = 0;
   Opsets opsets;
+  bool areOpsetsEdited = false;
   GraphRecord graph;
   std::vector<FunctionRecord> functions;
   /// The model file, then its external data, by path. Tensors and sources point into these.

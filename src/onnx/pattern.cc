@@ -35,15 +35,17 @@ bool isNumber(const Definition& found, int64_t number) {
 
 /// The nodes of a match are never lowered, so one with any other attribute must not match, or it would not be refused.
 bool isUnderstood(const AttributeRecord& attribute) {
-  constexpr auto kNames = std::to_array<std::string_view>({"allowzero", "axes", "axis", "dtype", "else_branch", "keepdims",
-      "noop_with_empty_axes", "round_mode", "saturate", "start", "then_branch", "to"});
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"allowzero", "axes", "axis", "dtype", "else_branch", "keepdims",
+                                       "noop_with_empty_axes", "round_mode", "saturate", "start", "then_branch", "to"});
   return isAnnotation(attribute.name) || std::ranges::count(kNames, attribute.name) > 0;
 }
 
 bool isOperator(const Definition& found, const Pattern& pattern, Captures& captures) {
   const NodeRecord* node = found.node;
   if (node == nullptr || node->qualifiedType() != pattern.name || node->outputs.size() != 1 ||
-      !std::ranges::all_of(node->attributes, isUnderstood) || node->integer("axis", 0) != 0 || (node->integer("keepdims", 1) != 0) != pattern.keepsAxes) {
+      !std::ranges::all_of(node->attributes, isUnderstood) || node->integer("axis", 0) != 0 ||
+      (node->integer("keepdims", 1) != 0) != pattern.keepsAxes) {
     return false;
   }
   auto next = pattern.inputs.begin();

@@ -68,8 +68,15 @@ class Encoder {
       switch (field.number) {
         case ModelField::kGraph: message.message(field.number, graph(model.graph)); break;
         case ModelField::kFunction: message.message(field.number, function(*nextFunction++)); break;
+        case ModelField::kOpset:
+          if (!model.areOpsetsEdited) message.fieldsFrom(field.whole);
+          break;
         default: message.fieldsFrom(field.whole);
       }
+    }
+    for (const auto& [domain, version] : model.areOpsetsEdited ? model.opsets : Opsets()) {
+      message.message(ModelField::kOpset,
+                      Message().text(OpsetField::kDomain, domain).integer(OpsetField::kVersion, version));
     }
     for (const auto& [key, value] : metadata) {
       if (!value.empty()) message.message(ModelField::kMetadata, entry(key, value));
@@ -131,6 +138,8 @@ class Encoder {
       message.text(F::kName, record.name).integer(F::kKind, record.kind);
       for (int64_t value : record.ints)
         message.integer(record.kind == AttributeRecord::kInt ? F::kInt : F::kInts, value);
+      for (const std::string& text : record.texts)
+        message.text(record.kind == AttributeRecord::kText ? F::kText : F::kTexts, text);
     }
     if (record.tensor) message.message(F::kTensor, tensor(*record.tensor));
     if (record.graph) message.message(F::kGraph, graph(*record.graph));
@@ -143,6 +152,7 @@ class Encoder {
     for (const std::string& name : record.inputs) message.text(F::kInput, name);
     for (const std::string& name : record.outputs) message.text(F::kOutput, name);
     if (record.source.empty()) message.text(F::kName, record.name).text(F::kType, record.type);
+    if (record.source.empty() && !record.domain.empty()) message.text(F::kDomain, record.domain);
     for (const AttributeRecord& item : record.attributes) message.message(F::kAttribute, attribute(item));
     return message.fieldsFrom(record.source, {F::kInput, F::kOutput, F::kAttribute});
   }

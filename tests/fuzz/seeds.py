@@ -13,6 +13,7 @@ import test_control_flow
 import test_decoders
 import test_dropout
 import test_lora
+import test_machine_learning
 import test_microsoft
 import test_node_suite
 import test_quantised
@@ -56,11 +57,12 @@ def with_settings(model, arrays):
 
 
 def operator_models():
-    for case in test_node_suite.CASES:
-        model = onnx.load(test_node_suite.SUITE / case / "model.onnx")
+    for name, case in test_node_suite.CASES.items():
         # The expanded forms are long chains of the other cases' operators.
-        if "expanded" not in case:
-            yield with_settings(model, test_node_suite.arrays(case, "input", model.graph.input))
+        if "expanded" not in name:
+            yield with_settings(case.model, test_node_suite.arrays(case.data_sets[0][0], case.model.graph.input))
+    for op, attributes in test_machine_learning.LINEAR:
+        yield test_machine_learning.linear(op, attributes)
     for op, inputs, outputs, attributes in test_microsoft.CASES:
         yield with_settings(*single(f"com.microsoft.{op}", inputs, outputs, **attributes))
     for op, inputs, attributes, _ in test_microsoft.test_like_numpy.pytestmark[0].args[1]:

@@ -1,15 +1,16 @@
 """ONNX's own node tests. A case passes, gradients included, or is listed in refused/ and is refused by name."""
 
+import warnings
 from pathlib import Path
 
-import onnx
-import onnx.backend.test
+import numpy as np
 import pytest
 from checks import assert_gradients, assert_outputs, storable
-from harness import Refused
+from harness import Refused, run_onnxruntime
 from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
 
-SUITE = Path(onnx.backend.test.__file__).parent / "data/node"
+NEWEST_OPSET = 29
 PLAIN_TYPES = {
     getattr(TensorProto, name)
     for name in [
@@ -37,32 +38,39 @@ def listed(kind):
 
 
 def is_in_scope(model):
-    """Only standard operators, and only plain tensors in and out."""
+    """Only the operators of ONNX's released domains, and only plain tensors in and out."""
     values = [*model.graph.input, *model.graph.output]
-    return all(item.domain in ("", "ai.onnx") for item in model.graph.node) and all(
+    return all(item.domain in ("", "ai.onnx", "ai.onnx.ml") for item in model.graph.node) and all(
         value.type.tensor_type.elem_type in PLAIN_TYPES for value in values
     )
 
 
-CASES = sorted(path.parent.name for path in SUITE.glob("*/model.onnx") if is_in_scope(onnx.load(path)))
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Some cases overflow on purpose.
+    CASES = {case.name: case for case in collect_testcases(None) if is_in_scope(case.model)}
 REFUSED = {words[0] for words in listed("refused")}
 # Cases whose expected outputs are one particular generator's random numbers.
 RANDOM = {words[0] for words in listed("random")}
+# Cases in which ONNX Runtime disagrees with ONNX's reference. A tuned model runs there, so it decides.
+DISPUTED = {words[0] for words in listed("disputed")}
 # A case, then the inputs in which it has no gradient at these values.
 NOT_DIFFERENTIABLE = {words[0]: words[1:] for words in listed("not_differentiable")}
 
 
-def arrays(case, kind, declared):
-    paths = [SUITE / case / f"test_data_set_0/{kind}_{i}.pb" for i in range(len(declared))]
+def arrays(values, declared):
     return {
-        value.name: numpy_helper.to_array(onnx.load_tensor(path)) for value, path in zip(declared, paths, strict=True)
+        port.name: numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+        for port, value in zip(declared, values, strict=True)
     }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sorted(CASES))
 def test_node(onnxfit, case):
-    model = onnx.load(SUITE / case / "model.onnx")
-    inputs, expected = arrays(case, "input", model.graph.input), arrays(case, "output", model.graph.output)
+    model, (given, results) = CASES[case].model, CASES[case].data_sets[0]
+    inputs, expected = arrays(given, model.graph.input), arrays(results, model.graph.output)
+    if case in DISPUTED:
+        model.ir_version = 10
+        expected = run_onnxruntime(model, inputs)
     if case in REFUSED:
         with pytest.raises(Refused, match="|".join(item.op_type for item in model.graph.node)):
             onnxfit.run(model, storable(inputs))
@@ -78,4 +86,9 @@ def test_node(onnxfit, case):
 
 
 def test_lists_name_real_cases():
-    assert (REFUSED | RANDOM | set(NOT_DIFFERENTIABLE)) <= set(CASES)
+    assert (REFUSED | RANDOM | DISPUTED | set(NOT_DIFFERENTIABLE)) <= set(CASES)
+
+
+def test_the_suite_is_whole():
+    assert len(CASES) > 1500
+    assert max(opset.version for case in CASES.values() for opset in case.model.opset_import) == NEWEST_OPSET

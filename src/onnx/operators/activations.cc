@@ -1,4 +1,5 @@
 #include "ir/composites.h"
+#include "onnx/expect.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
 
@@ -44,6 +45,11 @@ Value hardSwish(const OnnxNode& node) { return node.input(0) * clamp(node.input(
 Value mish(const OnnxNode& node) { return node.input(0) * tanh(softplus(node.input(0))); }
 Value softsign(const OnnxNode& node) { return node.input(0) / (1.0 + abs(node.input(0))); }
 Value swish(const OnnxNode& node) { return node.input(0) * sigmoid(node.real("alpha", 1) * node.input(0)); }
+
+template <Value (*kGate)(const OnnxNode&)>
+Value gatedLinearUnit(const OnnxNode& node) {
+  return kGate(node) * withShape(node.input(1), node.input(0).shape(), "B");
+}
 
 Value thresholdedRelu(const OnnxNode& node) {
   return select(lessEqual(node.input(0), node.real("alpha", 1)), 0.0, node.input(0));
@@ -97,6 +103,7 @@ Operators activationOperators() {
       {"Celu", celu},
       {"Dropout", dropout, "p-"},
       {"Elu", elu},
+      {"GeGLU", gatedLinearUnit<geluOperator>},
       {"Gelu", geluOperator},
       {"HardSigmoid", hardSigmoid},
       {"HardSwish", hardSwish},
@@ -111,6 +118,7 @@ Operators activationOperators() {
       {"Softmax", alongAxis<softmax>},
       {"Softplus", softplusOperator},
       {"Softsign", softsign},
+      {"SwiGLU", gatedLinearUnit<swish>},
       {"Swish", swish},
       {"ThresholdedRelu", thresholdedRelu},
   };

@@ -116,10 +116,22 @@ Value gatherND(const OnnxNode& node) {
                  joined(rows.shape(), sublist(data.shape(), indexed, data.rank())));
 }
 
+/// The mean of each row of `base` and the updates that land on it. That of integers rounds down.
+Value scatterMean(Value base, Value rows, Value updates) {
+  const DType dtype = isFloat(base.dtype()) ? base.dtype() : DType::I64;
+  const auto ones = [&](const Shape& shape) { return full(base.graph(), {dtype, shape}, 1); };
+  const Value sums = scatterAdd(cast(base, dtype), rows, cast(updates, dtype), 0);
+  const Value counts = reshape(scatterAdd(ones({base.dim(0)}), rows, ones(rows.shape()), 0),
+                               replaced(Shape(base.rank(), 1), 0, base.dim(0)));
+  if (isFloat(dtype)) return sums / counts;
+  return cast(select(less(sums, 0.0), sums - counts + 1.0, sums) / counts, base.dtype());
+}
+
 /// Scatters along the first axis, by the node's reduction.
 Value scatterRows(const OnnxNode& node, Value base, Value rows, Value updates) {
   const std::string reduction = node.text("reduction", "none");
   if (reduction == "add") return scatterAdd(base, rows, updates, 0);
+  if (reduction == "mean") return scatterMean(base, rows, updates);
   if (reduction == "none") return scatter(base, rows, updates, 0, "last");
   if (reduction != "mul" && reduction != "max" && reduction != "min")
     reject("reduction \"{}\" is not known", reduction);

@@ -5,28 +5,43 @@ namespace onnxfit::onnx {
 namespace {
 
 // A vector is a matrix of one row or column, and that axis is dropped again.
-Value matMul(const OnnxNode& node) {
-  const Value a = node.input(0);
-  const Value b = node.input(1);
+Value multiply(Value a, Value b) {
   Value product = matmul(a.rank() == 1 ? unsqueeze(a, 0) : a, b.rank() == 1 ? unsqueeze(b, 1) : b);
   if (a.rank() == 1) product = squeeze(product, product.rank() - 2);
   return b.rank() == 1 ? squeeze(product, product.rank() - 1) : product;
 }
 
+Value matMul(const OnnxNode& node) { return multiply(node.input(0), node.input(1)); }
+
+Value transposedIf(const OnnxNode& node, std::string_view flag, Value x) {
+  return node.flag(flag) && x.rank() != 1 ? transposeMatrix(x) : x;
+}
+
 Value gemm(const OnnxNode& node) {
-  const auto operand = [&](size_t position, const char* transposed) {
-    const Value x = withRank(node.input(position), 2, position == 0 ? "A" : "B");
-    return node.flag(transposed) ? transposeMatrix(x) : x;
-  };
+  const Value a = transposedIf(node, "transA", node.opset() < 29 ? withRank(node.input(0), 2, "A") : node.input(0));
+  const Value b = transposedIf(node, "transB", withRank(node.input(1), 2, "B"));
   const auto scaled = [&](Value x, const char* factor) {
     return node.real(factor, 1) == 1 ? x : node.real(factor, 1) * x;
   };
-  const Value product = scaled(matmul(operand(0, "transA"), operand(1, "transB")), "alpha");
+  const Value product = scaled(multiply(a, b), "alpha");
   if (node.real("beta", 1) == 0 || !node.hasInput(2)) {
     node.ignoreInputs({2});
     return product;
   }
   return product + stretchedTo(scaled(node.input(2), "beta"), product.shape(), "C");
+}
+
+// Shapes cannot follow the routing, so every group multiplies every row, and each row picks among its products.
+Value groupedMatMul(const OnnxNode& node) {
+  const Value x = withRank(node.input(0), 2, "input");
+  const Value weights = transposedIf(node, "transB", withRank(node.input(1), 3, "weights"));
+  const Value groups = withShape(node.input(2), {x.dim(0), node.input(2).dim(-1)}, "group_indices");
+  Value products = matmul(x, weights);
+  if (node.hasInput(3)) {
+    products = products + unsqueeze(withShape(node.input(3), {weights.dim(0), weights.dim(2)}, "bias"), 1);
+  }
+  const Value firstRows = indicesBelow(groups, weights.dim(0)) * static_cast<double>(x.dim(0));
+  return gather(flatten(products, 2), firstRows + iota(node.graph(), groups.shape(), 0), 0);
 }
 
 /// Exchanges the first slice along `axis` with the one that `index` names, in each matrix.
@@ -70,6 +85,7 @@ Operators linearOperators() {
   return {
       {"Det", determinant},
       {"Gemm", gemm, "w"},
+      {"GroupedMatMul", groupedMatMul, "ww-w"},
       {"MatMul", matMul, "w"},
   };
 }

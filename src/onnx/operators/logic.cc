@@ -11,8 +11,20 @@ Value binary(const OnnxNode& node) {
 }
 
 Value negation(const OnnxNode& node) { return logicalNot(node.input(0)); }
-Value where(const OnnxNode& node) { return select(node.input(0), node.input(1), node.input(2)); }
 Value notANumber(const OnnxNode& node) { return isNaN(node.input(0)); }
+
+/// Attention replaces the softmax of each row that is masked entirely, which is NaN. So would its gradient be, unless
+/// the scores of those rows are replaced too.
+Value safeInRows(Value isReplaced, Value x) {
+  const Value weights = x.op() == Op::Cast ? x.operand(0) : x;
+  const bool picksRows = isReplaced.rank() > 0 && isReplaced.dim(-1) == 1;
+  if (weights.op() != Op::Softmax || !picksRows) return x;
+  return cast(apply(Op::Softmax, {select(isReplaced, 0.0, weights.operand(0))}), x.dtype());
+}
+
+Value where(const OnnxNode& node) {
+  return select(node.input(0), node.input(1), safeInRows(node.input(0), node.input(2)));
+}
 
 Value infinite(const OnnxNode& node) {
   const auto detect = [&](const char* name, double infinity) {
@@ -44,11 +56,15 @@ Value bitwiseNot(const OnnxNode& node) {
 // A shift by the whole width or more wraps the factor to 0, and both x * 0 and x / 0 are 0.
 Value bitShift(const OnnxNode& node) {
   const Value x = node.input(0);
-  if (!isUnsignedInteger(x.dtype())) reject("it needs unsigned integers, but got {}", nameOf(x.dtype()));
+  if (!isInteger(x.dtype())) reject("it needs integers, but got {}", nameOf(x.dtype()));
   const std::string direction = node.text("direction", "");
   if (direction != "LEFT" && direction != "RIGHT") reject("the direction \"{}\" is not LEFT or RIGHT", direction);
   const Value factor = elementwise(Op::Pow, 2.0, node.input(1));
-  return direction == "LEFT" ? x * factor : x / factor;
+  if (direction == "LEFT") return x * factor;
+  if (isUnsignedInteger(x.dtype())) return x / factor;
+  // Inverting a negative number before and after shifts ones in.
+  const Value signBits = -cast(less(x, 0.0), x.dtype());
+  return elementwise(Op::Xor, elementwise(Op::Xor, x, signBits) / factor, signBits);
 }
 
 }  // namespace

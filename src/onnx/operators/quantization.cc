@@ -177,7 +177,8 @@ Value matMulNBits(const OnnxNode& node) {
   if (bits != 2 && bits != 4 && bits != 8) reject("bits must be 2, 4 or 8, not {}", bits);
   if (blockSize < 8 || blockSize % 8 != 0 || blockSize > (1 << 24)) reject("block_size cannot be {}", blockSize);
   node.ignore({"accuracy_level"});  // It allows less precision than float32, and does not demand it.
-  if (node.flag("weight_prepacked")) reject("prepacked weights are not supported. Quantize the model without prepacking.");
+  if (node.flag("weight_prepacked"))
+    reject("prepacked weights are not supported. Quantize the model without prepacking.");
   if (node.hasInput(4)) reject("the input g_idx is not supported. Quantize the model without reordering.");
   if (node.input(1).dtype() != DType::U8) reject("B must be uint8, but is {}", nameOf(node.input(1).dtype()));
   if (x.rank() == 0 || x.dim(-1) != node.integer("K")) {

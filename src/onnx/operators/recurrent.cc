@@ -156,7 +156,8 @@ class Layer {
   Values run(int64_t direction, std::vector<Activation> functions) const {
     const Value recurrence = part(node_.input(2), direction, {kind_.gates * hidden_, hidden_}, "R");
     Cell cell = {node_, hidden_, transposeMatrix(recurrence), {}, {}, std::move(functions)};
-    if (kind_.step == lstmStep && node_.hasInput(7)) cell.peepholes = part(node_.input(7), direction, {3 * hidden_}, "P");
+    if (kind_.step == lstmStep && node_.hasInput(7))
+      cell.peepholes = part(node_.input(7), direction, {3 * hidden_}, "P");
     Values steps = unstack(project(direction, cell), 0);
     Values state = initialState(direction);
     const bool backwards = direction == 1 || direction_ == "reverse";

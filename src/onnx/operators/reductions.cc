@@ -7,6 +7,8 @@
 namespace onnxfit::onnx {
 namespace {
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 Value dropAxesUnlessKept(const OnnxNode& node, Value reduced, const Ints& axes) {
   if (node.flag("keepdims", true)) return reduced;
   Shape shape;
@@ -43,7 +45,7 @@ Value logSum(Value x, const Ints& axes) { return log(sum(x, axes)); }
 // Any shift near the maximum prevents overflow, and a rounded one has no gradient to compute.
 Value logSumExp(Value x, const Ints& axes) {
   const Value largest = nearestInteger(reduce(Op::ReduceMax, x, axes));
-  const Value shift = select(less(abs(largest), std::numeric_limits<double>::infinity()), largest, 0.0);
+  const Value shift = select(less(abs(largest), kInfinity), largest, 0.0);
   return shift + logSum(exp(x - shift), axes);
 }
 
@@ -64,11 +66,24 @@ Value delayed(Value x, int64_t axis, int64_t distance, double fill) {
   return concat({fullLike(sliceAxis(x, axis, 0, distance), fill), sliceAxis(x, axis, 0, x.dim(axis) - distance)}, axis);
 }
 
-// Each round doubles the span that an element covers. Nothing is divided, so zeros have the right gradient.
-Value cumProd(Value x, int64_t axis) {
-  for (int64_t span = 1; span < x.dim(axis); span *= 2) x = x * delayed(x, axis, span, 1);
+/// Combines each element with all before it on an axis. Each round doubles the span that an element covers.
+Value scanByDoubling(Value x, int64_t axis, Value (*combine)(Value, Value), double neutral) {
+  for (int64_t span = 1; span < x.dim(axis); span *= 2) x = combine(x, delayed(x, axis, span, neutral));
   return x;
 }
+
+// Nothing is divided, so zeros have the right gradient.
+Value cumProd(Value x, int64_t axis) {
+  return scanByDoubling(
+      x, axis, [](Value a, Value b) { return a * b; }, 1);
+}
+
+Value logAddExp(Value a, Value b) {
+  const Value larger = maximum(a, b);
+  return larger + log1p(exp(select(less(abs(larger), kInfinity), minimum(a, b) - larger, 0.0)));
+}
+
+Value logCumSumExp(const OnnxNode& node) { return scanByDoubling(node.input(0), node.axis(0), logAddExp, -kInfinity); }
 
 template <Value (*kScan)(Value, int64_t), int kNeutral>
 Value cumulative(const OnnxNode& node) {
@@ -87,6 +102,7 @@ Operators reductionOperators() {
       {"ArgMin", argExtremum<false>, "-"},
       {"CumProd", cumulative<cumProd, 1>, "d-"},
       {"CumSum", cumulative<cumSum, 0>, "d-"},
+      {"LogCumSumExp", logCumSumExp},
       {"ReduceL1", reduction<manhattanNorm>, "d-"},
       {"ReduceL2", reduction<inFloats<euclideanNorm>>, "d-"},
       {"ReduceLogSum", reduction<inFloats<logSum>>, "d-"},

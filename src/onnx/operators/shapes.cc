@@ -149,17 +149,23 @@ int64_t blockSize(const OnnxNode& node) {
   return block;
 }
 
+/// Whether the depth runs over a block's positions and then the channels, rather than the other way round.
+bool hasBlocksFirst(const OnnxNode& node) {
+  const std::string mode = node.text("mode", "DCR");
+  if (mode != "DCR" && mode != "CRD") reject("mode \"{}\" is not known", mode);
+  return mode == "DCR";
+}
+
 Value depthToSpace(const OnnxNode& node) {
   const Value x = node.input(0);
   const int64_t block = blockSize(node);
   const int64_t area = elementCount({block, block});
   if (x.dim(1) % area != 0) reject("{} channels do not divide into blocks of {}", x.dim(1), area);
   const int64_t channels = x.dim(1) / area;
-  const std::string mode = node.text("mode", "DCR");
-  if (mode != "DCR" && mode != "CRD") reject("mode \"{}\" is not known", mode);
   const Value blocks =
-      mode == "DCR" ? transpose(reshape(x, {x.dim(0), block, block, channels, x.dim(2), x.dim(3)}), {0, 3, 4, 1, 5, 2})
-                    : transpose(reshape(x, {x.dim(0), channels, block, block, x.dim(2), x.dim(3)}), {0, 1, 4, 2, 5, 3});
+      hasBlocksFirst(node)
+          ? transpose(reshape(x, {x.dim(0), block, block, channels, x.dim(2), x.dim(3)}), {0, 3, 4, 1, 5, 2})
+          : transpose(reshape(x, {x.dim(0), channels, block, block, x.dim(2), x.dim(3)}), {0, 1, 4, 2, 5, 3});
   return reshape(blocks, {x.dim(0), channels, x.dim(2) * block, x.dim(3) * block});
 }
 
@@ -169,7 +175,7 @@ Value spaceToDepth(const OnnxNode& node) {
   if (x.dim(2) % block != 0 || x.dim(3) % block != 0)
     reject("{} does not divide into blocks of {}", toString(x.shape()), block);
   const Value blocks = reshape(x, {x.dim(0), x.dim(1), x.dim(2) / block, block, x.dim(3) / block, block});
-  return reshape(transpose(blocks, {0, 3, 5, 1, 2, 4}),
+  return reshape(transpose(blocks, hasBlocksFirst(node) ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4}),
                  {x.dim(0), x.dim(1) * block * block, x.dim(2) / block, x.dim(3) / block});
 }
 

@@ -38,8 +38,12 @@ Value cosineWindow(const OnnxNode& node, double a0, double a1, double a2) {
 }
 
 Value blackmanWindow(const OnnxNode& node) { return cosineWindow(node, 0.42, 0.5, 0.08); }
-Value hammingWindow(const OnnxNode& node) { return cosineWindow(node, 25.0 / 46, 21.0 / 46, 0); }
 Value hannWindow(const OnnxNode& node) { return cosineWindow(node, 0.5, 0.5, 0); }
+
+Value hammingWindow(const OnnxNode& node) {
+  if (node.opset() < 29) return cosineWindow(node, 25.0 / 46, 21.0 / 46, 0);
+  return cosineWindow(node, node.real("alpha", 0.54F), node.real("beta", 0.46F), 0);
+}
 
 // Triangles whose corners are evenly spaced in mels, and then rounded down to whole bins.
 Value melWeightMatrix(const OnnxNode& node) {
