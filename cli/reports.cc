@@ -35,7 +35,8 @@ Json toJson(const Inspection& inspection) {
           {"outputs", toJson(inspection.outputs)},
           {"trainable_parameters", inspection.trainable_parameters},
           {"tensors", tensors},
-          {"unsupported", inspection.unsupported}};
+          {"unsupported", inspection.unsupported},
+          {"obstacles", inspection.obstacles}};
 }
 
 using Table = std::vector<std::vector<std::string>>;
@@ -241,6 +242,8 @@ std::string report(const Inspection& inspection, bool json) {
   Table unsupported;
   for (const auto& [name, count] : inspection.unsupported)
     unsupported.push_back({name, fmt::format("{} node{}", count, count == 1 ? "" : "s")});
+  Table obstacles;
+  for (const std::string& obstacle : inspection.obstacles) obstacles.push_back({obstacle});
   std::string opsets;
   for (const auto& [domain, version] : inspection.opsets)
     opsets += fmt::format("{}{} {}", opsets.empty() ? "" : ", ", domain, version);
@@ -248,8 +251,9 @@ std::string report(const Inspection& inspection, bool json) {
   return "Opsets: " + opsets + "\n" + section("Inputs", portTable(inspection.inputs)) +
          section("Outputs", portTable(inspection.outputs)) +
          section(fmt::format("Would train: {} parameters", inspection.trainable_parameters), trained) +
-         section("Would not train", fixed) +
-         (unsupported.empty() ? "\nEvery operator is supported.\n" : section("Unsupported operators", unsupported));
+         section("Would not train", fixed) + section("Unsupported operators", unsupported) +
+         section("Obstacles to training", obstacles) +
+         (unsupported.empty() && obstacles.empty() ? "\nEvery operator is supported.\n" : "");
 }
 
 }  // namespace onnxfit::cli

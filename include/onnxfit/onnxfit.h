@@ -69,6 +69,7 @@ struct Inspection {
   std::vector<Tensor> tensors;
   int64_t trainable_parameters = 0;
   std::map<std::string, int> unsupported;  ///< Operators, each with the number of its nodes.
+  std::vector<std::string> obstacles;      ///< What else would stop it from training, found by a trial import.
 };
 
 /// What a step of training would need on the rank that needs the most.

@@ -1,4 +1,5 @@
 // The commands that only describe: `inspect` and `operators`.
+#include "model/obstacles.h"
 #include "model/separate.h"
 #include "model/weights.h"
 #include "onnx/lowering.h"
@@ -29,6 +30,7 @@ Inspection inspect(const InspectOptions& options) {
   Inspection result{.inputs = describePorts(model.graph.requiredInputs()),
                     .outputs = describePorts(model.graph.outputs),
                     .unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
+  result.obstacles = findObstacles(model, tensors);
   for (const auto& [domain, version] : model.opsets) result.opsets[domain.empty() ? "ai.onnx" : domain] = version;
   for (const StoredTensor& tensor : tensors) {
     const bool trains = tensor.role == StoredTensor::Role::Trained;
