@@ -19,26 +19,32 @@ struct Guess {
   int64_t others;
 };
 
-/// Sizes that suit text and tables, images, single examples, states with their examples on a later axis, and sound.
-/// Then those of the first weight, for a model that leaves even its features open.
+/// Sizes that suit text and tables, images, single examples, and sound. Then those of the first weight, for a model
+/// that leaves even its features open.
 std::vector<Guess> guessesFor(const StoredTensors& tensors) {
-  std::vector<Guess> guesses = {{2, 32}, {2, 224}, {2, 512}, {1, 32}, {1, 1}, {2, 2}, {512, 512}, {1, 16000}};
+  std::vector<Guess> guesses = {{2, 32}, {2, 224}, {2, 256}, {2, 512}, {1, 32}, {1, 1}, {2, 2}, {1, 16000}};
   const auto weight = std::ranges::find_if(tensors, &StoredTensor::isState);
   if (weight == tensors.end()) return guesses;
   for (const int64_t size : weight->value.shape()) guesses.push_back({2, size});
   return guesses;
 }
 
-/// An axis runs over the examples if it comes first, or has the name of one that does.
+/// Whether a later axis of an input, such as a recurrent state's, is the one that another input starts with. If it has
+/// no name to tell by, it is taken for that unless the input's own first axis is open.
+bool leadsAnotherInput(const onnx::Dimension& axis, const onnx::ValueRecord& input, const InputRecords& inputs) {
+  if (axis.name.empty() && !input.shape->front().size) return false;
+  return std::ranges::any_of(inputs, [&](const onnx::ValueRecord& other) {
+    if (!other.shape || other.shape->empty() || other.shape->front().size) return false;
+    return axis.name.empty() || other.shape->front().name == axis.name;
+  });
+}
+
 Shape guessShape(const onnx::ValueRecord& input, const ModelInputs& inputs, const Guess& guess) {
   const int64_t examples = inputs.fixedBatch.value_or(guess.examples);
   if (!input.shape) return {examples, guess.others};
   Shape shape;
   for (const onnx::Dimension& axis : *input.shape) {
-    const auto startsWithIt = [&](const onnx::ValueRecord& other) {
-      return !axis.name.empty() && other.shape && !other.shape->empty() && other.shape->front().name == axis.name;
-    };
-    const bool isExamples = shape.empty() || std::ranges::any_of(inputs.records, startsWithIt);
+    const bool isExamples = shape.empty() || leadsAnotherInput(axis, input, inputs.records);
     shape.push_back(axis.size.value_or(isExamples ? examples : guess.others));
   }
   return shape;
