@@ -31,40 +31,44 @@ Value exponentialMinusOne(const OnnxNode& node) { return expm1(node.input(0)); }
 
 /// Whether `x` is made of squares or higher powers, by sums and products, as what lies under a norm's root is. At
 /// zero, the chain rule would multiply their gradient of 0 by the root's infinite one.
-bool isSumOfPowers(Value x, int depth = 10) {
+bool isSumOfPowers(const OnnxNode& node, Value x, bool isTerm = false, int depth = 10) {
   x = storageOf(x);
   if (depth == 0) return false;
-  const auto holdsFor = [&](Value operand) { return isSumOfPowers(operand, depth - 1); };
+  const auto holdsFor = [&](int position) { return isSumOfPowers(node, x.operand(position), isTerm, depth - 1); };
+  const auto isTermAt = [&](int position) { return isSumOfPowers(node, x.operand(position), true, depth - 1); };
+  // A norm may weight or mask its terms, but only a constant scales the whole of it.
+  const auto isFactor = [&](int position) { return isTerm || node.isConstant(x.operand(position)); };
   switch (x.op()) {
     case Op::Abs: return true;
-    case Op::Pow: return uniformValue(x.operand(1)) > 1 || holdsFor(x.operand(0));
+    case Op::Pow: return uniformValue(x.operand(1)) > 1 || holdsFor(0);
     case Op::Mul:
     case Op::MatMul:
-      return storageOf(x.operand(0)) == storageOf(x.operand(1)) || holdsFor(x.operand(0)) || holdsFor(x.operand(1));
-    case Op::Add: return holdsFor(x.operand(0)) && holdsFor(x.operand(1));
-    case Op::Cast:
+      if (storageOf(x.operand(0)) == storageOf(x.operand(1))) return true;
+      return holdsFor(0) ? isFactor(1) || holdsFor(1) : isFactor(0) && holdsFor(1);
+    case Op::Add: return isTermAt(0) && isTermAt(1);
     case Op::CumSum:
+    case Op::ReduceSum:
+    case Op::SumPool: return isTermAt(0);
+    case Op::Cast:
     case Op::Div:
     case Op::Gather:
     case Op::Pad:
     case Op::ReduceMax:
-    case Op::ReduceMin:
-    case Op::ReduceSum:
-    case Op::SumPool: return holdsFor(x.operand(0));
+    case Op::ReduceMin: return holdsFor(0);
     default: return false;
   }
 }
 
 Value squareRoot(const OnnxNode& node) {
   const Value x = node.input(0);
-  return isSumOfPowers(x) ? normRoot(x) : sqrt(x);
+  return isSumOfPowers(node, x) ? normRoot(x) : sqrt(x);
 }
 
 // The result has the base's dtype, but a fractional exponent must not be truncated on the way.
 Value power(const OnnxNode& node) {
   const Value base = node.input(0);
   const Value exponent = node.input(1);
-  if (isFloat(base.dtype()) && exponent.size() == 1 && node.isConstant(exponent) && isSumOfPowers(base)) {
+  if (isFloat(base.dtype()) && exponent.size() == 1 && node.isConstant(exponent) && isSumOfPowers(node, base)) {
     const double root = node.known(exponent).real(0);
     if (root > 0 && root < 1) return broadcast(normRoot(base, root), broadcastShapes(base.shape(), exponent.shape()));
   }
