@@ -1,5 +1,6 @@
 // The commands that only describe: `inspect` and `operators`.
 #include "api/signature_report.h"
+#include "model/obstacles.h"
 #include "model/separate.h"
 #include "model/weights.h"
 #include "onnx/lowering.h"
@@ -16,6 +17,7 @@ Inspection inspect(const InspectOptions& options) {
 
   Inspection result{.unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
   describeSignature(model, result);
+  result.obstacles = findObstacles(model, tensors);
   for (const auto& [domain, version] : model.opsets) result.opsets[domain.empty() ? "ai.onnx" : domain] = version;
   for (const StoredTensor& tensor : tensors) {
     const bool trains = tensor.role == StoredTensor::Role::Trained;

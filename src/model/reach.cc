@@ -217,7 +217,9 @@ Value Reach::product(Value a, Value b) {
                  rows + 1);
 }
 
-Value Reach::softmax(Value scores) const { return select(equal(scores, kMinusInfinity), kZero, mix(scores, {scores.rank() - 1})); }
+Value Reach::softmax(Value scores) const {
+  return select(equal(scores, kMinusInfinity), kZero, mix(scores, {scores.rank() - 1}));
+}
 
 Value Reach::attention(const Values& in) {
   const Value bias = in[firstAttentionTerm(Op::Attention)];

@@ -7,6 +7,7 @@
 #include "data/batcher.h"
 #include "model/head.h"
 #include "model/import.h"
+#include "model/made_up_inputs.h"
 #include "model/masks.h"
 #include "model/reach.h"
 #include "onnx/name_index.h"
@@ -204,23 +205,6 @@ class Study {
   std::map<std::string, const Node*> hidings_;
 };
 
-/// Ones for whole numbers and zeros for floats, with this size on the dynamic axes but for the examples'.
-ArrayFile madeUpArrays(const ModelInputs& inputs, int64_t size) {
-  ArrayFile file{.path = "made-up inputs"};
-  for (const onnx::ValueRecord& input : inputs.records) {
-    const InputFacts& facts = inputs.roles.at(input.name);
-    if (facts.isOptional) continue;
-    TensorType type{input.dtype.value()};
-    for (const onnx::Dimension& dim : input.shape.value_or(std::vector<onnx::Dimension>(2))) {
-      type.shape.push_back(dim.size.value_or(std::ssize(type.shape) == facts.exampleAxis ? 2 : size));
-    }
-    constexpr int64_t kMostElements = 1 << 24;
-    if (type.size() > kMostElements) reject("input \"{}\" would be {}", input.name, toString(type));
-    file.arrays[input.name] = isFloat(type.dtype) ? Tensor(type) : Tensor::ofInts(type, Ints(type.size(), 1));
-  }
-  return file;
-}
-
 }  // namespace
 
 Signature Signature::of(const onnx::Model& model, const onnx::Names& tensors, const ArrayFile& sample,
@@ -256,21 +240,10 @@ Signature Signature::of(const onnx::Model& model, const onnx::Names& tensors, co
 
 Signature Signature::of(const onnx::Model& model, const onnx::Names& tensors) {
   const ModelInputs inputs(model, tensors);
-  std::optional<Signature> first;
-  for (const int64_t size : {8, 32, 48, 64, 224, 256, 512, 576, 1024, 16000}) {
-    try {
-      Signature signature = of(model, tensors, madeUpArrays(inputs, size));
-      if (signature.failure.empty()) return signature;
-      if (!first) first = std::move(signature);
-    } catch (const UserError& error) {
-      if (!first) first = {.inputs = inputs, .failure = error.what()};
-    }
-    if (std::ranges::all_of(inputs.records,
-                            [](const onnx::ValueRecord& input) { return dynamicAxes(input).size() <= 1; }))
-      break;
-  }
-  for (const std::string& name : tensors) first.value().tensors[name];
-  return first.value();
+  Signature signature{.inputs = inputs, .failure = "its inputs are too large to make up"};
+  tryMadeUpInputs(inputs, frozenWeights(model, tensors),
+                  [&](const ArrayFile& file) { return (signature = of(model, tensors, file)).failure.empty(); });
+  return signature;
 }
 
 }  // namespace onnxfit

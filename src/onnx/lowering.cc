@@ -1,12 +1,18 @@
 #include "onnx/lowering.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/limits.h"
 #include "base/random.h"
 #include "onnx/functions.h"
 
 namespace onnxfit::onnx {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, int64_t>, 2> kNewestOpsets = {{{"", 29}, {"ai.onnx.ml", 5}}};
+
+}  // namespace
 
 int64_t wrapAxis(int64_t axis, int64_t rank) {
   if (axis < -rank || axis >= rank) reject("axis {} does not exist in a tensor of rank {}", axis, rank);
@@ -38,15 +44,61 @@ int64_t OnnxNode::opset() const {
   return found->second;
 }
 
+void OnnxNode::ignore(std::initializer_list<std::string_view> names) const {
+  for (std::string_view name : names) {
+    if (has(name)) attribute(name);
+  }
+}
+
+void OnnxNode::ignoreInputs(std::initializer_list<size_t> positions) const {
+  for (const size_t position : positions) item(position);
+}
+
+std::vector<std::string> OnnxNode::doubts() const {
+  constexpr std::string_view kVerdict =
+      "is not supported, and may change the result. Export the model without it, or for an older opset.";
+  std::vector<std::string> doubts;
+  for (size_t i = 0; i < record_.attributes.size(); ++i) {
+    const std::string& name = record_.attributes[i].name;
+    if (isAttributeRead_[i] || isAnnotation(name)) continue;
+    if (record_.attribute(name) != &record_.attributes[i]) {
+      reject("it has attribute \"{}\" twice. Check the file with onnx.checker.", name);
+    }
+    doubts.push_back(fmt::format("attribute \"{}\" {}", name, kVerdict));
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (isInputRead_[i] || !hasInput(i)) continue;
+    doubts.push_back(fmt::format("input {}, \"{}\", {}", i, record_.inputs[i], kVerdict));
+  }
+  // An opset can also change a default, as 29 did for HammingWindow, and nothing in the node shows that.
+  for (const auto& [domain, newest] : kNewestOpsets) {
+    if (record_.domain != domain || opset() <= newest) continue;
+    doubts.push_back(fmt::format(
+        "opset {} is newer than {}, the newest that is supported. Export the model for that one, or upgrade onnxfit.",
+        opset(), newest));
+  }
+  return doubts;
+}
+
+Item OnnxNode::item(size_t position) const {
+  if (position >= inputs_.size()) return {};
+  isInputRead_[position] = true;
+  return inputs_[position];
+}
+
 Value OnnxNode::input(size_t position) const {
   if (!hasInput(position)) reject("input {} is missing", position);
-  return inputs_[position].asTensor();
+  return item(position).asTensor();
 }
 
 Value OnnxNode::lowerAs(std::string_view operatorName, const Values& inputs) const {
   Items items;
   for (Value input : inputs) items.push_back({input});
-  return findOperator(operatorName)->lower({importer_, scope_, record_, std::move(items)}).at(0).value().asTensor();
+  OnnxNode other(importer_, scope_, record_, std::move(items));
+  other.isAttributeRead_ = isAttributeRead_;
+  const Value result = findOperator(operatorName)->lower(other).at(0).value().asTensor();
+  isAttributeRead_ = other.isAttributeRead_;
+  return result;
 }
 
 Value OnnxNode::inputOr(size_t position, double fallback) const {
@@ -98,8 +150,10 @@ Items OnnxNode::usedItems() const {
 }
 
 const AttributeRecord& OnnxNode::attribute(std::string_view name) const {
-  if (!has(name)) reject("attribute \"{}\" is missing", name);
-  return *record_.attribute(name);
+  const AttributeRecord* found = record_.attribute(name);
+  if (found == nullptr) reject("attribute \"{}\" is missing", name);
+  isAttributeRead_[found - record_.attributes.data()] = true;
+  return *found;
 }
 
 double OnnxNode::real(std::string_view name, double fallback) const {

@@ -41,7 +41,7 @@ Value takeAlong(Value data, Value indices, int64_t axis) {
   return gather(reshape(data, {data.size()}), elementPositions(data, indices, axis), 0);
 }
 
-/// So that an error about an index names the table.
+/// Makes an error about an index name the table that it was looked up in.
 void creditTable(const OnnxNode& node) {
   if (node.input(0).op() != Op::State) return;
   node.graph().setOrigin(fmt::format("\"{}\" ({})", node.record().inputs[0], node.record().describe()));
@@ -116,10 +116,22 @@ Value gatherND(const OnnxNode& node) {
                  joined(rows.shape(), sublist(data.shape(), indexed, data.rank())));
 }
 
+/// The mean of each row of `base` and the updates that land on it. That of integers rounds down.
+Value scatterMean(Value base, Value rows, Value updates) {
+  const DType dtype = isFloat(base.dtype()) ? base.dtype() : DType::I64;
+  const auto ones = [&](const Shape& shape) { return full(base.graph(), {dtype, shape}, 1); };
+  const Value sums = scatterAdd(cast(base, dtype), rows, cast(updates, dtype), 0);
+  const Value counts = reshape(scatterAdd(ones({base.dim(0)}), rows, ones(rows.shape()), 0),
+                               replaced(Shape(base.rank(), 1), 0, base.dim(0)));
+  if (isFloat(dtype)) return sums / counts;
+  return cast(select(less(sums, 0.0), sums - counts + 1.0, sums) / counts, base.dtype());
+}
+
 /// Scatters along the first axis, by the node's reduction.
 Value scatterRows(const OnnxNode& node, Value base, Value rows, Value updates) {
   const std::string reduction = node.text("reduction", "none");
   if (reduction == "add") return scatterAdd(base, rows, updates, 0);
+  if (reduction == "mean") return scatterMean(base, rows, updates);
   if (reduction == "none") return scatter(base, rows, updates, 0, "last");
   if (reduction != "mul" && reduction != "max" && reduction != "min")
     reject("reduction \"{}\" is not known", reduction);
@@ -216,6 +228,7 @@ Values topK(const OnnxNode& node) {
   const int64_t axis = node.axis(-1);
   const int64_t k = node.has("k") ? node.integer("k") : node.knownScalar(1).integer(0);
   if (k < 0 || k > x.dim(axis)) reject("cannot take {} elements from an axis of size {}", k, x.dim(axis));
+  node.ignore({"sorted"});  // Unsorted results may come in any order, so also in sorted order.
   const bool largest = node.flag("largest", true);
   const Value indices = k == 1 && largest ? argMax(x, axis) : sliceAxis(argSort(x, axis, largest), axis, 0, k);
   return {takeAlong(x, indices, axis), indices};
