@@ -1,6 +1,6 @@
 # The Python package shares the progress bar and the reports.
 add_library(onnxfit_frontend STATIC progress.cc reports.cc)
-target_include_directories(onnxfit_frontend INTERFACE . ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(onnxfit_frontend PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_frontend
   PUBLIC onnxfit::onnxfit fmt::fmt PRIVATE nlohmann_json::nlohmann_json)
 set_target_properties(onnxfit_frontend PROPERTIES

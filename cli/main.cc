@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "arguments.h"
+#include "base/printable.h"
 #include "progress.h"
 #include "reports.h"
 #include "signals.h"
@@ -63,7 +64,7 @@ int execute(const Command& command) {
 }
 
 ExitStatus complain(const char* message, ExitStatus status) {
-  if (rank() == 0) static_cast<void>(std::fprintf(stderr, "error: %s\n", message));
+  if (rank() == 0) static_cast<void>(std::fprintf(stderr, "error: %s\n", printable(message).c_str()));
   return status;
 }
 

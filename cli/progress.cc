@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "base/printable.h"
 #include "reports.h"
 
 namespace onnxfit::cli {
@@ -45,7 +46,7 @@ void Progress::endBar() {
 }
 
 void Progress::notice(const std::string& message) {
-  show((barIsShowing_ ? "\r\x1b[K" : "") + message + "\n");
+  show((barIsShowing_ ? "\r\x1b[K" : "") + printable(message) + "\n");
   barIsShowing_ = false;
 }
 
@@ -54,7 +55,7 @@ void Progress::step(const StepReport& report) {
     average += (value - average) / static_cast<double>(std::clamp<int64_t>(count, 1, 20));
   };
   ++reports_;
-  if (!report.skipped) blend(loss_, report.loss, ++losses_);
+  if (!report.skipped) blend(meanLoss_, report.loss, ++losses_);
   // The first step includes compiling, so the second starts these afresh.
   blend(seconds_, report.seconds, reports_ - 1);
   blend(examples_, static_cast<double>(report.examples), reports_ - 1);
@@ -66,8 +67,9 @@ void Progress::step(const StepReport& report) {
   lastShown_ = Clock::now();
 
   const bool hasEnd = report.total_steps > 0;
-  std::string line = fmt::format("step {}{}  loss {:.4f}  {:.1f} examples/s", report.step,
-                                 hasEnd ? fmt::format("/{}", report.total_steps) : "", loss_, examples_ / seconds_);
+  std::string line =
+      fmt::format("step {}{}  loss {:.4f} (mean {:.4f})  {:.1f} examples/s", report.step,
+                  hasEnd ? fmt::format("/{}", report.total_steps) : "", report.loss, meanLoss_, examples_ / seconds_);
   if (hasEnd) line += "  " + clockTime(seconds_ * static_cast<double>(report.total_steps - report.step)) + " left";
   if (!isTerminal_) return notice(line);
   const int64_t width = std::min<int64_t>(terminalWidth() - std::ssize(line) - 4, 30);

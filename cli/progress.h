@@ -17,11 +17,11 @@ class Progress {
 
   void notice(const std::string& message);
   void step(const StepReport& report);
+  /// For others who are about to write to the terminal.
+  void endBar();
 
  private:
   using Clock = std::chrono::steady_clock;
-
-  void endBar();
 
   bool isTerminal_;
   bool barIsShowing_ = false;
@@ -29,7 +29,7 @@ class Progress {
   int64_t reports_ = 0;
   int64_t losses_ = 0;
   // Running averages, in which recent steps count most.
-  double loss_ = 0;
+  double meanLoss_ = 0;
   double seconds_ = 0;
   double examples_ = 0;
 };

@@ -5,13 +5,17 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/printable.h"
+
 namespace onnxfit::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// Names come from the user's files, and need not be valid UTF-8.
-std::string toText(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+/// Names come from the user's files, and need not be valid UTF-8, or free of control codes.
+std::string toText(const Json& json) {
+  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
 
 Json toJson(const std::vector<Inspection::Port>& ports) {
   Json list = Json::array();
@@ -49,7 +53,7 @@ std::string section(const std::string& title, const Table& rows) {
   }
   std::string text = "\n" + title + "\n";
   for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("  {:{}}", row[i], widths[i]);
+    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("  {:{}}", printable(row[i]), widths[i]);
     text += "\n";
   }
   return text;
@@ -245,7 +249,7 @@ std::string report(const Inspection& inspection, bool json) {
   for (const auto& [domain, version] : inspection.opsets)
     opsets += fmt::format("{}{} {}", opsets.empty() ? "" : ", ", domain, version);
 
-  return "Opsets: " + opsets + "\n" + section("Inputs", portTable(inspection.inputs)) +
+  return "Opsets: " + printable(opsets) + "\n" + section("Inputs", portTable(inspection.inputs)) +
          section("Outputs", portTable(inspection.outputs)) +
          section(fmt::format("Would train: {} parameters", inspection.trainable_parameters), trained) +
          section("Would not train", fixed) +

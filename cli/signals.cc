@@ -8,6 +8,7 @@
 #include <ctime>
 #include <string_view>
 
+#include "base/printable.h"
 #include "onnxfit/onnxfit.h"
 
 namespace onnxfit::cli {
@@ -33,13 +34,21 @@ int64_t milliseconds() {
   return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
 }
 
+/// A hang-up comes from both the terminal and the shell, and SIGXCPU comes every second. Neither means impatience.
+bool repeatsByItself(int signal) { return signal == SIGHUP || signal == SIGXCPU; }
+
+bool isIgnored(int signal) {
+  struct sigaction action {};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
 void handle(int signal) {
   const int interruptedError = errno;
   const int64_t now = milliseconds();
   if (int64_t first = 0; firstReceivedAt.compare_exchange_strong(first, now)) {
     received = signal;
     if (speaks) say("\nSaving after this step. A second signal exits at once.\n");
-  } else if (now - first > kEchoMilliseconds) {
+  } else if (now - first > kEchoMilliseconds && !repeatsByItself(signal)) {
     _exit(kStatusOfSignalZero + signal);
   }
   errno = interruptedError;
@@ -50,7 +59,9 @@ void catchSignals() {
   struct sigaction action {};
   action.sa_handler = handle;
   action.sa_flags = SA_RESTART | SA_NODEFER;
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGXCPU}) sigaction(signal, &action, nullptr);
+  // `nohup` asks for the run to go on.
+  if (!isIgnored(SIGHUP)) sigaction(SIGHUP, &action, nullptr);
   // Ctrl-C also ends whatever reads the messages through a pipe.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
 }
@@ -70,7 +81,7 @@ int statusAfterStopping() { return kStatusOfSignalZero + (received != 0 ? receiv
 void exitAtOnce(const std::string& message) {
   // Standard error may be just what has stalled.
   alarm(2);
-  say("error: " + message + "\n");
+  say("error: " + printable(message) + "\n");
   _exit(1);
 }
 

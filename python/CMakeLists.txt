@@ -2,8 +2,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(onnxfit_python NB_SUPPRESS_WARNINGS native/arrays.cc native/keywords.cc native/listener.cc
-  native/module.cc)
+nanobind_add_module(onnxfit_python NB_SUPPRESS_WARNINGS native/arrays.cc native/fork.cc native/keywords.cc
+  native/listener.cc native/module.cc)
 target_link_libraries(onnxfit_python PRIVATE onnxfit_frontend)
 # Another extension in the process may have other versions of the same header-only libraries.
 target_link_options(onnxfit_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -40,6 +41,12 @@ def wait_until(condition, seconds=120):
 
 def checkpoints_in(folder):
     return sorted(int(path.name[5:]) for path in folder.glob("step-*") if path.name[5:].isdigit())
+
+
+def kept_model(driver):
+    """The step and the model that a run's last message says it has rescued."""
+    step, path = re.search(r"The weights of step (\d+) are kept in (.*)", driver.stderr).groups()
+    return int(step), onnx.load(path)
 
 
 class Job:

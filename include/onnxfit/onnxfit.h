@@ -29,7 +29,8 @@ struct StepReport {
   bool skipped = false;  ///< By `skip_nonfinite`. Only then can the loss or the norm be infinite or NaN.
 };
 
-/// Any callback may be empty. An exception from one ends the command without writing its output.
+/// Any callback may be empty. An exception from one ends the command without writing its output. Messages, like
+/// errors, hold names from the user's files as they are, control codes included.
 struct Observer {
   std::function<void(const std::string&)> notice;
   std::function<void(const StepReport&)> step;
@@ -38,6 +39,8 @@ struct Observer {
   std::function<bool()> stop;
   /// Told, on another thread, of a rank that has stalled for `timeout`. It may end the process, and must not throw.
   std::function<void(const std::string&)> stall;
+  /// The notices that a user must not miss. Without this, `notice` hears them too.
+  std::function<void(const std::string&)> warning;
 };
 
 struct TrainResult {

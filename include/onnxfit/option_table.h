@@ -144,13 +144,15 @@
     .choices = "all activations none")
 
 #define ONNXFIT_CHECKPOINT_OPTIONS(X) \
-  X(std::string, checkpoint, "", "DIR", Free, Same, Run, "Save the run in this folder, at its end at least") \
-  X(std::optional<int64_t>, checkpoint_every, {}, "STEPS", Free, Same, Run, "Save this often too", \
+  X(std::string, checkpoint, "", "DIR", Free, Same, Run, \
+    "Save the run in this folder, and keep it (beside --out, until the run succeeds)") \
+  X(std::optional<double>, checkpoint_minutes, {}, "X", Free, Same, Run, \
+    "Save after this many minutes; 0 never does (10, or 0 with --checkpoint-every)", .range = atLeast(0)) \
+  X(std::optional<int64_t>, checkpoint_every, {}, "STEPS", Free, Same, Run, "Save after this many steps", \
     .range = atLeast(1), .needs = "checkpoint") \
   X(int64_t, keep, 3, "N", Free, Same, Run, "Remove all but the newest N checkpoints; 0 keeps all", \
     .range = atLeast(0)) \
-  X(bool, resume, false, "", Free, Same, Run, "Continue from the folder's newest checkpoint, on any number of replicas", \
-    .needs = "checkpoint")
+  X(bool, resume, false, "", Free, Same, Run, "Continue from the newest checkpoint, on any number of replicas")
 
 #define ONNXFIT_REPORT_OPTIONS(X) \
   X(std::string, eval_data, "", "FILE", DataChecked, Own, Run, \

@@ -5,6 +5,8 @@
 #include <cxxabi.h>
 #include <unistd.h>
 
+#include "fork.h"
+
 namespace onnxfit::python {
 
 /// Before 3.14, Python ends such a thread by unwinding it, which aborts in a destructor. So it waits here instead.
@@ -20,6 +22,7 @@ auto parkedAtExit(const Work& work) {
 /// Runs `work`, which must not touch Python but through `withGil`.
 template <class Work>
 auto withoutGil(const Work& work) {
+  const LibraryCall call;
   struct Released {
     ~Released() {
       parkedAtExit([&] { PyEval_RestoreThread(state); });

@@ -29,7 +29,8 @@ Observer Listener::observer() {
   return {.notice = std::bind_front(&Listener::notice, this),
           .step = std::bind_front(&Listener::step, this),
           .batch = std::bind_front(&Listener::checkSignals, this),
-          .stop = std::bind_front(&Listener::isInterrupted, this)};
+          .stop = std::bind_front(&Listener::isInterrupted, this),
+          .warning = std::bind_front(&Listener::warning, this)};
 }
 
 nb::object Listener::follow(const std::function<TrainResult()>& train, nb::handle onStep, bool showsProgress) {
@@ -54,6 +55,11 @@ nb::object Listener::follow(const std::function<TrainResult()>& train, nb::handl
 void Listener::notice(const std::string& message) {
   if (training_ != nullptr && training_->progress) return training_->progress->notice(message);
   withGil([&] { nb::module_::import_("onnxfit._messages").attr("notice")(fromString(message)); });
+}
+
+void Listener::warning(const std::string& message) {
+  if (training_ != nullptr && training_->progress) training_->progress->endBar();
+  withGil([&] { nb::module_::import_("onnxfit._messages").attr("warn")(fromString(message)); });
 }
 
 void Listener::step(const StepReport& report) {

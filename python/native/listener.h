@@ -30,6 +30,7 @@ class Listener {
   };
 
   void notice(const std::string& message);
+  void warning(const std::string& message);
   void step(const StepReport& report);
   bool isInterrupted();
   void checkSignals();

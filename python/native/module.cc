@@ -5,6 +5,7 @@
 
 #include "arrays.h"
 #include "base/error.h"
+#include "base/printable.h"
 #include "gil.h"
 #include "keywords.h"
 #include "listener.h"
@@ -112,6 +113,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   spellOptions = spellAsKeywords;
+  prepareForForks();
   module.def("train", trainFiles, nb::arg(), maybeNone, nb::arg())
       .def("evaluate", [](const nb::dict& keywords) { return fromResult(execute(evaluate, keywords)); })
       .def("run", [](const nb::dict& keywords) { execute(run, keywords); })
@@ -120,6 +122,7 @@ NB_MODULE(_native, module) {
       .def("inspect", [](const nb::dict& keywords) { return asJson(execute(inspectFile, keywords)); })
       .def("options_of", describeOptions)
       .def("operators", supportedOperators)
+      .def("printable", [](const nb::bytes& text) { return printable(toString(text)); })
       .def("rank", rank)
       .def("version", version);
   nb::class_<NativeModel>(module, "Model")

@@ -4,7 +4,7 @@ from onnxfit import _native
 from onnxfit._commands import evaluate, inspect, merge, operators, plan, rank, run, train
 from onnxfit._data import Batch, Data
 from onnxfit._keywords import TrainOptions
-from onnxfit._messages import Error, UserError
+from onnxfit._messages import Error, UserError, Warning
 from onnxfit._model import Model
 from onnxfit._results import Evaluation, StepReport, TrainResult
 
@@ -19,6 +19,7 @@ __all__ = [
     "TrainOptions",
     "TrainResult",
     "UserError",
+    "Warning",
     "evaluate",
     "inspect",
     "merge",

@@ -11,6 +11,7 @@ from onnxfit import _native
 from onnxfit._keywords import EvalOptions, RunOptions, TrainOptions, WeightOptions
 from onnxfit._options import Keywords, StrPath, for_native
 from onnxfit._results import Evaluation, StepReport, TrainResult
+from onnxfit._signals import saving_on_signals
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,7 +36,8 @@ def train(
 ) -> TrainResult:
     """Fine-tunes a model and writes `out`, `adapter_out` or both. `on_step` and `progress` are as for `Model.fit`."""
     given = keywords("train", model, options, data=data, out=out, eval_data=eval_data)
-    return _native.train(given, on_step, bool(progress))
+    with saving_on_signals():
+        return _native.train(given, on_step, bool(progress))
 
 
 def evaluate(model: StrPath, data: StrPath, **options: Unpack[EvalOptions]) -> Evaluation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,9 @@ def as_contiguous(name: str, value: Any) -> object:  # noqa: ANN401
         return np.empty(0, object)
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32, order="C")
+    if name in ("label_names", "preparation") and array.dtype.kind == "U":
+        text = json.dumps(array.tolist()) if name == "label_names" else "".join(array.flat)
+        return np.frombuffer(text.encode(), np.uint8)
     if array.dtype.kind not in "biuf":
         return np.empty(0, array.dtype)
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")

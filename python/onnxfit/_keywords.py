@@ -76,6 +76,7 @@ class TrainOptions(EvalOptions, WeightOptions, total=False):
     memory_limit: str | None
     layouts: str | None
     checkpoint: StrPath | None
+    checkpoint_minutes: float | None
     checkpoint_every: int | None
     keep: int | None
     resume: bool | None

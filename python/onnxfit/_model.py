@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -12,6 +15,7 @@ from onnxfit._keywords import TrainOptions
 from onnxfit._messages import UserError
 from onnxfit._options import Keywords, StrPath, encode, for_native
 from onnxfit._results import Evaluation, StepReport, TrainResult
+from onnxfit._signals import saving_on_signals
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,6 +41,7 @@ class Model:
         self._names = Names(self._inputs, options.get("labels") or "labels")
         # A thread that waits for this lock, unlike one that waits for the library's, still answers Ctrl-C.
         self._lock = threading.RLock()
+        living.add(self)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self._options.items() if value is not None)
@@ -75,7 +80,8 @@ class Model:
                 if isinstance(eval_data, Iterator):
                     raise UserError("`eval_data` is read after each epoch, so it cannot be an iterator. Give a list.")
                 held_out = None if eval_data is None else self._names.data(eval_data)
-                return self._native.fit(self._names.data(data), held_out, on_step, bool(progress))
+                with saving_on_signals() if self._options.get("checkpoint") else nullcontext():
+                    return self._native.fit(self._names.data(data), held_out, on_step, bool(progress))
             except (UserError, TypeError):
                 if options and self._native.steps_fitted() == steps:
                     self._replace_options(before)
@@ -125,3 +131,15 @@ class Model:
         self._native.set_options(self._keywords(options))
         self._options = options
         self._names = Names(self._inputs, str(options.get("labels") or "labels"))
+
+
+living: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def renew_locks() -> None:
+    """A thread that held one does not exist in a forked child, and would never release it."""
+    for model in living:
+        model._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=renew_locks)

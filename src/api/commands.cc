@@ -44,20 +44,24 @@ TrainResult train(const TrainOptions& options, const Observer& observer) {
       if (!options.out.empty()) onnx::checkOutputPath(run->module->model, options.out);
       checkRunFiles(*run);
     }
+    run->output = mainOutputOf(options);
     end = fit(*run);
     std::optional<TunedModel> tuned;
-    if (end.isComplete || end.checkpoint.empty()) {
+    const std::exception_ptr unwritable = faultOf([&] {
+      if (!end.isComplete && end.isSaved()) return;
       engine->keepRunning([&] {
         engine->keepOnlyWeights();
         // A split model may not fit rank 0's memory.
-        tuned.emplace(*engine, engine->plan().mesh().splitsModel() ? mainOutputOf(options) : "");
+        tuned.emplace(*engine, engine->plan().mesh().splitsModel() ? run->output : "");
       });
-    }
+    });
     run.reset();
     engine.reset();
-    if (rank() == 0)
-      deliver(
-          end, options, [&](const TrainOptions& paths) { tuned.value().write(paths); }, observer);
+    const auto write = [&](const TrainOptions& paths) {
+      if (unwritable) std::rethrow_exception(unwritable);
+      tuned.value().write(paths);
+    };
+    if (rank() == 0) deliver(end, options, write, observer);
   });
   return end.result;
 }
@@ -91,6 +95,7 @@ void run(const RunOptions& given, const Observer& observer) {
     if (rank() == 0) checkWritable(options.out);
     const ModelInputs inputs(module->model, module->model.graph.outputNames());
     const ArrayFile file = ArrayFile::read(options.data);
+    Provenance::of(module->model, module->metadata).checkForPrediction(Provenance::of(file, {}), engine.observer());
     requireSameJob("run", optionsOf(options), module->model, file.arrays);
     engine.adopt({module, engine.options()});
     const NamedTensors outputs = computeOutputs(engine, inputs, file, options);

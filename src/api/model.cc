@@ -8,6 +8,7 @@
 #include "api/conversion.h"
 #include "api/file_stamps.h"
 #include "base/error.h"
+#include "engine/delivery.h"
 #include "engine/evaluation.h"
 #include "engine/fit.h"
 #include "engine/gradients.h"
@@ -105,13 +106,13 @@ class Model::Impl {
     checkRunFiles(run);
     singleSteps_ = 0;
     const RunEnd end = onnxfit::fit(run);
-    if (!end.failure.empty()) throw Error(end.failure);
+    throwIfFailed(end, engine_.observer());
     return end.result;
   }
 
   Evaluation evaluate(const Data& given) {
     Loader data(asSource("the data", given));
-    prepareLoss(data, checkForEvaluation);
+    prepareLoss(data);
     Evaluation result;
     engine_.keepRunning([&] {
       trimPadding(engine_, data, onnx::Mode::Inference);
@@ -124,6 +125,8 @@ class Model::Impl {
     Loader data(asSource("the data", given));
     preparePrediction(data.peek());
     const onnx::Model& model = engine_.module().model;
+    Provenance::of(model, engine_.metadataOf(engine_.module()))
+        .checkForPrediction(Provenance::of(data.peek(), options_), engine_.observer());
     for (const std::string& name : names) chooseOutput(model, name);
     std::map<std::string, std::vector<Tensor>> parts;
     data.forEachFile([&](const ArrayFile& file) {
@@ -154,7 +157,7 @@ class Model::Impl {
     requireOutermost("take a step");
     if (lr && !(*lr >= 0 && std::isfinite(*lr))) reject("--lr must be finite and not negative");
     Loader data(asArrayFile("the batch", arrays));
-    prepareLoss(data, checkAgainst, /*takesAnyShape=*/true);
+    prepareLoss(data, /*takesAnyShape=*/true);
     const double rate = lr ? *lr : scheduledRate(singleSteps_ + 1);
     StepReport report;
     engine_.keepRunning([&] {
@@ -175,7 +178,7 @@ class Model::Impl {
 
   Arrays gradients(const Arrays& arrays, const onnx::Names& names) {
     Loader data(asArrayFile("the batch", arrays));
-    prepareLoss(data, checkAgainst);
+    prepareLoss(data);
     const std::set<std::string> distinct(names.begin(), names.end());
     return asArrays(measureGradients(engine_, data,
                                      names.empty() ? engine_.plan().states.namesOf(StateKind::TrainedWeight)
@@ -234,11 +237,11 @@ class Model::Impl {
   }
 
   /// Checks the data, and makes sure of a plan that trains under the present options.
-  void prepareLoss(Loader& data, decltype(checkAgainst) check, bool takesAnyShape = false) {
+  void prepareLoss(Loader& data, bool takesAnyShape = false) {
     const bool hasPlan = trains() && engine_.isCurrent() && (!takesAnyShape || engine_.plan().shapesVary);
     if (!hasPlan) requireOutermost("be set up");
     const auto module = hasPlan ? engine_.plan().module : engine_.moduleFor(Use::Train, &data.peek());
-    check(engine_, module, data);
+    checkForEvaluation(engine_, module, data);
     if (hasPlan) return;
     engine_.adopt(planTraining(module, engine_.options(), *data.data(), /*shapesVary=*/true, engine_.planToInherit(),
                                engine_.observer()));

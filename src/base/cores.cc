@@ -34,8 +34,7 @@ void writeMask(const std::vector<int>& cores) {
   CPU_ZERO(&mask);
   for (int core : cores) CPU_SET(core, &mask);
   sched_setaffinity(0, sizeof(mask), &mask);
-  // OpenMP's threads keep the mask that they started with. End them, and the next parallel region makes new ones.
-  omp_pause_resource_all(omp_pause_soft);
+  endWorkerThreads();  // They keep the mask that they started with.
 }
 
 int topologyNumber(int core, std::string_view name) {
@@ -45,6 +44,8 @@ int topologyNumber(int core, std::string_view name) {
 }
 
 }  // namespace
+
+void endWorkerThreads() { omp_pause_resource_all(omp_pause_soft); }
 
 int usableCores() { return withinQuota(omp_get_num_procs()); }
 

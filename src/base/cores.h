@@ -25,4 +25,7 @@ class AffinityScope {
   std::vector<int> previous_;
 };
 
+/// Ends the OpenMP threads that work for the calling thread. Its next parallel region makes new ones.
+void endWorkerThreads();
+
 }  // namespace onnxfit

@@ -1,8 +1,10 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <linux/limits.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -20,6 +22,22 @@ std::string lastError() { return std::generic_category().message(errno); }
 /// The name is random, because a process id is shared by threads, and by containers that write to one folder.
 std::string partialPathFor(const std::string& path) {
   return fmt::format("{}.{:08x}.partial", path, std::random_device()());
+}
+
+/// As far as this user and the file system allow. The new file is never open to more users than the old one.
+void copyPermissions(const std::string& from, const struct stat& status, int descriptor) {
+  constexpr const char* kAccessList = "system.posix_acl_access";
+  const bool hasGroup = fchown(descriptor, status.st_uid, status.st_gid) == 0 ||
+                        fchown(descriptor, static_cast<uid_t>(-1), status.st_gid) == 0;
+  std::string list(XATTR_SIZE_MAX, '\0');
+  if (const ssize_t size = getxattr(from.c_str(), kAccessList, list.data(), list.size()); size > 0) {
+    fsetxattr(descriptor, kAccessList, list.data(), size, 0);
+  } else {
+    fremovexattr(descriptor, kAccessList);  // The folder may have given it one.
+  }
+  // Another group gets only what everyone had.
+  const mode_t mode = status.st_mode & ACCESSPERMS;
+  fchmod(descriptor, hasGroup ? mode : mode & (~S_IRWXG | (mode & S_IRWXO) << 3));
 }
 
 }  // namespace
@@ -43,17 +61,21 @@ MappedFile::~MappedFile() { munmap(const_cast<std::byte*>(bytes_.data()), bytes_
 
 void MappedFile::releasePages() const { madvise(const_cast<std::byte*>(bytes_.data()), bytes_.size(), MADV_DONTNEED); }
 
-AtomicFile::AtomicFile(std::string path) : path_(std::move(path)), partialPath_(partialPathFor(path_)) {
+AtomicFile::AtomicFile(std::string path, const std::string& like)
+    : path_(std::move(path)), partialPath_(partialPathFor(path_)) {
   struct stat status {};
+  const bool replaces = stat(path_.c_str(), &status) == 0;
   // Renaming over a device would replace the device itself.
-  if (path_.empty() || (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
+  if (path_.empty() || (replaces && !S_ISREG(status.st_mode))) {
     reject("cannot write \"{}\": it is a folder or a device. Give the path of a file.", path_);
   }
+  const bool inherits = replaces || stat(like.c_str(), &status) == 0;
   // Never open an existing file of this name: a link would lead the bytes elsewhere, and a pipe would block.
-  descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  descriptor_ = ::open(partialPath_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, inherits ? 0600 : 0666);
   if (descriptor_ < 0) {
     reject("cannot write {}: {}. Choose a folder that exists and that you may write to.", path_, lastError());
   }
+  if (inherits) copyPermissions(replaces ? path_ : like, status, descriptor_);
 }
 
 AtomicFile::~AtomicFile() {

@@ -28,7 +28,8 @@ class MappedFile {
 /// A file that appears under its name only once it is whole. Until `commit`, an existing file is untouched.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::string path);
+  /// It gets the permissions of the file that it replaces, or else those of the file `like`, if there is one.
+  explicit AtomicFile(std::string path, const std::string& like = "");
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();

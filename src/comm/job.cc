@@ -28,6 +28,15 @@ int64_t rank() { return findLaunch().value_or(Launch{0, 1}).rank; }
 
 void together(const std::function<void()>& work) { findLaunch() ? jobCommunicator().together(work) : work(); }
 
+std::exception_ptr faultOf(const std::function<void()>& work) {
+  try {
+    together(work);
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
 Timeout timeoutOf(const CommonOptions& options, const Observer& observer) {
   if (options.timeout != 0 && !(options.timeout >= 1)) reject("--timeout must be at least 1 second, or 0 for none");
   return {options.timeout, observer.stall};

@@ -24,8 +24,8 @@ std::string usablePrecision(const CommonOptions& options, const Observer& observ
   const bool lacksIt = wantsBFloat16 && options.device == "cpu" && !canUseBFloat16();
   const int64_t lackingRank = largestOnAnyRank(lacksIt ? rank() : -1);
   if (lackingRank < 0 || !wantsBFloat16) return options.precision;
-  notify(observer, "{} has no bfloat16 instructions that oneDNN can use, so this run uses fp32.",
-         findLaunch() ? fmt::format("The processor of rank {}", lackingRank) : "This processor");
+  warn(observer, "{} has no bfloat16 instructions that oneDNN can use, so this run uses fp32.",
+       findLaunch() ? fmt::format("The processor of rank {}", lackingRank) : "This processor");
   return "fp32";
 }
 

@@ -210,10 +210,9 @@ StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& 
   choosePipelineDepth(plan, data, observer);
   const int64_t microBatches = std::ssize(plan.batching.microBatchesOf(plan.stepSize(data)));
   if (isCoupled && microBatches > 1) {
-    notify(
-        observer,
-        "This model couples the examples of a batch (by batch norm or its own loss). Each micro-batch is computed on "
-        "its own, and they are averaged by their number of examples.");
+    warn(observer,
+         "This model couples the examples of a batch (by batch norm or its own loss). Each micro-batch is computed on "
+         "its own, and they are averaged by their number of examples.");
   }
 
   std::optional<Imported> loss;

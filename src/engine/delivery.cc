@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "base/notice.h"
+#include "checkpoint/autosave.h"
 
 namespace onnxfit {
 namespace {
@@ -34,7 +35,7 @@ std::string writeInto(const fs::path& refuge, int64_t step, TrainOptions options
   try {
     write(options);
     return listOutputs(options);
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     // An adapter, which goes first, has all that was trained.
     std::error_code ignored;
     if (fs::exists(options.adapter_out, ignored)) return options.adapter_out;
@@ -43,22 +44,39 @@ std::string writeInto(const fs::path& refuge, int64_t step, TrainOptions options
   }
 }
 
-/// A sentence on where the weights are. None if they are nowhere.
-std::string keepWeights(const RunEnd& end, const TrainOptions& options, const OutputWriter& write) {
-  if (!end.checkpoint.empty()) {
-    return formatMessage("The weights of step {} are in the checkpoint {}. Add --resume to go on from there.", end.step,
-                         end.checkpoint);
-  }
+std::string describeCheckpoint(const RunEnd& end) {
+  if (!end.checkpoint) return "";
+  return formatMessage("The weights of step {} are in the checkpoint {}. Add --resume to go on from there.",
+                       end.checkpoint->step, end.checkpoint->path);
+}
+
+/// A sentence on the new folder that has the weights. None if there could be no such folder.
+std::string rescue(int64_t step, const TrainOptions& options, const OutputWriter& write) {
   for (const fs::path& refuge : refugesFor(mainOutputOf(options))) {
-    const std::string paths = writeInto(refuge, end.step, options, write);
-    if (!paths.empty()) return fmt::format("The weights of step {} are kept in {}", end.step, paths);
+    const std::string paths = writeInto(refuge, step, options, write);
+    if (!paths.empty()) return fmt::format("The weights of step {} are kept in {}", step, paths);
   }
   return "";
 }
 
-std::string withWhereabouts(std::string_view problem, const std::string& whereabouts) {
-  return fmt::format("{}{} {}", problem, problem.ends_with('.') ? "" : ".",
-                     whereabouts.empty() ? "The weights could not be written to any other folder." : whereabouts);
+std::string joinSentences(const std::string& first, const std::string& second) {
+  if (first.empty() || second.empty()) return first + second;
+  return fmt::format("{}{} {}", first, first.ends_with('.') || first.ends_with('?') ? "" : ".", second);
+}
+
+/// Keeps the fault's type, and so the exit status. Only our own errors have a message that can be added to.
+[[noreturn]] void rethrowWith(const std::exception_ptr& fault, const std::string& whereabouts,
+                              const Observer& observer) {
+  try {
+    std::rethrow_exception(fault);
+  } catch (const UserError& error) {
+    throw UserError(joinSentences(error.what(), whereabouts));
+  } catch (const Error& error) {
+    throw Error(joinSentences(error.what(), whereabouts));
+  } catch (...) {
+    if (!whereabouts.empty()) warn(observer, "{}", whereabouts);
+    throw;
+  }
 }
 
 }  // namespace
@@ -68,21 +86,31 @@ const std::string& mainOutputOf(const TrainOptions& options) {
 }
 
 void deliver(const RunEnd& end, const TrainOptions& options, const OutputWriter& write, const Observer& observer) {
-  if (!end.isComplete) {
-    const std::string whereabouts = keepWeights(end, options, write);
-    const std::string message = withWhereabouts(end.failure.empty() ? "Interrupted" : end.failure, whereabouts);
-    if (!end.failure.empty() || whereabouts.empty()) throw Error(message);
-    return notify(observer, "{}", message);
-  }
+  std::exception_ptr fault = end.fault;
   try {
-    write(options);
-  } catch (const UserError& error) {
-    throw UserError(withWhereabouts(error.what(), keepWeights(end, options, write)));
-  } catch (const Error& error) {
-    throw Error(withWhereabouts(error.what(), keepWeights(end, options, write)));
+    if (end.isComplete) write(options);
+  } catch (const std::exception&) {
+    fault = std::current_exception();
   }
-  if (!end.failure.empty())
-    throw Error(withWhereabouts(end.failure, "The run is complete, and wrote " + listOutputs(options)));
+  if (end.isComplete && !fault) {
+    if (!end.autosaveFolder.empty()) removeAutosaveFolder(end.autosaveFolder);
+    if (end.failure.empty()) return;
+    throw Error(joinSentences(end.failure, "The run is complete, and wrote " + listOutputs(options)));
+  }
+
+  const std::string rescued = end.isSaved() ? "" : rescue(end.step, options, write);
+  const bool isLost = !end.isSaved() && rescued.empty();
+  const std::string whereabouts = joinSentences(
+      describeCheckpoint(end), isLost ? "The weights could not be written to any other folder." : rescued);
+  if (fault) rethrowWith(fault, whereabouts, observer);
+  const std::string message = joinSentences(end.failure.empty() ? "Interrupted" : end.failure, whereabouts);
+  if (isLost || !end.failure.empty()) throw Error(message);
+  warn(observer, "{}", message);
+}
+
+void throwIfFailed(const RunEnd& end, const Observer& observer) {
+  if (end.fault) rethrowWith(end.fault, describeCheckpoint(end), observer);
+  if (!end.failure.empty()) throw Error(joinSentences(end.failure, describeCheckpoint(end)));
 }
 
 }  // namespace onnxfit

@@ -4,6 +4,7 @@
 #include "comm/job.h"
 #include "compile/memory_search.h"
 #include "engine/checkpoints.h"
+#include "engine/divergence.h"
 #include "engine/held_out.h"
 #include "engine/padding_probe.h"
 #include "engine/run_reports.h"
@@ -17,11 +18,9 @@ namespace {
 void announce(const Run& run) {
   const Observer& observer = run.engine.observer();
   if (run.hasStoppedEarly())
-    return notify(observer,
-                  "The run has stopped early already. For more steps, raise --early-stopping or leave it out.");
+    return warn(observer, "The run has stopped early already. For more steps, raise --early-stopping or leave it out.");
   if (run.position.step > 0 && run.isDone())
-    return notify(observer, "The run has had {} steps already. For more, raise --steps or --epochs.",
-                  run.position.step);
+    return warn(observer, "The run has had {} steps already. For more, raise --steps or --epochs.", run.position.step);
   const StepPlan& plan = run.engine.plan();
   const Mesh& mesh = plan.mesh();
   std::string rest = run.data.isStream() ? ""
@@ -39,31 +38,50 @@ class Loop {
   Loop(Run& run, Checkpoints& checkpoints)
       : run_(run),
         observer_(run.engine.observer()),
+        checkpoints_(checkpoints),
+        divergence_(run),
         plannedEnd_(run.lastStep),
         schedule_(run.options, plannedEnd_ - run.origin.step) {
     // In this order, each has what it needs of the ones before.
     add<Timing>();
+    callbacks_.push_back(&divergence_);
     if (run.heldOut) add<HeldOutEvaluation>();
     if (rank() == 0 && !run.options.log.empty()) add<StepLog>();
     if (rank() == 0) add<RunReports>();
     callbacks_.push_back(&checkpoints);
   }
 
+  /// An error ends the steps, but is only thrown from here if there are no trained weights to keep.
   void run() {
-    bool goesOn = allGoOn();
-    announce(run_);
-    for (; goesOn && !run_.isDone(); goesOn = allGoOn()) step();
-    run_.end.step = run_.position.step;
-    run_.end.isComplete = run_.isDone();
-    run_.end.result.interrupted = !run_.isDone();
-    if (skipped_ > 0) notify(observer_, "Skipped {} step{} in all.", skipped_, skipped_ == 1 ? "" : "s");
-    for (Callback* callback : callbacks_) callback->atEnd();
+    RunEnd& end = run_.end;
+    end.fault = faultOf([&] {
+      bool goesOn = allGoOn();
+      announce(run_);
+      for (; goesOn && !run_.isDone(); goesOn = allGoOn()) step();
+    });
+    if (end.fault && run_.position.step == run_.origin.step) std::rethrow_exception(end.fault);
+    end.step = run_.position.step;
+    end.isComplete = run_.isDone() && !end.fault;
+    end.result.interrupted = !run_.isDone() && !end.fault;
+    // The checkpoint needs the last weights, so it comes before the best ones take their place.
+    keepFirstFault([&] { checkpoints_.atEnd(); });
+    keepFirstFault([&] {
+      for (const auto& callback : owned_) callback->atEnd();
+      if (skipped_ > 0) warn(observer_, "Skipped {} step{} in all.", skipped_, skipped_ == 1 ? "" : "s");
+    });
   }
 
  private:
   template <class Kind>
   void add() {
     callbacks_.push_back(owned_.emplace_back(std::make_unique<Kind>(run_)).get());
+  }
+
+  void keepFirstFault(const std::function<void()>& work) {
+    const std::exception_ptr fault = faultOf(work);
+    if (!fault || run_.end.fault) return;
+    run_.end.fault = fault;
+    run_.end.isComplete = false;
   }
 
   /// A request or a failure may reach only one process.
@@ -94,10 +112,13 @@ class Loop {
       notify(observer_, "Step {} is skipped, since it met an infinity or NaN.", step);
     for (Callback* callback : callbacks_) callback->afterStep(report);
     if (observer_.step) observer_.step(report);
+    divergence_.judge();
   }
 
   Run& run_;
   const Observer& observer_;
+  Checkpoints& checkpoints_;
+  DivergenceCheck divergence_;
   int64_t plannedEnd_;
   RateSchedule schedule_;
   std::vector<std::unique_ptr<Callback>> owned_;

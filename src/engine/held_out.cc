@@ -1,9 +1,11 @@
 #include "engine/held_out.h"
 
+#include <cmath>
 #include <sstream>
 
 #include "base/notice.h"
 #include "comm/job.h"
+#include "engine/as_written.h"
 #include "engine/evaluation.h"
 
 namespace onnxfit {
@@ -39,6 +41,7 @@ BestMetric BestMetric::fromSettings(const Settings& settings) {
 }
 
 bool HeldOutEvaluation::isBest(const Entry& entry) const {
+  if (run_.isDiverged) return false;
   const auto& [step, best] = run_.metric.best;
   return step == 0 || (run_.options.monitor == "loss" ? entry.evaluation.loss < best.loss
                                                       : entry.evaluation.accuracy > best.accuracy);
@@ -53,6 +56,26 @@ void HeldOutEvaluation::copyWeights(bool toBest) const {
   });
 }
 
+Evaluation HeldOutEvaluation::asWritten(const Evaluation& exact) const {
+  constexpr double kLeastChangeTold = 0.01;
+  const Observer& observer = run_.engine.observer();
+  const bool writesOnlyAdapter = !run_.output.empty() && run_.options.out.empty();
+  Evaluation written = exact;
+  try {
+    together([&] { written = evaluateAsWritten(run_.engine, *run_.heldOut, !writesOnlyAdapter).value_or(exact); });
+  } catch (const UserError& error) {
+    warn(observer, "The last figures are from before the weights are rounded for the file: {}", error.what());
+  }
+  if (written.loss - exact.loss > kLeastChangeTold * std::abs(exact.loss)) {
+    warn(observer,
+         "Rounding the weights to the file's 16-bit floats raises the held-out loss from {:.4g} to {:.4g}. To avoid "
+         "that, train a "
+         "float32 export.",
+         exact.loss, written.loss);
+  }
+  return written;
+}
+
 void HeldOutEvaluation::afterStep(StepReport& report) {
   const std::optional<int64_t> every = run_.options.eval_every;
   const bool isScheduled = every ? report.step % *every == 0 : run_.position.example == 0;
@@ -62,29 +85,39 @@ void HeldOutEvaluation::afterStep(StepReport& report) {
   // Other processors may round differently, so all go by rank 0's figures.
   metric.latest = entryFrom(fromAllRanks(toText({report.step, *report.evaluation}))[0]);
   // An evaluation that only happens because the run ends here must leave no trace in a run that resumes.
-  if (!isScheduled) return;
-  metric.misses = isBest(metric.latest) ? 0 : metric.misses + 1;
-  if (metric.misses > 0) return;
-  metric.best = metric.latest;
-  if (run_.options.keep_best) copyWeights(/*toBest=*/true);
+  if (isScheduled) {
+    metric.misses = isBest(metric.latest) ? 0 : metric.misses + 1;
+    if (metric.misses == 0) metric.best = metric.latest;
+    if (metric.misses == 0 && run_.options.keep_best) copyWeights(/*toBest=*/true);
+  }
+  if (run_.isDone() && !wantsBestWeights()) report.evaluation = last_ = asWritten(metric.latest.evaluation);
+}
+
+bool HeldOutEvaluation::wantsBestWeights() const {
+  const auto& [best, latest, misses] = run_.metric;
+  const int64_t step = run_.position.step;
+  return run_.hasBestWeights() && best.step != step && !(latest.step == step && isBest(latest));
 }
 
 void HeldOutEvaluation::atEnd() {
-  if (!run_.end.isComplete) return;
+  RunEnd& end = run_.end;
+  // A run that was only stopped goes on from its last weights, if a checkpoint or a Model has them.
+  if (!end.isComplete && !end.fault && (end.isSaved() || run_.output.empty())) return;
   const auto& [best, latest, misses] = run_.metric;
-  const TrainOptions& options = run_.options;
-  const int64_t step = run_.position.step;
-  if (run_.hasStoppedEarly()) {
-    notify(run_.engine.observer(), "Stopped early, after step {}: the held-out {} has not improved since step {}.",
-           step, options.monitor, best.step);
+  const Observer& observer = run_.engine.observer();
+  if (end.isComplete && run_.hasStoppedEarly()) {
+    notify(observer, "Stopped early, after step {}: the held-out {} has not improved since step {}.", end.step,
+           run_.options.monitor, best.step);
   }
-  const bool isEvaluated = step > 0 && latest.step == step;
-  if (isEvaluated) run_.end.result.evaluation = latest.evaluation;
-  if (!options.keep_best || best.step == 0 || best.step == step || (isEvaluated && isBest(latest))) return;
-  notify(run_.engine.observer(), "Keeping the weights of step {}, which had the best held-out {}.", best.step,
-         options.monitor);
-  copyWeights(/*toBest=*/false);
-  run_.end.result.evaluation = best.evaluation;
+  const Entry& kept = wantsBestWeights() ? best : latest;
+  if (wantsBestWeights()) {
+    copyWeights(/*toBest=*/false);
+    end.step = best.step;
+    notify(observer, "Keeping the weights of step {}, which had the best held-out {}.", best.step,
+           run_.options.monitor);
+  }
+  if (end.isComplete && end.step > 0 && kept.step == end.step)
+    end.result.evaluation = last_ ? *last_ : asWritten(kept.evaluation);
 }
 
 }  // namespace onnxfit

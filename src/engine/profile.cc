@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/printable.h"
 #include "compile/kernel_cost.h"
 
 namespace onnxfit {
@@ -32,13 +33,6 @@ Cost costOf(const Node& node, double calls, double seconds, const cpu::Limits& l
   const double bytes = calls * bytesMovedBy(node);
   return {calls, seconds, operations, bytes,
           std::max(operations / limits.operationsPerSecond, bytes / limits.bytesPerSecond)};
-}
-
-/// A name from a file could otherwise break a row, or steer the terminal.
-std::string printable(std::string name) {
-  std::ranges::replace_if(
-      name, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
-  return name.empty() ? "(none)" : name;
 }
 
 std::string row(const std::string& name, const Cost& cost, double stepSeconds) {
@@ -81,7 +75,7 @@ std::string profileTables(const std::vector<Executable*>& executables, int64_t s
       const std::string kernel = isCollective(node->op) ? kernelName(*node) + ": starts and waits"
                                                         : kernelName(*node) + " " + kernelShapes(*node);
       const Cost cost = costOf(*node, perStep(executable->timedRuns()), perStep(seconds), limits);
-      byNode[printable(node->origin)].add(cost);
+      byNode[node->origin.empty() ? "(none)" : printable(node->origin)].add(cost);
       byKernel[(hasKernel ? "" : "(oracle) ") + kernel].add(cost);
       total.add(cost);
       if (onlyCopies(node->op)) copies.add(cost);

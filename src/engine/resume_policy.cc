@@ -114,8 +114,8 @@ bool reconcileOptions(const Checkpoint& saved, CheckpointContents& now, Run& run
                   [&](const Option& option, const std::string& before, const std::string& clause) {
                     isSameMetric &= policy != OnResume::NewMetric;
                     if (policy != OnResume::SavedHolds)
-                      return notify(run.engine.observer(), "The checkpoint {}, which holds from here on.", clause);
-                    notify(run.engine.observer(), "The checkpoint {}. The checkpoint's still holds.", clause);
+                      return warn(run.engine.observer(), "The checkpoint {}, which holds from here on.", clause);
+                    warn(run.engine.observer(), "The checkpoint {}. The checkpoint's still holds.", clause);
                     within(saved.path(), [&] { option.parse(before); });
                     now.settings[topicOf(policy)][option.flag()] = before;
                   });

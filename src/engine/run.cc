@@ -1,11 +1,25 @@
 #include "engine/run.h"
 
-#include "base/error.h"
+#include "base/notice.h"
 #include "compile/memory_search.h"
 #include "engine/evaluation.h"
 #include "engine/fingerprint.h"
+#include "engine/finite_data.h"
 
 namespace onnxfit {
+namespace {
+
+/// Steps can be skipped, but the batches of an evaluation cannot.
+void checkFinite(const Run& run, Loader& data, bool canSkip) {
+  const std::string flaw = findNonFinite(*run.module, *data.data(), data.peek());
+  if (flaw.empty()) return;
+  if (!canSkip) reject("{}. Correct or remove it.", flaw);
+  if (!run.options.skip_nonfinite)
+    reject("{}. Correct or remove it, or add --skip-nonfinite to skip every batch that has one.", flaw);
+  warn(run.engine.observer(), "{}. Every batch that has one will be skipped.", flaw);
+}
+
+}  // namespace
 
 Run::Run(Engine& trained, Source examples, std::optional<Source> heldOutExamples)
     : engine(trained), data(std::move(examples)), options(engine.options()) {
@@ -19,15 +33,31 @@ Run::Run(Engine& trained, Source examples, std::optional<Source> heldOutExamples
     reject("--loss {} has no accuracy to monitor. Use --monitor loss.", options.loss);
   }
 
-  const Provenance provenance = Provenance::of(data.peek(), options);
-  metadata = tunedMetadata(module->model, engine.metadataOf(*module), provenance);
+  provenance = Provenance::of(data.peek(), options);
+  if (heldOut) heldOutProvenance = Provenance::of(heldOut->peek(), options);
+  inheritMetadata(engine.metadataOf(*module));
+  // A new head may be for another task, so its data is not held to the model's.
+  if (!options.head.empty() && !Provenance::of(engine.source(), {}).hasSameInputs(provenance)) {
+    warn(engine.observer(),
+         "The inputs in {} are not chosen and scaled like those that {} was trained on. If they mean the same, make it "
+         "with "
+         "`onnxfit prepare --like` that training data.",
+         data.name(), module->model.path);
+  }
   checkAgainst(engine, module, data);
+  checkFinite(*this, data, /*canSkip=*/true);
   if (heldOut) {
-    provenance.requireSameMeaning(Provenance::of(heldOut->peek(), options));
     checkAgainst(engine, module, *heldOut);
+    checkFinite(*this, *heldOut, /*canSkip=*/false);
   }
   requireSameJob("train", optionsOf(options), module->model, data.data()->arrays(),
                  heldOut ? heldOut->data()->arrays() : NamedTensors());
+}
+
+void Run::inheritMetadata(onnx::Metadata earlier) {
+  metadata = tunedMetadata(module->model, std::move(earlier), provenance);
+  provenance.requireSameMeaning(heldOutProvenance);
+  Provenance::of(module->model, metadata).requireSameMeaning(heldOutProvenance);
 }
 
 StepPlan Run::plan() const {

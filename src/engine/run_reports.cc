@@ -101,9 +101,7 @@ void RunReports::add(const StepReport& report) {
   if (events_) events_->write(report.step, scalars);
   for (const auto& [name, value] : scalars) page_.history[name].add(report.step, value);
   page_.step = report.step;
-  const std::optional<int64_t> every = run_.options.checkpoint_every;
-  const bool isSaved = report.step == report.total_steps || (every && report.step % *every == 0);
-  if (isSaved || Clock::now() - lastWritten_ >= kRefresh) writePage("Running");
+  if (run_.isDone() || run_.isSaveDue || Clock::now() - lastWritten_ >= kRefresh) writePage("Running");
 }
 
 void RunReports::atEnd() {

@@ -20,6 +20,7 @@ class Adaptation {
   /// Adds the branches, and gives the adapter's other tensors their values.
   void applyTo(onnx::Model& model) const;
   onnx::Names tensorNames() const { return keysOf(adapter_.tensors); }
+  const LoraTargets& targets() const { return lora_.targets(); }
   std::string describe() const;
 
   /// Both take the model that this was applied to, with the trained values in it.

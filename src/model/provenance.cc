@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/json.h"
+#include "base/notice.h"
 
 namespace onnxfit {
 namespace {
@@ -22,16 +22,35 @@ std::vector<std::string> parseNames(const std::string& text) {
   return list.get<std::vector<std::string>>();
 }
 
-/// How a table's columns became the input. Null for text, for images, and if unknown.
-Json columnsIn(const std::string& preparation) {
+/// What of a preparation gives the inputs' numbers their meaning. Null for text, and if unknown.
+Json scalingIn(const std::string& preparation) {
   const Json all = parseJson(preparation);
-  return all.is_object() ? all.value("numbers", Json()) : Json();
+  if (!all.is_object()) return {};
+  if (Json numbers = all.value("numbers", Json()); numbers.is_object()) {
+    if (all.contains("original_columns")) numbers["columns"] = all.at("original_columns");
+    return numbers;
+  }
+  const Json images = all.value("images", Json());
+  Json pixels;
+  for (const char* key : {"is_bgr", "scale", "mean", "std"}) {
+    if (images.contains(key)) pixels[key] = images.at(key);
+  }
+  return pixels;
+}
+
+void requireSameInputs(const Provenance& trained, const Provenance& data) {
+  if (trained.hasSameInputs(data)) return;
+  reject("{}: its {} are not chosen and scaled like those of {}. {}", data.path,
+         scalingIn(data.preparation).contains("columns") ? "columns" : "pixels", trained.path, kCure);
 }
 
 }  // namespace
 
 Provenance Provenance::of(const ArrayFile& file, const EvalOptions& options) {
   const auto textsOf = [&](const char* name) {
+    // Arrays in memory cannot hold strings, so they have the text's bytes.
+    if (file.arrays.contains(name) && file.arrays.at(name).dtype() == DType::U8)
+      return std::vector{std::string(asText(file.arrays.at(name).bytes()))};
     return file.texts.contains(name) ? file.texts.at(name) : std::vector<std::string>();
   };
   Provenance provenance{.path = file.path};
@@ -58,12 +77,24 @@ void Provenance::requireSameLabels(const Provenance& data) const {
          ours == labelNames.end() ? "there is no such class" : fmt::format("it is \"{}\"", *ours), kCure);
 }
 
+bool Provenance::hasSameInputs(const Provenance& data) const {
+  const Json ours = scalingIn(preparation);
+  const Json theirs = scalingIn(data.preparation);
+  return ours.is_null() || theirs.is_null() || ours == theirs;
+}
+
 void Provenance::requireSameMeaning(const Provenance& data) const {
   requireSameLabels(data);
-  const Json ours = columnsIn(preparation);
-  const Json theirs = columnsIn(data.preparation);
-  if (ours.is_null() || theirs.is_null() || ours == theirs) return;
-  reject("{}: its columns are not chosen and scaled like those of {}. {}", data.path, path, kCure);
+  requireSameInputs(*this, data);
+}
+
+void Provenance::checkForPrediction(const Provenance& data, const Observer& observer) const {
+  requireSameInputs(*this, data);
+  try {
+    requireSameLabels(data);
+  } catch (const UserError& error) {
+    warn(observer, "{} The outputs are in the order of the model's classes.", error.what());
+  }
 }
 
 void forgetProvenance(const onnx::Model& model, onnx::Metadata& changes) {
@@ -78,6 +109,7 @@ onnx::Metadata tunedMetadata(const onnx::Model& model, onnx::Metadata changes, c
   } catch (const UserError& error) {
     reject("{} For new classes, add --head classifier:{}.", error.what(), data.labelNames.size());
   }
+  requireSameInputs(before, data);
   if (data.labelNames.size() > before.labelNames.size()) {
     changes[kLabelNames] = Json(data.labelNames).dump(-1, ' ', false, Json::error_handler_t::replace);
   }

@@ -3,7 +3,7 @@
 
 #include "data/arrays.h"
 #include "onnx/metadata.h"
-#include "onnxfit/options.h"
+#include "onnxfit/onnxfit.h"
 
 namespace onnxfit {
 
@@ -18,13 +18,17 @@ struct Provenance {
 
   /// Rejects data whose classes are numbered otherwise than these.
   void requireSameLabels(const Provenance& data) const;
-  /// Also rejects data whose columns are ordered or scaled otherwise.
+  /// False if the data's columns or pixels are known to be ordered or scaled otherwise.
+  bool hasSameInputs(const Provenance& data) const;
+  /// Rejects data that differs in either way.
   void requireSameMeaning(const Provenance& data) const;
+  /// The same for data that is only run. No result depends on its labels, so other classes only get a warning.
+  void checkForPrediction(const Provenance& data, const Observer& observer) const;
 };
 
 /// Adds to the `changes` of a model's metadata that a new head has made its classes unknown.
 void forgetProvenance(const onnx::Model& model, onnx::Metadata& changes);
-/// The changes after training on this data. Rejects data whose classes are not the model's.
+/// The changes after training on this data. Rejects data that means something else than the model's earlier data.
 onnx::Metadata tunedMetadata(const onnx::Model& model, onnx::Metadata changes, const Provenance& data);
 
 }  // namespace onnxfit

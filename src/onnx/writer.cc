@@ -187,8 +187,8 @@ struct Encoding {
     file.commit();
   }
 
-  void writeData(const std::string& path) const {
-    AtomicFile file(path);
+  void writeData(const std::string& path, const std::string& like) const {
+    AtomicFile file(path, like);
     encoder.writeExternalData(sinkFor(file, model));
     file.commit();
   }
@@ -198,11 +198,13 @@ struct Encoding {
   Message graph;
 };
 
-/// Writes both files, where there is no data yet that another model could need.
-void writeWithNewData(const Encoding& encoding, const std::string& path, const std::string& dataPath) {
+/// Writes both files, where there is no data yet that another model could need. The data gets the permissions of
+/// `like`.
+void writeWithNewData(const Encoding& encoding, const std::string& path, const std::string& dataPath,
+                      const std::string& like) {
   AtomicFile file(path);
   encoding.graph.writeTo(sinkFor(file, encoding.model));
-  encoding.writeData(dataPath);
+  encoding.writeData(dataPath, like);
   file.commit();
 }
 
@@ -233,14 +235,14 @@ void writeModel(const Model& model, const std::string& path, const Metadata& met
   const Encoding encoding(model, metadata, dataPath);
   if (!encoding.encoder.hasExternalData()) return encoding.writeGraph(path);
   std::error_code error;
-  if (!std::filesystem::exists(dataPath, error)) return writeWithNewData(encoding, path, dataPath);
+  if (!std::filesystem::exists(dataPath, error)) return writeWithNewData(encoding, path, dataPath, path);
 
   // Two files cannot be replaced at once. So the earlier model first makes way for one whose data has another name.
   // The data is then written again, since the onnx package refuses a file that has two hard links.
   const std::string interimPath = fmt::format("{}.{:08x}", dataPath, std::random_device()());
-  writeWithNewData(Encoding(model, metadata, interimPath), path, interimPath);
+  writeWithNewData(Encoding(model, metadata, interimPath), path, interimPath, dataPath);
   std::filesystem::remove(dataPath, error);
-  writeWithNewData(encoding, path, dataPath);
+  writeWithNewData(encoding, path, dataPath, interimPath);
   std::filesystem::remove(interimPath, error);
 }
 

@@ -4,12 +4,12 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 
 import numpy as np
-import onnx
 import pytest
-from harness import Refused, mpirun
+from harness import BINARY, Refused, flags, mpirun
 from jobs import (
     FOR_EVER,
     RUN,
@@ -17,6 +17,7 @@ from jobs import (
     assert_kills_change_nothing,
     checkpoints_in,
     impatient_mpirun,
+    kept_model,
     logged,
     wait_until,
     write_files,
@@ -116,11 +117,6 @@ def test_a_signal_finishes_the_step_and_saves(onnxfit, files, folder, number, sp
     assert onnxfit.train(*files, **options, checkpoint=folder, resume=True) == onnxfit.train(*files, **options)
 
 
-def kept_model(job):
-    step, path = re.search(r"The weights of step (\d+) are kept in (.*)", job.stderr).groups()
-    return int(step), onnx.load(path)
-
-
 def test_a_signal_without_a_checkpoint_keeps_the_weights_beside_the_output(onnxfit, files, tmp_path):
     (tmp_path / "tuned.onnx").write_text("earlier")
     with Job(onnxfit, **RUN, steps=FOR_EVER) as job:
@@ -129,6 +125,41 @@ def test_a_signal_without_a_checkpoint_keeps_the_weights_beside_the_output(onnxf
     assert (tmp_path / "tuned.onnx").read_text() == "earlier"
     step, model = kept_model(job)
     assert model == onnxfit.train(*files, **RUN, steps=step)
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGXCPU], ids=["SIGHUP", "SIGXCPU"])
+def test_a_signal_that_repeats_by_itself_still_saves(onnxfit, files, folder, gate, gate_end, number):
+    with Job(onnxfit, ["env", "--default-signal=HUP"], **RUN, steps=9, checkpoint=folder, log=gate) as job:
+        job.wait_for("Training").process.send_signal(number)
+        job.wait_for("Saving after")
+        time.sleep(0.1)
+        job.process.send_signal(number)
+        os.read(gate_end, 1 << 20)
+        assert job.wait() == 128 + number
+    assert checkpoints_in(folder) == [1]
+
+
+def test_closing_the_terminal_saves(files, folder, tmp_path):
+    terminal, device = os.openpty()
+    options = RUN | {"data": files[1], "out": tmp_path / "tuned.onnx", "steps": FOR_EVER, "checkpoint": folder}
+    command = ["env", "--default-signal=HUP", "setsid", "--ctty", BINARY, "train", files[0], *flags(options)]
+    process = subprocess.Popen(command, stdin=device, stdout=device, stderr=device)
+    try:
+        os.close(device)
+        while b"examples/s" not in os.read(terminal, 1 << 16):
+            pass
+        os.close(terminal)
+        assert process.wait(timeout=120) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
+    assert len(checkpoints_in(folder)) == 1
+
+
+def test_under_nohup_a_hang_up_changes_nothing(onnxfit, files, gate, gate_end):
+    with Job(onnxfit, ["nohup"], **RUN, steps=9, log=gate) as job:
+        job.wait_for("Training").process.send_signal(signal.SIGHUP)
+        os.read(gate_end, 1 << 20)
+        assert job.wait() == 0
 
 
 def test_a_second_signal_exits_at_once(onnxfit, files, folder, gate, gate_end):

@@ -52,3 +52,47 @@ def test_held_out_data_must_number_its_classes_alike(onnxfit, rng):
         onnxfit.train(linear(rng), data, loss="cross-entropy", eval_data=shifted)
     with pytest.raises(Refused, match=r"but in .*model\.onnx"):
         onnxfit.eval(onnxfit.train(linear(rng), data, loss="cross-entropy"), shifted, loss="cross-entropy")
+
+
+def test_resuming_keeps_the_names_and_refuses_others(onnxfit, rng, tmp_path):
+    model, options = linear(rng), {"head": "classifier:3", "checkpoint": tmp_path / "saved", "resume": True}
+    onnxfit.train(model, classified(rng) | {"label_names": NAMES}, **options)
+    renumbered = onnxfit.data_file(classified(rng) | {"label_names": NAMES[::-1]}, "other.npz")
+    for data, held_out in [(renumbered, []), (classified(rng), renumbered)]:
+        with pytest.raises(Refused, match=r'other\.npz: its class 0 is "🐈", but in .*step-00000001 it is "a"'):
+            onnxfit.train(model, data, **options, eval_data=held_out, epochs=2)
+    assert json.loads(metadata(onnxfit.train(model, classified(rng), **options, epochs=2))["label_names"]) == NAMES
+
+
+def test_held_out_data_is_compared_with_the_model_too(onnxfit, rng):
+    tuned = onnxfit.train(linear(rng), classified(rng) | {"label_names": NAMES}, loss="cross-entropy")
+    renumbered = onnxfit.data_file(classified(rng) | {"label_names": NAMES[::-1]}, "other.npz")
+    with pytest.raises(Refused, match=r"other\.npz: its class 0 .* but in .*model\.onnx"):
+        onnxfit.train(tuned, classified(rng), loss="cross-entropy", eval_data=renumbered)
+    onnxfit.run(tuned, renumbered)
+    assert "The outputs are in the order of the model's classes" in onnxfit.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "trained", "other"),
+    [
+        ("numbers", {"columns": ["a"], "mean": [1], "std": [2]}, {"mean": [3]}),
+        ("numbers", {"columns": ["a", "b"]}, {"columns": ["b", "a"]}),
+        ("images", {"scale": 1, "mean": [0.5], "std": [0.5]}, {"std": [0.25]}),
+    ],
+    ids=["scaled", "reordered", "pixels"],
+)
+def test_inputs_must_be_scaled_alike_on_every_path(onnxfit, rng, tmp_path, kind, trained, other):
+    model, options = linear(rng), {"loss": "cross-entropy", "checkpoint": tmp_path / "saved", "resume": True}
+    same, scaled = (classified(rng) | {"preparation": json.dumps({kind: how})} for how in (trained, trained | other))
+    tuned = onnxfit.train(model, same, **options)
+    onnxfit.run(tuned, same)
+    for use in [
+        lambda: onnxfit.run(tuned, scaled),
+        lambda: onnxfit.train(tuned, scaled, loss="cross-entropy"),
+        lambda: onnxfit.train(model, scaled, **options, epochs=2),
+    ]:
+        with pytest.raises(Refused, match="are not chosen and scaled like those of"):
+            use()
+    onnxfit.train(tuned, scaled, head="classifier:3")
+    assert "are not chosen and scaled like" in onnxfit.stderr

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import Refused, declare, make_model, mpirun, node, weights_of
-from jobs import checkpoints_in
+from jobs import checkpoints_in, kept_model
 from models import floats
 from replica_models import convnet
 
@@ -43,7 +43,7 @@ def trap(rng, operator):
 FAULTS = {
     "loss": ("Log", 0, 'the loss is not finite: Log "trap" produced -infinity'),
     "gradient": ("Sqrt", 0, 'a gradient .* is not finite: the gradient of Sqrt "trap" produced (-?infinity|NaN)'),
-    "data": ("Sqrt", np.nan, f'the loss is not finite: Mul "scale" read NaN from .*array "gain", example {BAD}'),
+    "NaN": ("Sqrt", -1, 'the loss is not finite: Sqrt "trap" produced NaN'),
 }
 
 
@@ -64,12 +64,48 @@ def test_the_step_and_the_node_are_named_and_the_last_checkpoint_stands(onnxfit,
     assert not list(tmp_path.glob("**/tuned.onnx"))
 
 
+@pytest.mark.parametrize("spread", SPREADS, ids=str)
+def test_the_weights_from_before_are_kept(onnxfit, rng, tmp_path, spread):
+    model, arrays, message = spoiled(rng, "loss")
+    expected = onnxfit.train(model, arrays, **STEPS, **spread, steps=2)
+    with pytest.raises(Refused, match=message):
+        onnxfit.train(model, arrays, **STEPS, **spread)
+    assert kept_model(onnxfit) == (2, expected)
+    options = STEPS | spread | {"checkpoint": tmp_path / "saved", "resume": True}
+    with pytest.raises(Refused, match=message + ".*The weights of step 2 are in the checkpoint"):
+        onnxfit.train(model, arrays, **options)
+    assert onnxfit.train(model, arrays, **options, steps=2) == expected
+
+
+def test_a_held_out_evaluation_that_fails_keeps_the_weights(onnxfit, rng):
+    model, arrays, _ = spoiled(rng, "loss")
+    sound = without_third_step(arrays)
+    expected = onnxfit.train(model, sound, **STEPS)
+    with pytest.raises(Refused, match=r"test\.npz: the loss is \S+ on examples 8 to 11"):
+        onnxfit.train(model, sound, **STEPS, eval_data=onnxfit.data_file(arrays, "test.npz"))
+    assert kept_model(onnxfit) == (4, expected)
+
+
+def test_the_best_weights_are_kept_beside_the_checkpoint(onnxfit, rng, tmp_path):
+    model, arrays, message = spoiled(rng, "loss")
+    # Each step moves away from these labels, so the first is the best.
+    first = {name: array[:4] for name, array in arrays.items()}
+    outputs = onnxfit.run(model, first)["y"]
+    held_out = onnxfit.data_file(first | {"labels": outputs}, "test.npz")
+    expected = onnxfit.train(model, arrays, **STEPS, steps=1)
+    best = {"eval_data": held_out, "eval_every": 1, "keep_best": True, "checkpoint": tmp_path / "saved"}
+    with pytest.raises(Refused, match=message + ".*step 2 are in the checkpoint"):
+        onnxfit.train(model, arrays, **STEPS, **best)
+    assert kept_model(onnxfit) == (1, expected)
+
+
 def test_all_ranks_stop_with_one_message(onnxfit, rng):
     model, arrays, message = spoiled(rng, "gradient")
     onnxfit.launcher = mpirun(2)
     with pytest.raises(Refused, match=message) as refusal:
         onnxfit.train(model, arrays, **STEPS, shard="gradients")
     assert str(refusal.value).count("error:") == 1
+    assert kept_model(onnxfit)[0] == 2
 
 
 def without_third_step(arrays):

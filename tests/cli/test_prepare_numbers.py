@@ -97,6 +97,8 @@ def test_the_scaling_comes_from_the_training_rows_alone(prepare, onnxfit, rng):
     reordered = f"LABEL,d,c,b,a\n0,{','.join(map(str, x[0, ::-1]))}\n"
     np.testing.assert_allclose(prepare(reordered, like="train.npz", out="like.npz")["x"], expected[:1], atol=1e-6)
     onnxfit(*train, eval_data="like.npz")
+    prepare("p,q,r,s\n1,2,3,4\n", like="train.npz", features=list("pqrs"), out="renamed.npz")
+    onnxfit("run", "tuned.onnx", data="renamed.npz", out="outputs.npz")
     prepare(table, standardize=True, loss="mse", out="own.npz")
     with pytest.raises(Refused, match=r"own\.npz: its columns are not chosen and scaled like those of train\.npz"):
         onnxfit(*train, eval_data="own.npz")

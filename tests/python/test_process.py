@@ -1,5 +1,6 @@
 """The package among threads, signals, launchers and other libraries, and its command."""
 
+import logging
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,8 @@ import numpy as np
 import onnx
 import pytest
 from harness import Refused, mpirun, run_onnxruntime
-from models import classified
+from jobs import checkpoints_in
+from models import classified, linear
 from numpy.testing import assert_allclose, assert_equal
 from replica_models import assert_same_weights
 from test_nonfinite import FAULTS, spoiled
@@ -89,6 +91,94 @@ def test_a_model_stays_finite_and_usable_after_a_fault(command, rng, fault):
     before = model.weights()
     assert model.fit(bad, skip_nonfinite=True).steps[0].skipped
     assert_equal(model.weights(), before)
+
+
+def test_a_later_batch_with_nan_is_named_and_the_checkpoint_has_the_steps_before(path, rng, tmp_path):
+    batches = [classified(rng) for _ in range(3)]
+    batches[2]["x"][7, 0] = np.nan
+    with pytest.raises(onnxfit.UserError, match=r'read NaN from .*batch 2: array "x", example 7.* step 2 are in the'):
+        onnxfit.Model(path, loss="cross-entropy", checkpoint=tmp_path / "saved").fit(batches)
+    assert checkpoints_in(tmp_path / "saved") == [2]
+
+
+def test_an_exception_of_the_callers_keeps_its_type_and_a_warning_says_where_the_weights_are(
+    command, path, tmp_path, rng
+):
+    data = command.data_file(classified(rng))
+    expected = command.train(path, data, loss="cross-entropy", steps=3)
+    with pytest.raises(ZeroDivisionError), pytest.warns(onnxfit.Warning, match="step 3 are kept in") as heard:
+        onnxfit.train(path, data, tmp_path / "x", loss="cross-entropy", steps=9, on_step=lambda at: 1 / (3 - at.step))
+    assert onnx.load(str(heard[0].message).split(" in ", 1)[1]) == expected
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_what_matters_is_a_warning_at_the_callers_line(path, rng, tmp_path, caplog, progress):
+    caplog.set_level(logging.INFO, "onnxfit")
+    arrays, options = classified(rng), {"loss": "cross-entropy", "checkpoint": tmp_path / "\x1b", "resume": True}
+    onnxfit.Model(path, **options).fit(arrays)
+    with pytest.warns(onnxfit.Warning, match="saved with `lr` 0.0001") as heard:
+        onnxfit.Model(path, **options).fit(arrays, lr=0.5, epochs=2, progress=progress)
+    assert [warning.filename for warning in heard] == [__file__]
+    assert "\\x1b holds no checkpoint" in caplog.text and "saved with" not in caplog.text
+    with pytest.raises(onnxfit.UserError, match=r"^\\x1b: cannot open"):
+        onnxfit.Model("\x1b")
+
+
+def test_label_names_in_memory_are_checked(path, rng):
+    named, renumbered = (classified(rng) | {"label_names": np.array(list(names))} for names in ("abc", "bca"))
+    model = onnxfit.Model(path, loss="cross-entropy")
+    model.fit(named)
+    for call in (model.fit, model.evaluate, model.step, model.gradients):
+        with pytest.raises(onnxfit.UserError, match='its class 0 is "b"'):
+            call(renumbered)
+    with pytest.warns(onnxfit.Warning, match='its class 0 is "b"'):
+        model.predict(renumbered)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize(
+    "call",
+    ["onnxfit.train('model.onnx', 'data.npz', 'x', ", "onnxfit.Model('model.onnx').fit('data.npz', "],
+    ids=["train", "fit"],
+)
+def test_a_fatal_signal_saves_first(command, path, python, tmp_path, rng, call, name):
+    command.data_file(classified(rng))
+    script = f"""
+import signal, onnxfit
+signal.signal(signal.{name}, signal.SIG_DFL)
+send = lambda report: report.step == 3 and signal.raise_signal(signal.{name})
+{call}loss="cross-entropy", steps=9, checkpoint="saved", on_step=send)
+"""
+    python("-c", script, status=-getattr(signal, name))
+    assert checkpoints_in(tmp_path / "saved") == [3]
+
+
+def test_a_forked_child_works_or_gets_an_error(command, python, rng):
+    command.model_file(linear(rng, 512))
+    script = """
+import os, signal, threading, numpy as np, onnxfit
+model = onnxfit.Model("model.onnx", loss="cross-entropy", threads=2, batch_size=4096)
+batch = np.ones((4096, 4), np.float32), np.zeros(4096, np.int64)
+def step_in_child():
+    if os.fork() == 0:
+        signal.alarm(60)
+        try:
+            print(model.step(batch).step, flush=True)
+        except onnxfit.Error as error:
+            print(error, flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+model.step(batch)
+step_in_child()
+def fork_on_another_thread(report):
+    thread = threading.Thread(target=step_in_child)
+    thread.start()
+    thread.join()
+model.fit(batch, on_step=fork_on_another_thread)
+"""
+    between_calls, during_one = python("-c", script).stdout.splitlines()
+    assert between_calls == "2"
+    assert '"spawn"' in during_one
 
 
 def test_an_exception_of_the_callers_keeps_the_steps_so_far(command, path, rng):

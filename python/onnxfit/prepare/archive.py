@@ -6,7 +6,7 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from .errors import UserError
 
 VERSION = 1
 PART_BYTES = 8 << 20
+ACCESS_LIST = "system.posix_acl_access"
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,33 @@ class LazyArray:
 Arrays = dict[str, LazyArray]
 
 
+def copy_permissions(old: Path, new: Path) -> None:
+    """As far as this user and the file system allow. Another group gets only what everyone had."""
+    status = old.stat()
+    for owner in (-1, status.st_uid):
+        with suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+    with suppress(OSError):
+        os.setxattr(new, ACCESS_LIST, os.getxattr(old, ACCESS_LIST))
+    allowed = 0o777 if new.stat().st_gid == status.st_gid else 0o707 | (status.st_mode & 0o7) << 3
+    with suppress(OSError):
+        new.chmod(status.st_mode & allowed)
+
+
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
     """A place to write to, which becomes `path` if all goes well."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        partial.touch()
+        partial.touch(0o600 if path.is_file() else 0o666)
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror}. Choose a folder that exists and that you may write to."
         ) from error
     try:
         yield partial
+        if path.is_file():
+            copy_permissions(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -6,6 +6,8 @@ import argparse
 import sys
 from typing import NoReturn
 
+from onnxfit._messages import printable
+
 from .errors import UserError
 from .files import prepare
 from .options import LOSSES
@@ -69,7 +71,7 @@ def make_parser() -> Parser:
 
 
 def tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def main(argv: list[str]) -> int:
@@ -82,5 +84,5 @@ def main(argv: list[str]) -> int:
         tell(f"error: {str(error) or 'out of memory'}")
         return USER_FAULT if isinstance(error, UserError) else FAILURE
     tell("Next, run:")
-    print(prepared.command)
+    print(printable(prepared.command))
     return SUCCESS

@@ -89,6 +89,7 @@ class Recipe:
     loss: str
     inputs: InputEncoder
     labels: LabelEncoder | None = None
+    original_columns: list[str] | None = None  # The training data's names for the inputs, if these have others.
 
     @staticmethod
     def read(path: Path, options: Options) -> Recipe:
@@ -105,12 +106,15 @@ class Recipe:
         if (kind is not TextEncoder and len(given) != len(own)) or any(given[len(own) :]):
             raise UserError(f"{path} was made from {len(own)} input columns, so --like needs as many")
         recipe.inputs = replace(recipe.inputs, columns=[new or old for new, old in zip(given, own, strict=False)])
+        recipe.original_columns = notes.get("original_columns", None if recipe.inputs.columns == own else own)
         if labels and options.labels:
             labels.columns = list(options.labels)
         return recipe
 
     def notes(self) -> dict[str, Any]:
         notes: dict[str, Any] = {"loss": self.loss, self.inputs.kind: asdict(self.inputs)}
+        if self.original_columns:
+            notes["original_columns"] = self.original_columns
         if self.labels:
             notes["labels"] = {"columns": self.labels.columns, "fits_model": self.labels.fits_model}
         return notes

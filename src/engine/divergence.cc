@@ -1,0 +1,89 @@
+#include "engine/divergence.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/notice.h"
+#include "comm/job.h"
+#include "engine/evaluation.h"
+#include "engine/other_weights.h"
+#include "train/losses/labelled.h"
+
+namespace onnxfit {
+namespace {
+
+constexpr size_t kRecentSteps = 5;
+constexpr double kGrowthOfMostSteps = 100;
+/// A loss that explodes in the last steps has no time to do so in most of the recent ones.
+constexpr double kGrowthOfOneStep = 1e5;
+constexpr int64_t kStepsToRecover = 1000;
+
+OtherWeights firstWeights(const Engine& engine) {
+  OtherWeights weights;
+  for (const StoredTensor& tensor : engine.module().tensors) {
+    if (tensor.isState() && engine.hasChanged(tensor)) weights[tensor.name] = [&tensor](Rank&) { return tensor.value; };
+  }
+  return weights;
+}
+
+double meanSquare(const Tensor& values) {
+  double sum = 0;
+  for (const double value : values.reals()) sum += value * value;
+  return sum / static_cast<double>(values.size());
+}
+
+}  // namespace
+
+bool DivergenceCheck::exceedsLimit() const {
+  // Any growth is vast beside a loss near 0, so the start counts as at least 1.
+  const auto exceeds = [&](const Step& step, double growth) {
+    return step.loss > std::max(growth * std::max(start_, 1.0), labelScale_);
+  };
+  const auto high = std::ranges::count_if(recent_, [&](const Step& step) { return exceeds(step, kGrowthOfMostSteps); });
+  return 2 * high > std::ssize(recent_) || exceeds(recent_.back(), kGrowthOfOneStep);
+}
+
+void DivergenceCheck::raiseLimitFor(const Selection& examples) {
+  const Dataset& data = *examples.data;
+  const NamedTensors arrays = data.batch(examples.examples);
+  if (arrays.contains(kLabelsInput) && isFloat(arrays.at(kLabelsInput).dtype()))
+    labelScale_ = std::max(labelScale_, meanSquare(arrays.at(kLabelsInput)));
+  Loader batch(ArrayFile{.path = data.path()});
+  batch.checkWith(
+      [&](const ArrayFile&) { return Dataset(data.path(), arrays, run_.module->objective->inputs().ragged); });
+  try {
+    together([&] { start_ = std::max(start_, std::abs(evaluate(run_.engine, batch).loss)); });
+  } catch (const UserError&) {
+    // These examples have no loss to compare with, as when all their labels are ignored.
+  }
+}
+
+void DivergenceCheck::afterStep(StepReport& report) {
+  if (report.skipped) return;
+  if (report.step == run_.origin.step + 1) start_ = std::abs(report.loss);
+  recent_.push_back({report.loss, *std::move(current_)});
+  if (recent_.size() > kRecentSteps) recent_.pop_front();
+  const auto exceedsOnAnyRank = [&] { return largestOnAnyRank(exceedsLimit() ? 1 : 0) == 1; };
+  const bool wasDiverged = std::exchange(run_.isDiverged, exceedsOnAnyRank());
+  if (!run_.isDiverged || wasDiverged) return;
+  // These examples may just be harder than the first ones, so see what the first weights make of them.
+  withOtherWeights(run_.engine, firstWeights(run_.engine), [&] {
+    for (const Step& step : recent_) raiseLimitFor(step.examples);
+  });
+  run_.isDiverged = exceedsOnAnyRank();
+  since_ = report.step;
+}
+
+void DivergenceCheck::judge() const {
+  const int64_t step = run_.position.step;
+  if (!run_.isDiverged || (!run_.isDone() && step < since_ + kStepsToRecover)) return;
+  const std::string finding = formatMessage(
+      "has diverged: by step {}, the loss has grown from about {:.3g} to {:.3g}. Try a lower --lr, --warmup or "
+      "--clip-norm.",
+      step, start_, std::ranges::max(recent_, {}, &Step::loss).loss);
+  if (!run_.hasBestWeights()) reject("the run {}", finding);
+  if (run_.isDone()) warn(run_.engine.observer(), "Since its best weights, the run {}", finding);
+}
+
+}  // namespace onnxfit
