@@ -46,7 +46,7 @@ def as_contiguous(name: str, value: Any) -> object:  # noqa: ANN401
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32, order="C")
     if name in ("label_names", "preparation") and array.dtype.kind == "U":
-        text = json.dumps(array.tolist()) if name == "label_names" else "".join(array.flat)
+        text = json.dumps(array.tolist()) if name == "label_names" else "".join(map(str, array.flat))
         return np.frombuffer(text.encode(), np.uint8)
     if array.dtype.kind not in "biuf":
         return np.empty(0, array.dtype)

@@ -30,7 +30,7 @@ Checkpoints::Checkpoints(Run& run, const StepPlan& plan)
   const bool resumes = run.options.resume;
   if (isAutosave_) {
     const std::string output = fromAllRanks(run.output)[0];
-    if (output.empty() && resumes) reject("--resume needs --checkpoint");
+    if (output.empty() && resumes) reject("--resume must be used with --checkpoint");
     if (output.empty()) return;
     folder_ = autosaveFolderOf(output);
   }

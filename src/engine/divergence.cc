@@ -41,10 +41,12 @@ bool DivergenceCheck::exceedsLimit() const {
     return step.loss > std::max(growth * std::max(start_, 1.0), labelScale_);
   };
   const auto high = std::ranges::count_if(recent_, [&](const Step& step) { return exceeds(step, kGrowthOfMostSteps); });
-  return 2 * high > std::ssize(recent_) || exceeds(recent_.back(), kGrowthOfOneStep);
+  const Step& last = recent_.back();
+  return 2 * high > std::ssize(recent_) || (std::isfinite(last.loss) && exceeds(last, kGrowthOfOneStep));
 }
 
-void DivergenceCheck::raiseLimitFor(const Selection& examples) {
+void DivergenceCheck::measureStart(Step& step) {
+  const Selection& examples = step.examples;
   const Dataset& data = *examples.data;
   const NamedTensors arrays = data.batch(examples.examples);
   if (arrays.contains(kLabelsInput) && isFloat(arrays.at(kLabelsInput).dtype()))
@@ -55,21 +57,22 @@ void DivergenceCheck::raiseLimitFor(const Selection& examples) {
   try {
     together([&] { start_ = std::max(start_, std::abs(evaluate(run_.engine, batch).loss)); });
   } catch (const UserError&) {
-    // These examples have no loss to compare with, as when all their labels are ignored.
+    // There is no loss to compare with. If the step had none either, the examples are to blame.
+    if (!std::isfinite(step.loss)) step.loss = 0;
   }
 }
 
 void DivergenceCheck::afterStep(StepReport& report) {
-  if (report.skipped) return;
-  if (report.step == run_.origin.step + 1) start_ = std::abs(report.loss);
-  recent_.push_back({report.loss, *std::move(current_)});
+  const bool isFinite = std::isfinite(report.loss);  // Otherwise the step was skipped.
+  if (isFinite && report.step == run_.origin.step + 1) start_ = std::abs(report.loss);
+  recent_.push_back({isFinite ? report.loss : INFINITY, *std::move(current_)});
   if (recent_.size() > kRecentSteps) recent_.pop_front();
   const auto exceedsOnAnyRank = [&] { return largestOnAnyRank(exceedsLimit() ? 1 : 0) == 1; };
   const bool wasDiverged = std::exchange(run_.isDiverged, exceedsOnAnyRank());
   if (!run_.isDiverged || wasDiverged) return;
   // These examples may just be harder than the first ones, so see what the first weights make of them.
   withOtherWeights(run_.engine, firstWeights(run_.engine), [&] {
-    for (const Step& step : recent_) raiseLimitFor(step.examples);
+    for (Step& step : recent_) measureStart(step);
   });
   run_.isDiverged = exceedsOnAnyRank();
   since_ = report.step;

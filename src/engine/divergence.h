@@ -25,7 +25,8 @@ class DivergenceCheck : public Callback {
   };
 
   bool exceedsLimit() const;
-  void raiseLimitFor(const Selection& examples);
+  /// Raises the limit to suit the step's examples. The engine must hold the first weights.
+  void measureStart(Step& step);
 
   Run& run_;
   std::optional<Selection> current_;

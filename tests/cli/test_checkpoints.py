@@ -73,7 +73,7 @@ def with_weight(name, change):
         (with_weight("table", lambda table: np.tile(table, (2, 1))), {}, r'"table" as f64\[13,7\].*f64\[26,7\]'),
         (with_weight("up", np.negative), {}, "another model.*other contents than .*model.onnx"),
         (None, {"resume": []}, "already holds a checkpoint, of step 3. Add --resume"),
-        (None, {"checkpoint": []}, "--resume must be used with --checkpoint"),
+        (None, {"checkpoint": [], "checkpoint_every": 2}, "--checkpoint-every must be used with --checkpoint"),
         (None, {"checkpoint_every": 0}, "--checkpoint-every must be at least 1"),
     ],
     ids=range(8),

@@ -30,6 +30,18 @@ def test_a_loss_that_jumps_and_stays_ends_a_long_run_early(onnxfit, rng):
         onnxfit.train(linear(rng), classified(rng, 64), loss="cross-entropy", lr=1e5, steps=9999, threads=1)
 
 
+def test_skipping_does_not_hide_it(onnxfit, rng):
+    with pytest.raises(Refused, match=r"diverged: by step 8, .* to inf"):
+        onnxfit.train(linear(rng), regression(rng), **SGD, lr=1e25, skip_nonfinite=True)
+
+
+def test_skipped_examples_are_no_divergence(onnxfit, rng):
+    arrays = regression(rng)
+    arrays["x"][8:] = np.nan
+    onnxfit.train(linear(rng), arrays, **SGD, no_shuffle=True, skip_nonfinite=True)
+    assert "Skipped 7 steps" in onnxfit.stderr
+
+
 def test_the_checkpoint_from_before_stands_and_the_best_weights_are_written(onnxfit, rng, tmp_path):
     model, data = onnxfit.model_file(linear(rng)), onnxfit.data_file(regression(rng))
     options = SGD | {"checkpoint": tmp_path / "saved", "resume": True, "keep": 1}
@@ -66,7 +78,8 @@ def test_harder_examples_are_no_divergence_and_looking_changes_nothing(onnxfit, 
 def test_a_converged_model_may_get_noisier(onnxfit, rng, scale):
     model, x = linear(rng), scale * floats(rng, 64, 4)
     weights = weights_of(model)
-    onnxfit.train(model, {"x": x, "labels": x @ weights["w"] + weights["b"]}, loss="mse", lr=0.05, batch_size=8)
+    labels = x @ weights["w"] + weights["b"] + scale * 1e-5 * floats(rng, 64, 3)
+    onnxfit.train(model, {"x": x, "labels": labels}, loss="mse", lr=0.05, batch_size=8)
     assert np.median(onnxfit.losses[-5:]) > 1e5 * onnxfit.losses[0]
 
 

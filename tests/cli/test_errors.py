@@ -59,7 +59,8 @@ def test_a_flipped_bit_in_the_data(onnxfit, refusal, rng):
         ({"labels": np.arange(10)}, 'array "labels", example 3: label 3 is outside the model\'s 3 classes'),
         ({"labels": np.full(10, -1)}, "label -1 is outside"),
         ({"x": np.zeros((0, 4)), "labels": np.zeros(0, int)}, "there are no examples"),
-        ({"x": np.full((10, 4), np.nan)}, "step 1: the loss is not finite"),
+        ({"x": np.full((10, 4), np.nan)}, 'array "x", example 0: it holds NaN'),
+        ({"x": np.full((10, 4), 3e38)}, "step 1: the loss is not finite"),
     ],
 )
 def test_bad_arrays(refusal, rng, change, message):

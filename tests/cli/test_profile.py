@@ -20,7 +20,7 @@ def test_the_profile_lists_nodes_and_kernels(onnxfit, rng):
     onnxfit.train(model, classified(rng), steps=3, profile=True, **RUN)
     limits, by_node, by_kernel = onnxfit.stdout.split("\n\n")
     assert "GFLOP/s" in limits and "GB/s" in limits
-    assert 'MatMul "first?layer"' in by_node
+    assert r'MatMul "first\x0alayer"' in by_node
     assert "matmul" in by_kernel
     calls = [sum(float(row.split()[2]) for row in table.splitlines()[1:]) for table in (by_node, by_kernel)]
     assert calls[0] == float(by_kernel.splitlines()[-1].split()[2]) <= calls[1]

@@ -109,5 +109,8 @@ def test_a_real_disk_that_fills_up(onnxfit, tmp_path, monkeypatch):
     options = {"out": disk / "tuned.onnx", "checkpoint": disk / "saved", "checkpoint_every": 1, "keep": 0}
     with Job(onnxfit, on_tmpfs(disk, "size=44k"), **RUN, **options, steps=99) as job:
         assert job.wait() == 1
-    found = re.search(r"No space left on device. The weights of step (\d+) are kept in .*/onnxfit-step", job.stderr)
-    assert 1 < int(found[1]) < 99
+    found = re.search(
+        r"No space left on device. .*step (\d+) are in the checkpoint.*step (\d+) are kept in .*/onnxfit-step",
+        job.stderr,
+    )
+    assert 1 < int(found[1]) + 1 == int(found[2]) < 99

@@ -34,6 +34,7 @@ def test_the_functions_are_the_commands(command, path, tmp_path, rng):
     assert_allclose(np.load(tmp_path / "own.npz")["y"], run_onnxruntime(onnx.load(path), np.load(data))["y"], atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Interrupted")
 @pytest.mark.parametrize("call", ["fit", "train", "evaluate"])
 def test_another_thread_runs_and_can_interrupt(command, path, tmp_path, rng, call):
     model = onnxfit.Model(path, loss="cross-entropy", batch_size=1, threads=1, device="reference")
@@ -66,7 +67,7 @@ def test_ctrl_c_saves_a_checkpoint_first(command, path, tmp_path, rng):
             raise KeyboardInterrupt
 
     options |= {"checkpoint": tmp_path / "saved", "resume": True}
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), pytest.warns(onnxfit.Warning, match="step 4 are in the checkpoint"):
         onnxfit.train(path, data, tmp_path / "own.onnx", on_step=interrupt, **options)
     assert onnxfit.train(path, data, tmp_path / "own.onnx", **options).steps[0].step == 5
     assert onnx.load(tmp_path / "own.onnx") == expected
@@ -89,7 +90,8 @@ def test_a_model_stays_finite_and_usable_after_a_fault(command, rng, fault):
     assert [report.step for report in model.fit(good, steps=2).steps] == [2, 3]
     assert all(np.isfinite(value).all() for value in model.weights().values())
     before = model.weights()
-    assert model.fit(bad, skip_nonfinite=True).steps[0].skipped
+    with pytest.warns(onnxfit.Warning, match="Skipped"):
+        assert model.fit(bad, skip_nonfinite=True).steps[0].skipped
     assert_equal(model.weights(), before)
 
 
