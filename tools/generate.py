@@ -36,10 +36,10 @@ The last column says what happens if a run that [resumes](checkpoints.md) gives 
 |---|---|
 | free | Nothing. The flag only says how far the run goes, or what it writes |
 | rounding | Nothing. The result changes only by rounding |
-| new value | The new value holds, with a notice |
+| new value | The new value holds, with a warning |
 | new metric | The same, and earlier evaluations no longer count |
-| saved value | The checkpoint's value holds, with a notice |
-| contents | The file's contents are compared, and a change gets a notice |
+| saved value | The checkpoint's value holds, with a warning |
+| contents | The file's contents are compared, and a change gets a warning |
 | weights | The run is refused if other tensors would train, or the model's files differ |
 | refused | The run is refused |
 """
