@@ -36,7 +36,7 @@ bool isNumber(const Definition& found, int64_t number) {
 /// The nodes of a match are never lowered, so one with any other attribute must not match, or it would not be refused.
 bool isUnderstood(const AttributeRecord& attribute) {
   constexpr auto kNames =
-      std::to_array<std::string_view>({"allowzero", "axes", "axis", "dtype", "else_branch", "keepdims",
+      std::to_array<std::string_view>({"allowzero", "axes", "axis", "dtype", "else_branch", "end", "keepdims",
                                        "noop_with_empty_axes", "round_mode", "saturate", "start", "then_branch", "to"});
   return isAnnotation(attribute.name) || std::ranges::count(kNames, attribute.name) > 0;
 }
