@@ -1,5 +1,6 @@
 #include "engine/finite_data.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
