@@ -47,15 +47,11 @@ bool DivergenceCheck::exceedsLimit() const {
 
 void DivergenceCheck::measureStart(Step& step) {
   const Selection& examples = step.examples;
-  const Dataset& data = *examples.data;
-  const NamedTensors arrays = data.batch(examples.examples);
+  const NamedTensors arrays = examples.data->batch(examples.examples);
   if (arrays.contains(kLabelsInput) && isFloat(arrays.at(kLabelsInput).dtype()))
     labelScale_ = std::max(labelScale_, meanSquare(arrays.at(kLabelsInput)));
-  Loader batch(ArrayFile{.path = data.path()});
-  batch.checkWith(
-      [&](const ArrayFile&) { return Dataset(data.path(), arrays, run_.module->objective->inputs().ragged); });
   try {
-    together([&] { start_ = std::max(start_, std::abs(evaluate(run_.engine, batch).loss)); });
+    together([&] { start_ = std::max(start_, std::abs(evaluate(run_.engine, examples).loss)); });
   } catch (const UserError&) {
     // There is no loss to compare with. If the step had none either, the examples are to blame.
     if (!std::isfinite(step.loss)) step.loss = 0;

@@ -8,8 +8,19 @@
 namespace onnxfit {
 namespace {
 
-/// A batch that is larger than `partSize` is one whose features are compared.
-NamedTensors lossOf(Rank& rank, const Selection& batch, int64_t partSize) {
+int64_t partSizeFor(const StepPlan& plan) {
+  const BatchRules& rules = plan.batching;
+  return rules.capacity().value_or(ceilDiv(plan.options.batch_size, rules.isPipelined ? 1 : rules.microBatches));
+}
+
+int64_t batchSizeFor(const StepPlan& plan) {
+  const bool comparesFeatures = plan.module->objective->coupling() == Objective::Coupling::Features;
+  return comparesFeatures ? plan.options.batch_size : partSizeFor(plan);
+}
+
+/// A batch that is larger than a part is one whose features are compared.
+NamedTensors lossOf(Rank& rank, const Selection& batch) {
+  const int64_t partSize = partSizeFor(rank.plan());
   const std::string& path = batch.data->path();
   if (batch.size() <= partSize) {
     return rank.run({GraphSpec::Kind::Loss, onnx::Mode::Inference}, rank.batcher().batch(batch, {0, batch.size()}),
@@ -20,6 +31,14 @@ NamedTensors lossOf(Rank& rank, const Selection& batch, int64_t partSize) {
     cache.add(rank.batcher().batch(batch, {first, std::min(partSize, batch.size() - first)}), path);
   }
   return cache.compare();
+}
+
+void addLoss(Engine& engine, const Selection& batch, Totals& totals) {
+  if (engine.observer().batch) engine.observer().batch();
+  totals.add(engine.fromFirstRank([&](Rank& rank) { return lossOf(rank, batch); }));
+  if (std::isfinite(totals.lossSum)) return;
+  reject("{}: the loss is {} on examples {} to {}. Check them, and the model's weights, for infinities and NaN.",
+         batch.data->path(), totals.lossSum, batch.examples.front(), batch.examples.back());
 }
 
 }  // namespace
@@ -35,21 +54,22 @@ void checkForEvaluation(const Engine& engine, const std::shared_ptr<const Module
 }
 
 Evaluation evaluate(Engine& engine, Loader& data) {
-  const BatchRules& rules = engine.plan().batching;
-  const int64_t batchSize = engine.plan().options.batch_size;
-  const int64_t partSize = rules.capacity().value_or(ceilDiv(batchSize, rules.isPipelined ? 1 : rules.microBatches));
-  const bool comparesFeatures = engine.module().objective->coupling() == Objective::Coupling::Features;
   Totals totals;
   int64_t examples = 0;
-  data.forEachBatch(comparesFeatures ? batchSize : partSize, [&](const Selection& batch) {
-    if (engine.observer().batch) engine.observer().batch();
-    totals.add(engine.fromFirstRank([&](Rank& rank) { return lossOf(rank, batch, partSize); }));
+  data.forEachBatch(batchSizeFor(engine.plan()), [&](const Selection& batch) {
+    addLoss(engine, batch, totals);
     examples += batch.size();
-    if (std::isfinite(totals.lossSum)) return;
-    reject("{}: the loss is {} on examples {} to {}. Check them, and the model's weights, for infinities and NaN.",
-           batch.data->path(), totals.lossSum, batch.examples.front(), batch.examples.back());
   });
   return totals.evaluation(data.name(), examples);
+}
+
+Evaluation evaluate(Engine& engine, const Selection& examples) {
+  const int64_t size = batchSizeFor(engine.plan());
+  Totals totals;
+  for (int64_t first = 0; first < examples.size(); first += size)
+    addLoss(engine, {examples.data, sublist(examples.examples, first, std::min(first + size, examples.size()))},
+            totals);
+  return totals.evaluation(examples.data->path(), examples.size());
 }
 
 }  // namespace onnxfit

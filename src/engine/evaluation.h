@@ -11,5 +11,6 @@ void checkForEvaluation(const Engine& engine, const std::shared_ptr<const Module
 
 /// One pass in inference mode. Each batch is taken in micro-batches, as in training, so as to need no more memory.
 Evaluation evaluate(Engine& engine, Loader& data);
+Evaluation evaluate(Engine& engine, const Selection& examples);
 
 }  // namespace onnxfit

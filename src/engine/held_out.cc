@@ -69,8 +69,7 @@ Evaluation HeldOutEvaluation::asWritten(const Evaluation& exact) const {
   if (written.loss - exact.loss > kLeastChangeTold * std::abs(exact.loss)) {
     warn(observer,
          "Rounding the weights to the file's 16-bit floats raises the held-out loss from {:.4g} to {:.4g}. To avoid "
-         "that, train a "
-         "float32 export.",
+         "that, train a float32 export.",
          exact.loss, written.loss);
   }
   return written;

@@ -40,8 +40,7 @@ Run::Run(Engine& trained, Source examples, std::optional<Source> heldOutExamples
   if (!options.head.empty() && !Provenance::of(engine.source(), {}).hasSameInputs(provenance)) {
     warn(engine.observer(),
          "The inputs in {} are not chosen and scaled like those that {} was trained on. If they mean the same, make it "
-         "with "
-         "`onnxfit prepare --like` that training data.",
+         "with `onnxfit prepare --like` that training data.",
          data.name(), module->model.path);
   }
   checkAgainst(engine, module, data);

@@ -10,6 +10,13 @@
 namespace onnxfit {
 namespace {
 
+/// Whether all its elements but the zeros are equal.
+bool isTwoValued(const Tensor& tensor) {
+  std::vector<double> values = tensor.reals();
+  std::erase(values, 0.0);
+  return std::ranges::adjacent_find(values, std::not_equal_to()) == values.end();
+}
+
 /// One Input, and the values that are computed from it and from constants alone.
 class Candidate {
  public:
@@ -81,6 +88,9 @@ class Candidate {
     try {
       const bool hidesZeros = hidden(1, last) > hidden(1, {});
       if (!hidesZeros && hidden(0, last) <= hidden(0, {})) return std::nullopt;
+      // A factor may also be 0 by chance, as is the sine of a position that was counted from the mask.
+      const bool isFactor = node.op == Op::Mul || node.op == Op::MatMul;
+      if (isFactor && !isTwoValued(evaluate(operand, hidesZeros ? 1 : 0, {}))) return std::nullopt;
       return InputFacts{
           .role = InputRole::Mask,
           .reason = fmt::format("where it is {}, {} hides a position", hidesZeros ? 0 : 1, node.origin),

@@ -20,12 +20,17 @@ def classified(rng, count=10):
     return {"x": floats(rng, count, 4), "labels": rng.integers(3, size=count)}
 
 
-def encoder(rng, opset=17):
-    """Tokens to masked features of width 5."""
-    nodes = [
-        node("Gather", ["table", "input_ids"], ["embedded"], name="/embeddings/Gather"),
-        node("Tanh", ["embedded"], ["hidden"]),
-    ]
+def encoder(rng, opset=17, attends=False):
+    """Tokens to features of width 5. If it `attends`, each position sees all the others."""
+    nodes = [node("Gather", ["table", "input_ids"], ["embedded"], name="/embeddings/Gather")]
+    if attends:
+        nodes += [
+            node("Transpose", ["embedded"], ["keys"], perm=[0, 2, 1]),
+            node("MatMul", ["embedded", "keys"], ["scores"]),
+            node("Softmax", ["scores"], ["shares"], axis=2),
+            node("MatMul", ["shares", "embedded"], ["mixed"]),
+        ]
+    nodes.append(node("Tanh", [nodes[-1].output[0]], ["hidden"]))
     inputs = [declare(name, ["n", "tokens"], np.int64) for name in ("input_ids", "attention_mask")]
     return make_model(nodes, inputs, [declare("hidden", ["n", "tokens", 5])], {"table": floats(rng, 11, 5)}, opset)
 

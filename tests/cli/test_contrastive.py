@@ -24,7 +24,7 @@ def scores(model, data, pool):
 
 @pytest.mark.parametrize(("pool", "replicas"), [("mean", 1), ("mean", 3), ("first", 1)])
 def test_eval_compares_within_each_batch(onnxfit, rng, pool, replicas):
-    model, data = encoder(rng), pairs(rng)
+    model, data = encoder(rng, attends=True), pairs(rng)
     batches = [scores(model, data, pool)[at : at + 5, at : at + 5] / 0.3 for at in (0, 5, 10)]
     result = onnxfit.eval(model, data, loss="contrastive", batch_size=5, temperature=0.3, pool=pool, replicas=replicas)
     assert result["loss"] == pytest.approx(-sum(np.trace(log_softmax(batch)) for batch in batches) / 11, rel=1e-5)

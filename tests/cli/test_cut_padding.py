@@ -87,7 +87,7 @@ def padded(rng):
 
 def lengths_run(onnxfit, model, data, **options):
     """Trains with and without --keep-padding, expects the same, and returns the lengths that the first computed."""
-    options = RUN | {"loss": "next-token"} | options
+    options = RUN | {"loss": "cross-entropy"} | options
     expected = weights_of(onnxfit.train(model, data, keep_padding=True, **options))
     losses = onnxfit.losses
     actual = weights_of(onnxfit.train(model, data, trace=onnxfit.folder / "trace.json", **options))
@@ -127,9 +127,9 @@ def test_a_model_that_sees_the_padding_keeps_it(onnxfit, rng, mixing):
     assert KEPT in onnxfit.stderr
 
 
-def test_a_loss_that_sees_the_padding_keeps_it(onnxfit, rng):
+def test_a_regression_for_each_token_leaves_out_the_padding(onnxfit, rng):
     data = padded(rng) | {"labels": floats(rng, 11, TOKENS, WORDS)}
-    assert lengths_run(onnxfit, tagger(rng), data, loss="mse") == {TOKENS}
+    assert lengths_run(onnxfit, tagger(rng), data, loss="mse") == {8, 16, 24}
 
 
 def test_a_fixed_axis_is_not_cut(onnxfit, rng):
@@ -138,7 +138,7 @@ def test_a_fixed_axis_is_not_cut(onnxfit, rng):
 
 def test_an_odd_example_keeps_its_batch_whole(onnxfit, rng):
     data = padded(rng)
-    data["labels"][0, 30] = 1
+    data["attention_mask"][0, 30] = 1
     data["attention_mask"][4] = 0
     data["labels"][4] = -100
     assert lengths_run(onnxfit, tagger(rng), data) == {16, TOKENS}
@@ -147,16 +147,16 @@ def test_an_odd_example_keeps_its_batch_whole(onnxfit, rng):
 @pytest.mark.parametrize("options", [{"accumulate": 4}, {"replicas": 2}])
 def test_dropout_does_not_depend_on_how_the_step_is_divided(onnxfit, rng, options):
     model, data = tagger(rng), padded(rng)
-    onnxfit.train(model, data, loss="next-token", dropout=0.3, **RUN)
+    onnxfit.train(model, data, loss="cross-entropy", dropout=0.3, **RUN)
     expected = onnxfit.losses
     assert KEPT not in onnxfit.stderr
-    onnxfit.train(model, data, loss="next-token", dropout=0.3, **RUN, **options)
+    onnxfit.train(model, data, loss="cross-entropy", dropout=0.3, **RUN, **options)
     np.testing.assert_allclose(onnxfit.losses, expected, rtol=1e-5)
 
 
 def test_plan_shows_the_padded_length(onnxfit, rng):
     model, data = tagger(rng), padded(rng)
-    options = {"loss": "next-token", "batch_size": 4}
+    options = {"loss": "cross-entropy", "batch_size": 4}
     cut, kept = (onnxfit.plan(model, data, **options, **flag)["memory"] for flag in ({}, {"keep_padding": True}))
     assert cut["activations"] == kept["activations"]
 
@@ -164,17 +164,8 @@ def test_plan_shows_the_padded_length(onnxfit, rng):
 @pytest.mark.parametrize("options", [{}, {"keep_padding": True}, {"replicas": 2}])
 def test_a_cut_evaluation_is_the_mean_over_the_labels_that_count(onnxfit, rng, options):
     model, data = tagger(rng), padded(rng)
-    logs = log_softmax(onnxfit.run(model, data)["y"][:, :-1])
-    losses = -np.take_along_axis(logs, data["input_ids"][:, 1:, None], 2)
-    expected = losses[data["attention_mask"][:, 1:] == 1].mean()
-    actual = onnxfit.eval(model, data, loss="next-token", batch_size=4, **options)["loss"]
+    logs = log_softmax(onnxfit.run(model, data)["y"])
+    losses = -np.take_along_axis(logs, data["input_ids"][..., None], 2)
+    expected = losses[data["attention_mask"] == 1].mean()
+    actual = onnxfit.eval(model, data, loss="cross-entropy", batch_size=4, **options)["loss"]
     assert actual == pytest.approx(expected, rel=1e-5)
-
-
-def test_next_tokens_default_labels_include_the_padding_and_say_so(onnxfit, rng):
-    model, data = tagger(rng), padded(rng)
-    del data["labels"]
-    logs = log_softmax(onnxfit.run(model, data)["y"][:, :-1])
-    expected = -np.take_along_axis(logs, data["input_ids"][:, 1:, None], 2).mean()
-    assert onnxfit.eval(model, data, loss="next-token")["loss"] == pytest.approx(expected, rel=1e-5)
-    assert "padding included" in onnxfit.stderr

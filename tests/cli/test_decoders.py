@@ -11,12 +11,18 @@ WIDTH, VOCABULARY = 4, 11
 
 
 def attend(tag, cached):
-    """One head whose queries, keys and values are all the embeddings. It ends in `tag + "logits"`."""
+    """One causal head whose queries, keys and values are all the embeddings. It ends in `tag + "logits"`."""
     keys = tag + "keys" if cached else "embedded"
     return [
         *([node("Concat", [CACHE, "embedded"], [keys], axis=1)] if cached else []),
         node("Einsum", ["embedded", keys], [tag + "scores"], equation="nqd,nkd->nqk"),
-        node("Softmax", [tag + "scores"], [tag + "shares"]),
+        node("Shape", [keys], [tag + "all"], start=1, end=2),
+        node("Shape", ["embedded"], [tag + "new"], start=1, end=2),
+        node("Sub", [tag + "all", tag + "new"], [tag + "earlier"]),
+        node("Squeeze", [tag + "earlier"], [tag + "diagonal"]),
+        node("Exp", [tag + "scores"], [tag + "powers"]),
+        node("Trilu", [tag + "powers", tag + "diagonal"], [tag + "seen"], upper=0),
+        node("LpNormalization", [tag + "seen"], [tag + "shares"], p=1),
         node("MatMul", [tag + "shares", keys], [tag + "mixed"]),
         node("MatMul", [tag + "mixed", "head"], [tag + "logits"]),
     ]
@@ -92,7 +98,7 @@ def test_given_positions_and_a_given_switch_win(onnxfit, rng):
 def test_eval_and_train_say_what_they_supply(onnxfit, rng, merged):
     model, (given, implied) = decoder(rng, merged=merged), prompts(rng)
     scores = log_softmax(run_onnxruntime(model, given | implied)["logits"][:, :-1])
-    loss = -np.take_along_axis(scores, given["input_ids"][:, 1:, None], -1).mean()
+    loss = -np.take_along_axis(scores, given["input_ids"][:, 1:, None], -1)[given["attention_mask"][:, :-1] == 1].mean()
     assert onnxfit.eval(model, given, loss="next-token", batch_size=4)["loss"] == pytest.approx(loss, rel=1e-5)
 
     gradients = onnxfit.gradients(model, given, loss="next-token", profile=True)

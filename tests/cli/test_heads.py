@@ -14,7 +14,9 @@ def apply_head(tuned, features):
 @pytest.mark.parametrize("pool", ["mean", "first"])
 def test_pooling_over_tokens(onnxfit, rng, pool, opset):
     data = texts(rng)
-    tuned = onnxfit.train(encoder(rng, opset), data, head="classifier:3", pool=pool, lr=0.05, steps=30)
+    tuned = onnxfit.train(
+        encoder(rng, opset, attends=pool == "first"), data, head="classifier:3", pool=pool, lr=0.05, steps=30
+    )
     onnx.checker.check_model(tuned, full_check=True)
     assert onnxfit.losses[-1] < onnxfit.losses[0] / 2
     outputs = run_onnxruntime(tuned, data)

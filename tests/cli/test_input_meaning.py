@@ -43,6 +43,17 @@ def test_masked_positions_neither_predict_nor_are_predicted(onnxfit, rng, hiding
     assert (signature["scores"]["mask"], signature["scores"]["causal"]) == ("b", True)
 
 
+def test_the_sine_of_a_counted_position_hides_nothing(onnxfit, rng):
+    text = """(int64[n,l] a, int64[n,l] b) => (float[n,l,9] y) { c = CumSum(b, one) i = Sub(c, b) f = Cast<to=1>(i)
+      q = Unsqueeze(f, axis2) r = Sin(q) x = Gather(table, a) e = Mul(x, r) k = Transpose<perm=[0,2,1]>(e)
+      s = MatMul(e, k) u = Unsqueeze(b, axis1) g = Cast<to=9>(u) m = Where(g, s, hidden) p = Softmax(m)
+      v = MatMul(p, e) y = MatMul(v, w) }"""
+    mask = onnxfit.inspect(sketch(text, table=floats(rng, 9, 4), w=floats(rng, 4, 9), **NUMBERS))["signature"][
+        "inputs"
+    ]["b"]
+    assert (mask["role"], mask["marks_padding"]) == ("mask", False) and "Where" in mask["reason"]
+
+
 def test_masked_positions_count_in_no_other_loss(onnxfit, rng):
     model, mask = attention(rng, HIDINGS["added"][0]), np.arange(20) < rng.integers(1, 6, (4, 1))
     arrays = {"a": rng.integers(9, size=(4, 20)), "b": mask.astype(np.int64)}

@@ -23,7 +23,7 @@ def test_cross_entropy_is_the_mean_over_labels_that_count(onnxfit, rng, last, la
     result = onnxfit.eval(model, data, loss="cross-entropy", batch_size=3)
     assert result["loss"] == pytest.approx(-logs[np.arange(6), labels].mean(), rel=1e-5)
     assert result["accuracy"] == (logs.argmax(1) == labels).mean()
-    assert ("comes from a Softmax" in onnxfit.stderr) == bool(last)
+    assert ("comes from Softmax" in onnxfit.stderr) == bool(last)
     slope = (np.exp(logs) - np.eye(3)[labels]) / 6
     gradients = onnxfit.gradients(model, data, loss="cross-entropy")
     np.testing.assert_allclose(gradients["w"], data["x"][counts].T @ slope, atol=1e-6)

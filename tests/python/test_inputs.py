@@ -100,7 +100,7 @@ def test_an_endless_iterable_gives_only_the_batches_that_are_used(model, rng):
         (lambda m, a: m.fit(a, epochs=1.5), UserError, "`epochs`"),
         (lambda m, a: m.fit(a, no_shuffle="no"), TypeError, "True or False"),
         (lambda m, a: m.fit(a, freeze=["typo"]), UserError, "matches no tensor"),
-        (lambda m, a: m.fit(a, tensor_parallel=2), UserError, "`tensor_parallel` 2 gains nothing"),
+        (lambda m, a: m.fit(a, tensor_parallel=40), UserError, "`tensor_parallel` 40 gains nothing"),
         (lambda m, a: m.fit(a, resume=True), UserError, "`resume` must be used with `checkpoint`"),
         (lambda m, a: m.fit(a, out="x.onnx"), TypeError, "argument of `fit` or `save`"),
         (lambda m, a: m.fit(a, on_step=lambda report: m.step(a)), UserError, "inside another"),

@@ -33,10 +33,11 @@ AttributeRecords geometryOf(const Node& node) {
     const int64_t span = (output[i + 2] - 1) * strides[i] + (window[i] - 1) * dilations[i] + 1;
     pads.push_back(std::max<int64_t>(span - padding[i] - input[i + 2], 0));
   }
-  return {intsAttribute("kernel_shape", window), intsAttribute("strides", strides),
-          intsAttribute("dilations", dilations), intsAttribute("pads", pads),
-          node.attributes.has("groups") ? intAttribute("group", node.attributes.integer("groups"))
-                                        : intAttribute("count_include_pad", 1)};
+  AttributeRecords all = {intsAttribute("kernel_shape", window), intsAttribute("strides", strides),
+                          intsAttribute("dilations", dilations), intsAttribute("pads", pads)};
+  if (node.attributes.has("groups")) all.push_back(intAttribute("group", node.attributes.integer("groups")));
+  if (node.op == Op::SumPool) all.push_back(intAttribute("count_include_pad", 1));
+  return all;
 }
 
 class Exporter {
