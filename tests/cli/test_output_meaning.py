@@ -29,7 +29,8 @@ PROBABILITIES = {
     "a softmax": "y = Softmax(z)",
     "one class of a softmax": "p = Softmax(z) y = Slice(p, last, second, last)",
     "a branch": """p = Sigmoid(z) m = ReduceMean<keepdims=0>(x) c = Greater(m, half) y = If(c) <
-      then_branch = a () => (float u) { n = Neg(z) u = Sigmoid(n) }, else_branch = b () => (float v) { v = Identity(p) }>""",
+      then_branch = a () => (float u) { n = Neg(z) u = Sigmoid(n) },
+      else_branch = b () => (float v) { v = Identity(p) }>""",
 }
 
 

@@ -1,4 +1,4 @@
-"""Other people's files train as they are: the first loss is ONNX Runtime's, it falls, and ONNX Runtime loads the result."""
+"""Other people's files train as they are: the first loss is ONNX Runtime's, it falls, and the result loads."""
 
 from pathlib import Path
 
