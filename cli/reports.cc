@@ -161,6 +161,9 @@ Json toJson(const Plan& plan) {
   for (const auto& [kind, type, origin, bytes, times] : plan.copies) {
     copies.push_back({{"kind", kind}, {"type", type}, {"origin", origin}, {"bytes", bytes}, {"per_step", times}});
   }
+  Json savings = Json::array();
+  for (const auto& [kind, applies, detail] : plan.savings)
+    savings.push_back({{"kind", kind}, {"applies", applies}, {"detail", detail}});
   return {{"replicas", plan.replicas},
           {"tensor_parallel", plan.tensor_parallel},
           {"pipeline", plan.pipeline},
@@ -173,7 +176,8 @@ Json toJson(const Plan& plan) {
           {"collectives", collectives},
           {"placements", placements},
           {"layouts", layouts},
-          {"copies", copies}};
+          {"copies", copies},
+          {"savings", savings}};
 }
 
 std::string inUnits(int64_t bytes) {
@@ -235,6 +239,12 @@ std::string layoutsSection(const std::vector<Plan::Layout>& layouts) {
   return section("Layouts", rows);
 }
 
+std::string savingsSection(const std::vector<Plan::Saving>& savings) {
+  Table rows;
+  for (const auto& [kind, applies, detail] : savings) rows.push_back({kind, applies ? "yes" : "no", detail});
+  return rows.empty() ? "" : section("Skipped work, for the first examples", rows);
+}
+
 std::string copiesSection(const std::vector<Plan::Copy>& copies) {
   if (copies.empty()) return "\nThere are no copies.\n";
   Table rows = {{"kind", "times", "type", "size", "for"}};
@@ -254,7 +264,7 @@ std::string report(const Plan& plan, bool json) {
   if (!plan.placements.empty())
     text += fmt::format("--tensor-parallel {}, --pipeline {}, ", plan.tensor_parallel, plan.pipeline);
   text += fmt::format("--shard {}, --accumulate {}, --recompute {}\n", plan.shard, plan.accumulate, plan.recompute);
-  text += memorySection(plan.stages) + placementsSection(plan.placements);
+  text += savingsSection(plan.savings) + memorySection(plan.stages) + placementsSection(plan.placements);
   for (int64_t stage = 0; stage < std::ssize(plan.stages); ++stage) text += collectivesSection(plan, stage);
   return text + layoutsSection(plan.layouts) + copiesSection(plan.copies);
 }

@@ -8,8 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
-    *("base", "options", "ir", "reference", "onnx", "autodiff", "passes", "layout", "parallel", "plan", "comm"),
-    *("runtime", "backends", "data", "checkpoint", "report", "model", "train", "compile", "engine", "api"),
+    *("base", "options", "ir", "reference", "onnx", "autodiff", "passes", "layout", "parallel", "plan", "rows"),
+    *("comm", "runtime", "backends", "data", "checkpoint", "report", "model", "train", "compile", "engine", "api"),
 ]
 
 

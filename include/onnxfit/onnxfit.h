@@ -137,6 +137,13 @@ struct Plan {
     int64_t per_step = 0;
   };
 
+  /// Work that a step is spared, or is not.
+  struct Saving {
+    std::string kind;  ///< "rows", "prefixes" or "frozen".
+    bool applies = false;
+    std::string detail;  ///< How much is skipped, or what prevents it.
+  };
+
   /// Where a weight lives in a split model.
   struct Placement {
     std::string tensor;
@@ -159,6 +166,7 @@ struct Plan {
   std::vector<Placement> placements;    ///< Empty unless the model is split.
   std::vector<Layout> layouts;
   std::vector<Copy> copies;
+  std::vector<Saving> savings;
 };
 
 TrainResult train(const TrainOptions& options, const Observer& observer = {});

@@ -59,7 +59,7 @@
 #define ONNXFIT_BATCH_OPTIONS(X) \
   X(int64_t, batch_size, 32, "N", NewHolds, Same, Run, "Examples in a batch, and so in an optimizer step", \
     .range = atLeast(1)) \
-  X(bool, keep_padding, false, "", NewHolds, Same, Run, "Do not cut batches of text to their longest sequence")
+  X(bool, keep_padding, false, "", NewHolds, Same, Run, "Compute every row in every step, even those that cannot count")
 
 #define ONNXFIT_WEIGHT_OPTIONS(X) \
   X(std::vector<std::string>, train, {}, "GLOB", ModelChecked, Same, Module, "Train only these tensors") \

@@ -6,7 +6,6 @@
 #include "engine/evaluation.h"
 #include "engine/fingerprint.h"
 #include "engine/fit.h"
-#include "engine/padding_probe.h"
 #include "engine/prediction.h"
 #include "engine/tuned_model.h"
 #include "onnx/reader.h"
@@ -76,11 +75,10 @@ Evaluation evaluate(const EvalOptions& given, const Observer& observer) {
     const std::shared_ptr<const Module> module = engine.moduleFor(Use::Evaluate, &data.peek());
     checkForEvaluation(engine, module, data);
     requireSameJob("eval", optionsOf(options), module->model, data.data()->arrays());
-    engine.adopt({module, engine.options()});
-    engine.keepRunning([&] {
-      trimPadding(engine, data, onnx::Mode::Inference);
-      result = evaluate(engine, data);
-    });
+    StepPlan plan(module, engine.options());
+    balanceReplicas(plan, *data.data());
+    engine.adopt(std::move(plan));
+    engine.keepRunning([&] { result = evaluate(engine, data); });
   });
   return result;
 }

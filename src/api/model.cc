@@ -12,7 +12,6 @@
 #include "engine/evaluation.h"
 #include "engine/fit.h"
 #include "engine/gradients.h"
-#include "engine/padding_probe.h"
 #include "engine/prediction.h"
 #include "engine/tuned_model.h"
 #include "model/separate.h"
@@ -115,10 +114,7 @@ class Model::Impl {
     Loader data(asSource("the data", given));
     prepareLoss(data);
     Evaluation result;
-    engine_.keepRunning([&] {
-      trimPadding(engine_, data, onnx::Mode::Inference);
-      result = onnxfit::evaluate(engine_, data);
-    });
+    engine_.keepRunning([&] { result = onnxfit::evaluate(engine_, data); });
     return result;
   }
 
@@ -161,10 +157,7 @@ class Model::Impl {
     prepareLoss(data, /*takesAnyShape=*/true);
     const double rate = lr ? *lr : scheduledRate(singleSteps_ + 1);
     StepReport report;
-    engine_.keepRunning([&] {
-      trimPadding(engine_, data, onnx::Mode::Training, /*isOneBatch=*/true);
-      report = takeStep(engine_, {data.all(), engine_.position(), rate, options_.seed});
-    });
+    engine_.keepRunning([&] { report = takeStep(engine_, {data.all(), engine_.position(), rate, options_.seed}); });
     RunPosition position = engine_.position();
     position.step = report.step;
     position.skipped += report.skipped ? 1 : 0;

@@ -1,6 +1,7 @@
 // The `plan` command.
 #include <algorithm>
 
+#include "api/savings_report.h"
 #include "comm/job.h"
 #include "compile/footprint.h"
 #include "engine/run.h"
@@ -70,8 +71,10 @@ Plan describePlan(const StepPlan& chosen, const Dataset& data) {
             .accumulate = chosen.options.accumulate,
             .recompute = chosen.options.recompute,
             .trainable_parameters = chosen.trainedParameters()};
+  plan.savings = describeSavings(chosen, data);
+  const Selection fullest = fullestStep(chosen, data);
   for (int64_t stage = 0; stage < mesh.stages; ++stage) {
-    const StepPrograms step(chosen, data, stage);
+    const StepPrograms step(chosen, fullest, stage);
     plan.stages.push_back(measureMemory(chosen, step));
     describeSteps(step, mesh, stage, plan);
   }

@@ -171,10 +171,14 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
     case Op::LayerNorm:
       return node.graph->add(Op::LayerNormGrad, {in[0], in[1], node.result(1), node.result(2), dy}).result(position);
     case Op::BatchNorm: return batchNormGradient(node, position, dy);
-    case Op::Attention: {
+    case Op::Attention:
+    case Op::PackedAttention: {
+      const bool isPacked = node.op == Op::PackedAttention;
+      if (isPacked && position > 2) fail("packed attention's bias has no gradient");
       Values operands = in;
       operands.insert(operands.begin() + 3, {node.result(0), node.result(1), node.result(2), dy});
-      const Node& backward = node.graph->add(Op::AttentionGrad, operands, node.attributes);
+      const Node& backward =
+          node.graph->add(isPacked ? Op::PackedAttentionGrad : Op::AttentionGrad, operands, node.attributes);
       return position == 3 ? attentionScoreGradient(backward) : backward.result(position);
     }
     default: fail("{} has no gradient", nameOf(node.op));
@@ -231,7 +235,7 @@ Value operandGradient(const Node& node, size_t position, const Values& dResults)
     case Op::Pad: return slice(dy, attributes.ints("start"), attributes.ints("step"), x.shape());
     case Op::Concat: return concatGradient(node, position, dy);
     case Op::Gather: return apply(Op::ScatterAdd, {fullLike(x, 0), in[1], dy}, attributes);
-    case Op::ScatterAdd: return position == 0 ? dy : gather(dy, in[1], attributes.integer("axis"));
+    case Op::ScatterAdd: return position == 0 ? dy : apply(Op::Gather, {dy, in[1]}, attributes);
     case Op::Scatter: return scatterGradient(node, position, dy);
     case Op::ReduceSum: return broadcast(dy, x.shape());
     case Op::ReduceMax:

@@ -1,7 +1,6 @@
 #include "compile/compiler.h"
 
 #include <algorithm>
-#include <list>
 
 #include "autodiff/gradients.h"
 #include "backends/cpu/backend.h"
@@ -10,84 +9,13 @@
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 #include "parallel/micro_batches.h"
+#include "rows/pack.h"
+#include "runtime/executable.h"
 
 namespace onnxfit {
 namespace {
 
 using Kind = GraphSpec::Kind;
-
-Imported importComparison(const Objective& objective, const Batch& batch) {
-  Imported result;
-  const Value features = batch.inputOf(result.graph, kFeatures);
-  result.graph.setOrigin("the loss");
-  const auto [losses, terms] = objective.compare(features);
-  result.graph.outputs = terms.outputs(/*withAccuracy=*/true);
-  result.graph.outputs.insert(result.graph.outputs.end(),
-                              {{kExampleLosses, losses}, {kFeatureGradients, gradients(terms.sum, {features})[0]}});
-  return result;
-}
-
-/// Its value is that of the examples' losses, and its gradient that of the whole batch's loss.
-LossTerms shareOfLoss(Value features, const Batch& batch) {
-  const auto fed = [&](const char* name) { return batch.inputOf(features.graph(), name); };
-  const Value losses = total(fed(kExampleLosses));
-  const Value sum = total((features - fed(kFeatures)) * fed(kFeatureGradients)) + losses;
-  return {sum, full(features.graph(), {features.dtype(), {}}, static_cast<double>(features.dim(0)))};
-}
-
-Imported importGraph(const Module& module, const GraphSpec& spec, const Batch& batch) {
-  if (spec.kind == Kind::Tensors) {
-    Imported result = module.import(spec.names, spec.mode, batch, /*forLoss=*/false);
-    for (size_t i = 0; i < spec.names.size(); ++i) result.graph.outputs.push_back({spec.names[i], result.values[i]});
-    return result;
-  }
-  const Objective& objective = *module.objective;
-  if (spec.kind == Kind::Comparison) return importComparison(objective, batch);
-  // The loss of a probe's few examples can be so near 0 that rounding is all of it.
-  const bool probesFeatures = spec.kind == Kind::PaddingProbe && objective.coupling() == Objective::Coupling::Features;
-  const bool isShare = batch.arrays.contains(kFeatureGradients);
-  if (spec.kind == Kind::Features || probesFeatures || isShare) {
-    Imported result = module.import(objective.tensors(), spec.mode, batch, /*forLoss=*/true);
-    const Value features = objective.features(result.values, batch);
-    result.graph.outputs =
-        isShare ? shareOfLoss(features, batch).outputs(false) : std::vector<NamedValue>{{kFeatures, features}};
-    return result;
-  }
-  Imported result = module.importLoss(spec.mode, batch);
-  if (spec.kind == Kind::PaddingProbe && !spec.names.empty())
-    result.graph.outputs.push_back({"onnxfit::prediction", result.values[0]});
-  return result;
-}
-
-Compiled compileForward(const Module& module, const GraphSpec& spec, const Batch& batch, const PassContext& context) {
-  if (batch.microBatches.empty()) {
-    Imported imported = importGraph(module, spec, batch);
-    return {runPasses(std::move(imported.graph), firstPhaseOn(context.mesh()), Phase::Forward, context),
-            imported.knownInputs};
-  }
-  std::list<Compiled> distinct;
-  std::vector<const Graph*> graphs;
-  NamedTensors known;
-  for (int64_t i = 0; i < std::ssize(batch.microBatches); ++i) {
-    const Batch& part = batch.microBatches[i];
-    if (i == 0 || !known.empty() || !part.hasTypesOf(batch.microBatches[i - 1])) {
-      distinct.push_back(compileForward(module, spec, part, context));
-    }
-    graphs.push_back(&distinct.back().graph);
-    for (const auto& [name, value] : distinct.back().knownInputs) known[inMicroBatch(i, name)] = value;
-  }
-  return {joinMicroBatches(graphs), known};
-}
-
-/// Makes a graph a function of its batch alone, with all its effects among its outputs.
-void makeRepeatable(Graph& graph) {
-  constexpr double kLargestDraw = 1 - 0x1p-24;  // No dropout drops this one.
-  graph = rewrite(graph, [](const Node& node) {
-    return node.op == Op::Random ? Values{fullLike(node.result(), kLargestDraw)} : Values();
-  });
-  std::ranges::move(graph.updates, back_inserter(graph.outputs));
-  graph.updates.clear();
-}
 
 /// Of the mean loss. A model with a fixed batch size takes several runs, so it gets those of the sum.
 void addGradients(Graph& graph, const StepPlan& plan, int64_t rank, const onnx::Names& names, const Batch& batch) {
@@ -115,19 +43,33 @@ void complete(Graph& graph, const StepPlan& plan, int64_t rank, const GraphSpec&
   if (spec.kind == Kind::Step) appendTrainingStep(graph, spec.phase, plan.weights, plan.optimizer, scope);
   if (spec.kind == Kind::Loss && scope == LossScope::OneReplica) sumOutputsOverReplicas(graph);
   if (spec.kind == Kind::Gradients) addGradients(graph, plan, rank, spec.names, batch);
-  if (spec.kind == Kind::PaddingProbe) makeRepeatable(graph);
+  if (spec.kind == Kind::Frozen)
+    std::erase_if(graph.outputs,
+                  [](const NamedValue& output) { return !output.name.starts_with(GraphSpec::frozenOutput("")); });
   // Batch norm's statistics move when the examples are trained on.
-  if (spec.kind == Kind::Features) graph.updates.clear();
+  if (spec.kind == Kind::Features || spec.kind == Kind::Frozen) graph.updates.clear();
+}
+
+Graph compileForward(const VariantPart& part, int64_t examples, PassContext context) {
+  if (!part.rows.packs())
+    return runPasses(withoutDeadNodes(part.forward->graph()), Phase::Split, Phase::Forward, context);
+  context.packRows = [&] { return packRows(part.forward->demand.value(), part.rows, examples); };
+  return runPasses({}, Phase::Rows, Phase::Forward, context);
+}
+
+Graph compileForward(const Variant& variant, const Batch& batch, const PassContext& context) {
+  if (batch.microBatches.empty()) return compileForward(variant[0], batch.examples, context);
+  std::list<Graph> distinct;
+  std::vector<const Graph*> graphs;
+  for (size_t i = 0; i < variant.size(); ++i) {
+    if (i == 0 || variant[i] != variant[i - 1])
+      distinct.push_back(compileForward(variant[i], batch.microBatches[i].examples, context));
+    graphs.push_back(&distinct.back());
+  }
+  return joinMicroBatches(graphs);
 }
 
 }  // namespace
-
-GraphSpec GraphSpec::ofStep(size_t run, size_t runs) {
-  return {.kind = Kind::Step,
-          .phase = runs == 1         ? StepPhase::Whole
-                   : run + 1 == runs ? StepPhase::Finish
-                                     : StepPhase::Accumulate};
-}
 
 std::unique_ptr<Backend> makeBackend(const TrainOptions& options, int threads) {
   const bool laysOutActivations = options.layouts != "none";
@@ -135,27 +77,78 @@ std::unique_ptr<Backend> makeBackend(const TrainOptions& options, int threads) {
   return options.device == "cuda" ? makeCudaBackend(laysOutActivations) : makeReferenceBackend();
 }
 
-Compiled compile(const StepPlan& plan, int64_t rank, const Backend& backend, const GraphSpec& spec, const Batch& batch,
-                 const std::function<void(Graph&)>& instead) {
+Compiler::Compiler(int64_t rank, const Backend& backend, int threads, std::function<int64_t(int64_t)> greatest)
+    : rank_(rank),
+      backend_(backend),
+      greatest_(std::move(greatest)),
+      host_(makeCpuBackend(threads)),
+      workspace_(*host_) {}
+
+Routine Compiler::compileForHost(const Graph& graph) {
+  const auto executable =
+      std::make_shared<Executable>(runPasses(copyOf(graph), Phase::Lower, Phase::Lower, {*host_}), workspace_);
+  return [=](const NamedTensors& inputs) { return (*executable)(inputs); };
+}
+
+std::shared_ptr<ForwardGraph> Compiler::forwardGraph(const StepPlan& plan, const GraphSpec& spec, const Batch& batch) {
+  const auto found =
+      std::ranges::find_if(known_, [&](const auto& forward) { return forward->suits(plan, spec, batch); });
+  if (found != known_.end()) {
+    known_.splice(known_.begin(), known_, found);
+  } else {
+    known_.push_front(
+        std::make_shared<ForwardGraph>(plan, spec, batch, backend_, std::bind_front(&Compiler::compileForHost, this)));
+    if (known_.size() > kMostGraphs) known_.pop_back();
+  }
+  return known_.front();
+}
+
+Variant Compiler::prepare(const StepPlan& plan, const GraphSpec& spec, Batch& batch) {
+  const bool isJoined = !batch.microBatches.empty();
+  const std::span<const Batch> parts = isJoined ? std::span(batch.microBatches) : std::span(&batch, 1);
+  Variant variant;
+  std::vector<Census> censuses(parts.size());
+  // The micro-batches of a pipeline have one layout, or every mixture of sizes would be another graph.
+  std::map<const ForwardGraph*, Ints> tallies;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    ForwardGraph& forward = *variant.emplace_back(VariantPart{forwardGraph(plan, spec, parts[i])}).forward;
+    if (!forward.census) continue;
+    Ints tally =
+        tallyRows(forward.demand.value(), censuses[i] = forward.takeCensus(parts[i]), forward.groupsOf(parts[i]));
+    if (plan.batching.isPerReplica && spec.kind != Kind::Tensors)
+      std::ranges::transform(tally, tally.begin(), greatest_);
+    Ints& most = tallies.try_emplace(&forward, tally).first->second;
+    std::ranges::transform(most, tally, most.begin(), std::ranges::max);
+  }
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const ForwardGraph& forward = *variant[i].forward;
+    if (!forward.census) continue;
+    const Ints groups = forward.groupsOf(parts[i]);
+    variant[i].rows = {forward.demand.value(), tallies.at(&forward), std::ssize(groups) - 1, parts[i].shapesVary};
+    for (const auto& [name, list] : indexRows(forward.demand.value(), variant[i].rows, censuses[i], groups))
+      batch.arrays[isJoined ? inMicroBatch(static_cast<int64_t>(i), name) : name] = list;
+  }
+  return variant;
+}
+
+Graph Compiler::compile(const StepPlan& plan, const GraphSpec& spec, const Batch& batch, const Variant& variant,
+                        const std::function<void(Graph&)>& instead) const {
   const StateTable& states = plan.states;
-  const Mesh::Position position = plan.mesh().positionOf(rank);
+  const Mesh::Position position = plan.mesh().positionOf(rank_);
   const PassContext context{
-      .backend = backend,
+      .backend = backend_,
       .distribution = &states.distribution(),
       .position = position,
       .layouts = &states.layouts()[position.device],
-      .differentiate = [&](Graph& graph) { instead ? instead(graph) : complete(graph, plan, rank, spec, batch); },
+      .differentiate = [&](Graph& graph) { instead ? instead(graph) : complete(graph, plan, rank_, spec, batch); },
       .recomputation = Recomputation(spec.kind == Kind::Step ? choiceIndex("recompute", plan.options.recompute) : 0),
       .placeLeaf =
           [&](Op leaf, const std::string& name, const TensorType&) {
             return leaf == Op::State ? states.at(name).placement : batch.placementOf(name);
           },
       .homeOf = std::bind_front(&StateTable::stageOf, &states),
-      // In a probe, coarser rounding would pass for a dependence on the padding.
-      .usesBFloat16 = plan.options.precision == "bf16" && spec.kind != Kind::PaddingProbe};
-  Compiled compiled = compileForward(*plan.module, spec, batch, context);
-  compiled.graph = runPasses(std::move(compiled.graph), Phase::Backward, Phase::Lower, context);
-  return compiled;
+      .usesBFloat16 = plan.options.precision == "bf16"};
+  return runPasses(compileForward(variant, batch, context), Phase::Backward, Phase::Lower, context);
 }
 
 }  // namespace onnxfit

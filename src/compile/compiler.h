@@ -1,50 +1,54 @@
 // From a plan to the graphs that one rank's back end runs.
 #pragma once
 
+#include <list>
+
+#include "compile/forward_graph.h"
 #include "compile/passes.h"
-#include "compile/step_plan.h"
+#include "runtime/workspace.h"
 
 namespace onnxfit {
 
-/// For Coupling::Features, a batch that is too large for one run goes through the model twice (gradient caching). These
-/// outputs of GraphSpec::Kind::Features and Comparison have a row for each example. A step that is fed its rows of them
-/// trains on its share of the whole batch's loss.
-inline constexpr const char* kFeatures = "onnxfit::features";
-inline constexpr const char* kFeatureGradients = "onnxfit::feature_gradients";
-inline constexpr const char* kExampleLosses = "onnxfit::losses";
-
-/// Which of a module's graphs is meant.
-struct GraphSpec {
-  enum class Kind {
-    Tensors,       ///< The named tensors.
-    Loss,          ///< The loss's terms.
-    Step,          ///< Those, and the updates of a training step.
-    Gradients,     ///< Those, and the gradients of the named weights and inputs, as outputs named by `gradientOutput`.
-    PaddingProbe,  ///< All that a batch affects, as outputs, with no randomness and in float32.
-    Features,      ///< What the objective compares.
-    Comparison,    ///< The loss of a whole batch's features, and their gradients.
-  };
-
-  /// The graph of one of a step's runs.
-  static GraphSpec ofStep(size_t run, size_t runs);
-  static std::string gradientOutput(const std::string& name) { return "onnxfit::gradient_of/" + name; }
-  bool operator==(const GraphSpec&) const = default;
-
-  Kind kind;
-  onnx::Mode mode = onnx::Mode::Training;
-  onnx::Names names;  ///< For PaddingProbe, the tensors to compare besides the loss.
-  StepPhase phase = StepPhase::Whole;
-};
-
 std::unique_ptr<Backend> makeBackend(const TrainOptions& options, int threads);
 
-struct Compiled {
-  Graph graph;
-  NamedTensors knownInputs;  ///< It only suits batches that have these values.
+/// With a GraphSpec, all that a compiled graph depends on. It has a part for each micro-batch that one run takes.
+struct VariantPart {
+  std::shared_ptr<ForwardGraph> forward;
+  RowLayout rows;
+
+  bool operator==(const VariantPart&) const = default;
+};
+using Variant = std::vector<VariantPart>;
+
+class Compiler {
+ public:
+  /// `greatest` gives the greatest of the ranks' numbers. Replicas that run graphs of their own need it to agree on
+  /// rows.
+  Compiler(int64_t rank, const Backend& backend, int threads,
+           std::function<int64_t(int64_t)> greatest = std::identity());
+
+  /// Finds the rows that count in a batch, and adds their lists to its arrays.
+  Variant prepare(const StepPlan& plan, const GraphSpec& spec, Batch& batch);
+  /// `instead`, if given, completes the forward graph in place of the spec's own backward pass.
+  Graph compile(const StepPlan& plan, const GraphSpec& spec, const Batch& batch, const Variant& variant,
+                const std::function<void(Graph&)>& instead = {}) const;
+
+  /// Imports on first use. Plans that do not compile alike need a `forget` between them.
+  std::shared_ptr<ForwardGraph> forwardGraph(const StepPlan& plan, const GraphSpec& spec, const Batch& batch);
+  void forget() { known_.clear(); }
+
+ private:
+  Routine compileForHost(const Graph& graph);
+
+  int64_t rank_;
+  const Backend& backend_;
+  std::function<int64_t(int64_t)> greatest_;
+  std::unique_ptr<Backend> host_;  // A census's results decide what the device runs, so it is taken here.
+  Workspace workspace_;
+  std::list<std::shared_ptr<ForwardGraph>> known_;  // Most recently used first.
 };
 
-/// `instead`, if given, completes the forward graph in place of the spec's own backward pass.
-Compiled compile(const StepPlan& plan, int64_t rank, const Backend& backend, const GraphSpec& spec, const Batch& batch,
-                 const std::function<void(Graph&)>& instead = {});
+/// Bounds the memory of a run whose batches keep needing new graphs.
+inline constexpr size_t kMostGraphs = 64;
 
 }  // namespace onnxfit

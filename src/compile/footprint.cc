@@ -41,18 +41,45 @@ int64_t bytesForWriting(const StepPlan& plan) {
 
 }  // namespace
 
-StepPrograms::StepPrograms(const StepPlan& plan, const Dataset& data, int64_t stage, std::optional<int64_t> length)
-    : rank(plan.mesh().rankAt({.stage = stage})), backend(makeBackend(plan.options, plan.options.threads)) {
-  Selection step = Selection::uncut(data, plan.stepSize(data));
-  step.length = length.value_or(step.length);
+Selection fullestStep(const StepPlan& plan, const Dataset& data) {
+  constexpr int64_t kExamplesAtOnce = 4096;
+  const MaskArray mask = plan.module->objective->maskIn(data);
+  const int64_t size = plan.stepSize(data);
+  if (mask.name.empty()) return Selection::of(data, range(0, size));
+  std::set<std::pair<int64_t, int64_t>> longest;  // Minus the tokens, and the example.
+  for (int64_t first = 0; first < data.size(); first += kExamplesAtOnce) {
+    const Ints counts = mask.countTokens(data, range(first, std::min(first + kExamplesAtOnce, data.size())));
+    for (int64_t i = 0; i < std::ssize(counts); ++i) {
+      longest.emplace(-counts[i], first + i);
+      if (std::ssize(longest) > size) longest.erase(std::prev(longest.end()));
+    }
+  }
+  Ints examples;
+  for (const auto& [tokens, example] : longest) examples.push_back(example);
+  return Selection::of(data, examples);
+}
+
+StepPrograms::StepPrograms(const StepPlan& given, const Selection& step, int64_t stage)
+    : rank(given.mesh().rankAt({.stage = stage})), backend(makeBackend(given.options, given.options.threads)) {
+  // Without a mask, there is no telling which step has the most rows.
+  StepPlan plan = given;
+  const Dataset& data = *step.data;
+  const auto hasTokens = [&](const auto& input) {
+    return input.second.lengthAxis && data.arrays().contains(input.first);
+  };
+  plan.options.keep_padding |= plan.module->objective->maskIn(data).name.empty() &&
+                               std::ranges::any_of(plan.module->objective->inputs().roles, hasTokens);
+  Compiler compiler(rank, *backend, plan.options.threads);
   const std::vector<Chunk> runs = plan.batching.runsOf(step.size());
   std::map<std::pair<StepPhase, int64_t>, size_t> places;
   for (size_t i = 0; i < runs.size(); ++i) {
     const GraphSpec spec = GraphSpec::ofStep(i, runs.size());
     const auto [place, isNew] = places.try_emplace({spec.phase, runs[i].count}, programs.size());
     if (isNew) {
-      const Batch batch = Batcher(plan.batching).batch(step, runs[i]);
-      programs.emplace_back(Program(compile(plan, rank, *backend, spec, batch).graph, *backend), 0);
+      // Any micro-batch may be the one with the longest examples.
+      Batch batch = Batcher(plan.batching).batch(step, {0, runs[i].count});
+      const Variant variant = compiler.prepare(plan, spec, batch);
+      programs.emplace_back(Program(compiler.compile(plan, spec, batch, variant), *backend), 0);
     }
     ++programs[place->second].second;
   }
@@ -72,7 +99,7 @@ Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
   }
   for (const auto& [name, bytes] : updated) {
     const StateKind kind = plan.states.at(name).kind;
-    if (kind == Moment) memory.optimizer += bytes;
+    if (kind == Moment || kind == TouchedRows) memory.optimizer += bytes;
     if (kind == Gradient || kind == GradientRows || kind == Total) memory.gradients += bytes;
   }
   const auto heldBytes = [&](std::initializer_list<StateKind> kinds) {
@@ -88,7 +115,7 @@ Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
   return memory;
 }
 
-ProcessNeed measureOwnNeed(const StepPlan& plan, const Dataset& data, std::optional<int64_t> length) {
+ProcessNeed measureOwnNeed(const StepPlan& plan, const Selection& step) {
   const Mesh& mesh = plan.mesh();
   const std::optional<Launch> launch = findLaunch();
   const int64_t copies = launch ? 1 : mesh.devices * mesh.replicas;
@@ -96,7 +123,7 @@ ProcessNeed measureOwnNeed(const StepPlan& plan, const Dataset& data, std::optio
   int64_t writing = rank() == 0 ? bytesForWriting(plan) : 0;
   int64_t process = 0;
   for (int64_t stage : launch ? Ints{mesh.positionOf(launch->rank).stage} : range(0, mesh.stages)) {
-    const Plan::Memory memory = measureMemory(plan, {plan, data, stage, length});
+    const Plan::Memory memory = measureMemory(plan, {plan, step, stage});
     training += copies * (memory.total() - memory.process);
     writing += copies * memory.weights;
     process = memory.process;

@@ -8,8 +8,7 @@ namespace onnxfit {
 
 /// The programs of one full step on the first rank of a stage, which needs the most, since the larger parts come first.
 struct StepPrograms {
-  /// The data's padding is cut to `length`, if that is given.
-  StepPrograms(const StepPlan& plan, const Dataset& data, int64_t stage, std::optional<int64_t> length = {});
+  StepPrograms(const StepPlan& plan, const Selection& step, int64_t stage);
 
   int64_t rank;
   std::unique_ptr<Backend> backend;
@@ -22,6 +21,9 @@ struct ProcessNeed {
   int64_t held;  ///< Already.
   int64_t more;  ///< At its peak, with all its ranks.
 };
-ProcessNeed measureOwnNeed(const StepPlan& plan, const Dataset& data, std::optional<int64_t> length = {});
+ProcessNeed measureOwnNeed(const StepPlan& plan, const Selection& step);
+
+/// The step that needs the most memory, as far as a mask shows: that of the longest examples.
+Selection fullestStep(const StepPlan& plan, const Dataset& data);
 
 }  // namespace onnxfit

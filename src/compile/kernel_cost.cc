@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "ir/attention.h"
 #include "ir/collective.h"
 #include "ir/window.h"
 
@@ -35,10 +36,12 @@ double operationsOf(const Node& node) {
     return 2 * static_cast<double>(outputs) * static_cast<double>(depth);
   };
   if (node.op == Op::MatMul) return product(node.types[0].size(), node.operands[0].dim(-1));
-  if (node.op == Op::Attention || node.op == Op::AttentionGrad) {
+  if (isAttention(node.op)) {
     const int64_t depths = node.operands[0].dim(3) + node.operands[2].dim(3);
-    const int64_t scores = elementCount(node.operands[0].shape(), 0, 3) * node.operands[1].dim(2);
-    return product(scores, node.op == Op::Attention ? depths : 2 * depths);
+    // A packed query is taken to see an equal share of the keys.
+    const int64_t sequences = isPackedAttention(node.op) ? node.operands[countAttentionTensors(node.op)].dim(0) : 1;
+    const int64_t scores = elementCount(node.operands[0].shape(), 0, 3) * ceilDiv(node.operands[1].dim(2), sequences);
+    return product(scores, isAttentionGrad(node.op) ? 2 * depths : depths);
   }
   if (node.op >= Op::Conv && node.op <= Op::ConvWeightGrad) {
     const SlidingWindow geometry(node);

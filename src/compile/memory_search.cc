@@ -66,13 +66,13 @@ int64_t generousNeed(const StepPlan& plan, const Dataset& data) {
 
 /// The fastest choice that fits with memory to spare, or else the one that fits best.
 std::optional<MemoryChoice> findChoiceThatFits(const StepPlan& plan, const Dataset& data,
-                                               const std::vector<MemoryPool>& pools, int64_t length) {
+                                               const std::vector<MemoryPool>& pools, const Selection& step) {
   // For the threads' stacks and heaps, and the end of the last block of States.
   constexpr int64_t kSpareBytes = 160 << 20;
   std::optional<MemoryChoice> best;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (const MemoryChoice& choice : choicesFor(plan, data, !plan.batching.fixedSize)) {
-    const int64_t need = withMargin(measureOwnNeed(plan.with(choice, data), data, length).more);
+    const int64_t need = withMargin(measureOwnNeed(plan.with(choice, data), step).more);
     if (findShortage(pools, need + kSpareBytes).empty()) return choice;
     const int64_t largest = largestOnAnyRank(need);
     if (largest >= least || !findShortage(pools, need).empty()) continue;
@@ -90,10 +90,11 @@ StepPlan fitInMemory(const StepPlan& plan, const Dataset& data, const Observer& 
     reject("--memory-limit cannot plan for batches that come one by one. Use --accumulate and --recompute.");
   const int64_t limit = parseSize(plan.options.memory_limit);
   const std::vector<MemoryChoice> choices = choicesFor(plan, data, plan.canMicroBatchFreely(data));
+  const Selection step = fullestStep(plan, data);
   Ints needs;
   for (const MemoryChoice& choice : choices) {
     StepPlan variant = plan.with(choice, data);
-    const auto [held, more] = measureOwnNeed(variant, data);
+    const auto [held, more] = measureOwnNeed(variant, step);
     needs.push_back(largestOnAnyRank(withMargin(held + more)));
     if (needs.back() > limit) continue;
     if (needs.size() > 1) notify(observer, "To fit --memory-limit, this run uses {}.", describe(choice));
@@ -109,19 +110,16 @@ StepPlan fitInMemory(const StepPlan& plan, const Dataset& data, const Observer& 
       plan.options.memory_limit, megabytes, describe(choices[least - needs.begin()]));
 }
 
-void requireMemoryForRun(const StepPlan& plan, const Dataset& given, int64_t steps) {
+void requireMemoryForRun(const StepPlan& plan, const Dataset& data, int64_t steps) {
   if (steps <= 0 || !usesHostMemory(*makeBackend(plan.options, plan.options.threads))) return;
   const std::vector<MemoryPool> pools = memoryPools();
-  if (findShortage(pools, generousNeed(plan, given)).empty()) return;
-  // The padding will probably be cut, down to the longest of as many examples as the run takes.
-  Dataset data = given;
-  data.padding = plan.cutsPadding(onnx::Mode::Training) ? plan.module->objective->findPadding(data) : Padding();
-  const int64_t length =
-      data.padding.lengthFor(range(0, std::min(data.size(), std::min(steps, data.size()) * plan.stepSize(data))));
-  const std::string shortage = findShortage(pools, measureOwnNeed(plan, data, length).more);
+  if (findShortage(pools, generousNeed(plan, data)).empty()) return;
+  // The longest examples hardly ever meet, so only a run that cannot take an ordinary step is refused.
+  const Selection step = Selection::of(data, range(0, plan.stepSize(data)));
+  const std::string shortage = findShortage(pools, measureOwnNeed(plan, step).more);
   if (shortage.empty()) return;
 
-  if (const std::optional<MemoryChoice> choice = findChoiceThatFits(plan, data, pools, length)) {
+  if (const std::optional<MemoryChoice> choice = findChoiceThatFits(plan, data, pools, step)) {
     const bool changesResult = choice->accumulate != plan.options.accumulate && !plan.canMicroBatchFreely(data);
     reject("the run {}. It would fit with {}{}.", shortage, describe(*choice),
            changesResult ? ", though this model couples its examples, so that micro-batches change the result" : "");

@@ -49,15 +49,13 @@ std::vector<Pass> allPasses(const PassContext& c) {
   // clang-format off
 #define RUN(call) [=, &c](Graph& g) { static_cast<void>(c); return call; }
   return {
-      {Reveal, "simplify", simplifyForward},
-      {Reveal, "recognise", recognise},
+      {Reveal, "simplify", simplifyForward, optimises || mesh.splitsModel()},
+      {Reveal, "recognise", recognise, optimises || mesh.splitsModel()},
+      {Rows, "pack-rows", [&c](Graph&) { return c.packRows(); }, c.packRows != nullptr},
       {Split, "split-tensors", RUN(splitTensors(g, spread->layers.splits, mesh, c.position.device)), mesh.devices > 1},
 
-      {Forward, "dead-code", withoutDeadNodes},
       {Forward, "store", RUN(storeInLayouts(g, c.layouts != nullptr ? *c.layouts : WeightLayouts()))},
       {Forward, "simplify", simplifyForward, optimises},
-      {Forward, "recognise", recognise, optimises},
-      {Forward, "hoist-slices", hoistSlices, optimises},
       {Forward, "mark-stages", RUN(markStages(g, spread->stages)), mesh.stages > 1 && c.homeOf},
 
       {Backward, "autodiff", differentiate, c.differentiate != nullptr},

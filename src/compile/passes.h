@@ -11,9 +11,10 @@ namespace onnxfit {
 
 /// The parts of the list, in order.
 enum class Phase {
-  Reveal,      ///< Finds the composites by which a model is divided, on any back end.
+  Reveal,      ///< Tidies the graph and finds its composites. A split model needs those on any back end.
+  Rows,        ///< Leaves out the rows that do not count.
   Split,       ///< Gives one device its part of each layer.
-  Forward,     ///< Puts the weights in their layouts, tidies the graph and finds its composites.
+  Forward,     ///< Puts the weights in their layouts, and marks the stages.
   Backward,    ///< Adds the gradients and the optimizer.
   Distribute,  ///< Gives one rank its replica's share and its pipeline stage, and merges the collectives.
   Lower,       ///< Turns the graph into the back end's kernels.
@@ -28,6 +29,7 @@ struct PassContext {
   const Distribution* distribution = nullptr;
   Mesh::Position position;
   const WeightLayouts* layouts = nullptr;
+  std::function<Graph()> packRows;            ///< From the analysis of the revealed graph.
   std::function<void(Graph&)> differentiate;  ///< Or whatever else completes a forward graph.
   Recomputation recomputation = Recomputation::None;
   PlaceLeaf placeLeaf;
@@ -36,9 +38,6 @@ struct PassContext {
 
   Mesh mesh() const { return distribution != nullptr ? distribution->mesh : Mesh(); }
 };
-
-/// Where an imported graph starts.
-inline Phase firstPhaseOn(const Mesh& mesh) { return mesh.devices > 1 ? Phase::Reveal : Phase::Forward; }
 
 Graph runPasses(Graph graph, Phase first, Phase last, const PassContext& context);
 

@@ -66,11 +66,15 @@ void choosePipelineDepth(StepPlan& plan, const Dataset& data, const Observer& ob
   plan.batching.microBatches = options.accumulate = std::min(kMicroBatchesPerStage * options.pipeline, most);
 }
 
-/// The loss of a full step's first micro-batch. One import serves all the decisions.
+/// A full step's first micro-batch.
+Batch surveyBatch(const StepPlan& plan, const Dataset& data) {
+  const Selection step = Selection::of(data, range(0, plan.stepSize(data)));
+  return Batcher(plan.batching).microBatch(step, plan.batching.microBatchesOf(step.size())[0]);
+}
+
+/// One import of its loss serves all the decisions.
 Imported survey(const StepPlan& plan, const Dataset& data) {
-  const Selection step = Selection::uncut(data, plan.stepSize(data));
-  const Batch batch = Batcher(plan.batching).microBatch(step, plan.batching.microBatchesOf(step.size())[0]);
-  return plan.module->importLoss(onnx::Mode::Training, batch);
+  return plan.module->importLoss(onnx::Mode::Training, surveyBatch(plan, data));
 }
 
 double bytesOfValues(const Graph& graph) {
@@ -88,13 +92,13 @@ void divide(const StepPlan& plan, const Graph& loss, int64_t microBatches, const
     if (weight.isFixed.size() > 0) keptWhole.insert(weight.name);
   }
   const auto trains = [&](const std::string& state) { return plan.states.at(state).kind == StateKind::TrainedWeight; };
-  divideModel(runPasses(copyOf(loss), Phase::Reveal, Phase::Reveal, {backend}), {operationsOf, trains, microBatches},
-              keptWhole, distribution);
+  divideModel(runPasses(copyOf(loss), Phase::Reveal, Phase::Reveal, {backend, &distribution}),
+              {operationsOf, trains, microBatches}, keptWhole, distribution);
 }
 
 /// For one device's weights, judging by the loss and its backward pass.
 WeightLayouts layoutsFor(const StepPlan& plan, const Graph& loss, const PassContext& context) {
-  Graph graph = runPasses(copyOf(loss), firstPhaseOn(context.mesh()), Phase::Forward, context);
+  Graph graph = runPasses(copyOf(loss), Phase::Reveal, Phase::Forward, context);
   std::set<std::string> weights;
   Values trained;
   for (const Node* node : graph.nodes()) {
@@ -136,7 +140,7 @@ void planRowLists(StepPlan& plan, const Dataset& data, std::optional<Imported> l
   if (!loss) loss = survey(plan, data);
   // If shapes depend on the data, another batch may have more lookups.
   if (!loss->knownInputs.empty()) return;
-  Graph forward = runPasses(std::move(loss->graph), Phase::Forward, Phase::Forward,
+  Graph forward = runPasses(std::move(loss->graph), Phase::Reveal, Phase::Forward,
                             {*makeBackend(plan.options, plan.options.threads)});
   planAccumulatedRows(forward, runs, plan.weights);
 }
@@ -197,6 +201,27 @@ StepPlan StepPlan::with(const MemoryChoice& choice, const Dataset& data) const {
   return plan;
 }
 
+bool balanceReplicas(StepPlan& plan, const Dataset& data) {
+  // Fillers are only free where nearly all the work is on packed rows.
+  constexpr double kLeastPackedShare = 0.9;
+  const Objective& objective = *plan.module->objective;
+  const MaskArray mask = objective.maskIn(data);
+  if (plan.mesh().replicas == 1 || mask.name.empty() || plan.batching.fixedSize || plan.batching.isPerReplica ||
+      objective.coupling() != Objective::Coupling::None || objective.facts().isIndependent != Answer::Yes ||
+      plan.module->couplesExamples(data))
+    return false;
+  const auto [fewest, most] = std::ranges::minmax(mask.countTokens(data, range(0, plan.stepSize(data))));
+  if (4 * fewest >= 3 * most) return false;
+  const std::unique_ptr<Backend> backend = makeBackend(plan.options, plan.options.threads);
+  const GraphSpec spec{GraphSpec::Kind::Loss,
+                       plan.module->use == Use::Train ? onnx::Mode::Training : onnx::Mode::Inference};
+  const ForwardGraph forward(plan, spec, surveyBatch(plan, data), *backend, {});
+  if (!forward.demand || forward.demand->packedShare < kLeastPackedShare || !forward.demand->isExampleMajor)
+    return false;
+  plan.batching.balancesBy = mask;
+  return true;
+}
+
 StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& options, const Dataset& data,
                       bool shapesVary, const StepPlan* earlier, const Observer& observer) {
   if (options.accumulate > options.batch_size)
@@ -228,8 +253,10 @@ StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& 
     if (distribution.mesh.splitsModel()) divide(plan, loss->graph, microBatches, *backend, distribution);
     layouts = layoutsFor(plan, loss->graph, *backend, distribution);
   }
+  plan.frozenPart = loss ? findFrozenPart(plan, *loss, surveyBatch(plan, data).examples) : earlier->frozenPart;
   plan.weights = trainedWeights(module->tensors, plan.options, distribution);
   plan.states = {*module, plan.optimizer, std::move(distribution), std::move(layouts)};
+  if (balanceReplicas(plan, data)) loss.reset();
   planRowLists(plan, data, std::move(loss));
   return plan;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compile/frozen_part.h"
 #include "compile/module.h"
 #include "compile/state_table.h"
 #include "data/batcher.h"
@@ -25,7 +26,7 @@ struct StepPlan {
   /// Whether micro-batches would give the same step as the whole batch.
   bool canMicroBatchFreely(const Dataset& data) const;
   /// A sparse update moves the rows that are looked up, even if only the padding looks them up.
-  bool cutsPadding(onnx::Mode mode) const {
+  bool skipsRows(onnx::Mode mode) const {
     return !options.keep_padding && !(mode == onnx::Mode::Training && options.sparse_updates);
   }
   /// Whether the two plans' executables are the same.
@@ -40,9 +41,13 @@ struct StepPlan {
   StateTable states;
   BatchRules batching;
   std::vector<TrainedWeight> weights;
+  FrozenPart frozenPart;
   bool shapesVary = false;  ///< The data that it was made for is only the first batch.
   double forwardBytes = 0;  ///< Of all values of a micro-batch's forward pass. 0 if the layouts were inherited.
 };
+
+/// Has the replicas share each batch by its tokens, if that pays and cannot change the result. Returns whether it does.
+bool balanceReplicas(StepPlan& plan, const Dataset& data);
 
 /// Chooses the micro-batches, the split of the model and the layouts, judging by the first examples. The last two are
 /// inherited from an `earlier` plan of the same module, so that its States can stay. Every process calls this.

@@ -32,8 +32,10 @@ Placement Batch::placementOf(const std::string& input) const {
 
 Tensor Batch::whole(const std::string& name) const {
   if (const auto parsed = parseMicroBatchInput(name)) return microBatches[parsed->microBatch].whole(parsed->input);
-  const Tensor& array = arrays.at(name);
-  return partial.contains(name) ? fetchWhole(name) : array.transposed(range(0, array.rank()));
+  if (partial.contains(name)) return fetchWhole(name);
+  Tensor copy(arrays.at(name).type());
+  std::ranges::copy(arrays.at(name).bytes(), copy.data());
+  return copy;
 }
 
 NamedTensors Batch::inputs(const RandomStream& step) const {

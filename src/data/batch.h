@@ -8,6 +8,9 @@
 
 namespace onnxfit {
 
+/// A label that the cross-entropy losses skip.
+inline constexpr int64_t kIgnoredLabel = -100;
+
 /// An Input with a bool for each example: false for those that only fill a batch up. Absent if there are none.
 inline constexpr const char* kIsRealInput = "onnxfit::is_real";
 
@@ -29,7 +32,8 @@ struct Batch {
   std::function<Tensor(const std::string&)> fetchWhole;
   /// For a pipeline, which takes all micro-batches in one run. `arrays` then has theirs, named by `inMicroBatch`.
   std::vector<Batch> microBatches;
-  ExampleAxes movedAxes;  ///< `arrays` has these axes in front.
+  ExampleAxes movedAxes;    ///< `arrays` has these axes in front.
+  bool shapesVary = false;  ///< It is one of the batches that a user's code makes, which may all differ in length.
 
   /// An array's type as the graph sees it, before the replicas divide it.
   TensorType typeOf(const std::string& name) const;

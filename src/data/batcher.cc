@@ -1,10 +1,34 @@
 #include "data/batcher.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "parallel/micro_batches.h"
 
 namespace onnxfit {
+namespace {
+
+/// Cuts a list into runs of at most `room` items, of which the heaviest is as light as can be. Returns their bounds.
+Ints balancedRuns(const Ints& weights, int64_t runs, int64_t room) {
+  const auto boundsWithin = [&](int64_t limit) {
+    Ints bounds = {0};
+    for (int64_t run = 0; run < runs; ++run) {
+      int64_t end = bounds.back();
+      for (int64_t sum = 0; end < std::ssize(weights) && end - bounds.back() < room && (sum += weights[end]) <= limit;)
+        ++end;
+      bounds.push_back(end);
+    }
+    return bounds;
+  };
+  int64_t low = 0;
+  for (int64_t high = std::reduce(weights.begin(), weights.end()); low < high;) {
+    const int64_t middle = std::midpoint(low, high);
+    boundsWithin(middle).back() == std::ssize(weights) ? high = middle : low = middle + 1;
+  }
+  return boundsWithin(low);
+}
+
+}  // namespace
 
 std::optional<int64_t> BatchRules::capacity() const {
   return fixedSize ? std::optional(*fixedSize * (isPerReplica ? replicas : 1)) : std::nullopt;
@@ -37,17 +61,34 @@ Batch Batcher::batch(const Selection& selection, Chunk run) {
 
 Batch Batcher::microBatch(const Selection& selection, Chunk part) {
   const Dataset& data = *selection.data;
+  const Ints examples = sublist(selection.examples, part.first, part.first + part.count);
+  const MaskArray mask = rules_.balancesBy;
+  const bool isBalanced = data.arrays().contains(mask.name) && part.count > rules_.replicas;
+  // The batch has `room` places for each of some runs of the examples, and is filled up with repeats.
   const int64_t graphs = rules_.isPerReplica ? rules_.replicas : 1;
-  Batch batch{.examples = rules_.fixedSize.value_or(ceilDiv(part.count, graphs)), .movedAxes = data.axes()};
-  const int64_t first = rules_.isPerReplica ? replica_ * batch.examples : 0;
-  batch.firstExample = selection.offset + part.first + first;
-  // A batch of fixed size is filled up with repeats.
+  const int64_t room = isBalanced ? ceilDiv(3 * part.count, 2 * rules_.replicas)
+                                  : rules_.fixedSize.value_or(ceilDiv(part.count, graphs));
+  const int64_t first = rules_.isPerReplica ? replica_ * room : 0;
+  const Ints bounds =
+      isBalanced ? balancedRuns(mask.countTokens(data, examples), rules_.replicas, room) : Ints{first, part.count};
+  Batch batch{.examples = (std::ssize(bounds) - 1) * room,
+              .firstExample = selection.offset + part.first + (isBalanced ? bounds[replica_] - replica_ * room : first),
+              .movedAxes = data.axes(),
+              .shapesVary = selection.shapesVary};
   Ints chosen;
   Tensor isReal({DType::Bool, {batch.examples}});
   for (int64_t i = 0; i < batch.examples; ++i) {
-    isReal.setInteger(i, first + i < part.count ? 1 : 0);
-    chosen.push_back(selection.examples[part.first + (first + i) % part.count]);
+    const int64_t example = bounds[i / room] + i % room;
+    isReal.setInteger(i, example < bounds[i / room + 1] ? 1 : 0);
+    chosen.push_back(examples[example % part.count]);
   }
+  const auto shortenFillers = [=](Tensor rows, int64_t start) {
+    for (int64_t row = 0; row < rows.shape()[0]; ++row) {
+      if (isReal.integer(start + row) == 0) mask.keepOneToken(rows, row);
+    }
+    return rows;
+  };
+
   // An axis of size 1 cannot be told from one that broadcasts, so every replica computes a lone example.
   if (rules_.replicas == graphs || batch.examples == 1) {
     batch.arrays = data.batch(chosen, chosen, buffers_);
@@ -55,14 +96,17 @@ Batch Batcher::microBatch(const Selection& selection, Chunk part) {
     batch.split = Split::balanced(batch.examples, rules_.replicas);
     const auto own = std::span(chosen).subspan(batch.split.bounds[replica_], batch.split.unitsOf(replica_));
     batch.arrays = data.batch(chosen, own, buffers_);
+    if (isBalanced) shortenFillers(batch.arrays.at(mask.name), batch.split.bounds[replica_]);
     for (const auto& [name, array] : batch.arrays) {
       if (data.hasRowPerExample(name)) batch.partial.insert(name);
     }
-    batch.fetchWhole = [from = selection.data, chosen](const std::string& name) { return from->rows(name, chosen); };
+    batch.fetchWhole = [=, from = selection.data](const std::string& name) {
+      return isBalanced && name == mask.name ? shortenFillers(from->rows(name, chosen), 0) : from->rows(name, chosen);
+    };
   }
   if (part.count < batch.examples * graphs) batch.arrays[kIsRealInput] = isReal;
   if (rules_.carriesState) batch.arrays[kContinuesInput] = Tensor::scalar(DType::Bool, chosen[0] > 0 ? 1 : 0);
-  return data.padding.cut(std::move(batch), selection.length);
+  return batch;
 }
 
 void Batcher::prefetch(const Selection& selection) const {

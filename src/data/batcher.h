@@ -7,22 +7,17 @@ namespace onnxfit {
 
 /// The examples of one optimizer step, or of one batch that is evaluated or run.
 struct Selection {
-  Selection(std::shared_ptr<const Dataset> from, Ints chosen, int64_t start = 0)
-      : data(std::move(from)), examples(std::move(chosen)), length(data->padding.lengthFor(examples)), offset(start) {}
-  /// The first examples of some data, which must outlive them, with all their padding.
-  static Selection uncut(const Dataset& from, int64_t count) {
-    Selection first({std::shared_ptr<void>(), &from}, range(0, count));
-    first.length = from.padding.paddedLength;
-    return first;
+  /// Of data that must outlive it.
+  static Selection of(const Dataset& data, Ints examples) {
+    return {{std::shared_ptr<void>(), &data}, std::move(examples)};
   }
   int64_t size() const { return std::ssize(examples); }
   bool operator==(const Selection&) const = default;
 
   std::shared_ptr<const Dataset> data;
   Ints examples;
-  /// What the padding is cut to. Random numbers are keyed by position, so all micro-batches and replicas share it.
-  int64_t length;
-  int64_t offset;  ///< The first example's place, for random numbers.
+  int64_t offset = 0;  ///< The first example's place, for random numbers.
+  bool shapesVary = false;
 };
 
 /// How a selection is divided among micro-batches and replicas.
@@ -34,6 +29,9 @@ struct BatchRules {
   bool isPerReplica = false;
   bool isPipelined = false;   ///< One run of a graph takes all the micro-batches.
   bool carriesState = false;  ///< The examples are consecutive chunks of one sequence.
+  /// If there is one, each replica takes a run of examples with about as many tokens as the others have. Shapes must
+  /// not vary with that, so all have room for more than an equal share, and fill it up with examples of one token.
+  MaskArray balancesBy;
 
   /// The most examples in a micro-batch, if there is a limit.
   std::optional<int64_t> capacity() const;

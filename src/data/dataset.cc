@@ -29,6 +29,22 @@ void forEachRun(std::span<const int64_t> examples, const Visit& visit) {
 
 }  // namespace
 
+Ints MaskArray::countTokens(const Dataset& data, std::span<const int64_t> examples) const {
+  const Tensor mask = data.rows(name, examples);
+  Ints counts(examples.size());
+  for (int64_t i = 0; i < mask.size(); ++i) counts[i / mask.shape()[1]] += (mask.real(i) == 0) == marksPadding ? 1 : 0;
+  return counts;
+}
+
+void MaskArray::keepOneToken(Tensor& mask, int64_t row) const {
+  bool hasOne = false;
+  for (const int64_t i : range(row * mask.shape()[1], (row + 1) * mask.shape()[1])) {
+    const bool isReal = (mask.real(i) == 0) == marksPadding;
+    if (hasOne) mask.setReal(i, marksPadding ? 1 : 0);
+    hasOne |= isReal;
+  }
+}
+
 Tensor joinRows(const std::vector<Tensor>& parts) {
   int64_t rows = 0;
   for (const Tensor& part : parts) rows += part.shape()[0];
@@ -109,6 +125,11 @@ NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const i
     batch[name] = Tensor(type, buffer->data(), buffer);
   }
   return batch;
+}
+
+void Dataset::setDerived(const std::string& name, const std::optional<Tensor>& array) {
+  arrays_.erase(name);
+  if (array) arrays_[name] = *array;
 }
 
 bool Dataset::isShared(const std::string& name) const {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "data/padding.h"
+#include "data/batch.h"
 
 namespace onnxfit {
 
@@ -34,7 +34,8 @@ class Dataset {
   /// Starts to fetch these examples from there.
   void prefetch(std::span<const int64_t> examples) const;
 
-  Padding padding;  ///< What batches may leave out.
+  /// Adds an array with a row for each example, or removes it.
+  void setDerived(const std::string& name, const std::optional<Tensor>& array);
 
  private:
   void copyRows(const Tensor& array, std::span<const int64_t> examples, std::byte* to) const;
@@ -44,6 +45,16 @@ class Dataset {
   RaggedGroups ragged_;
   ExampleAxes axes_;
   int64_t size_ = 0;
+};
+
+/// An array that says which of an example's positions are real.
+struct MaskArray {
+  std::string name;  ///< Empty if there is none.
+  bool marksPadding = false;
+
+  Ints countTokens(const Dataset& data, std::span<const int64_t> examples) const;
+  /// Turns all of a row's positions but the first real one into padding.
+  void keepOneToken(Tensor& mask, int64_t row) const;
 };
 
 /// The rows of tensors that agree on all other axes, one after the other.

@@ -37,15 +37,8 @@ void Loader::checkWith(std::function<Dataset(const ArrayFile&)> check) {
   if (!isStream()) file_->arrays.clear();  // They may be large, and have been converted.
 }
 
-void Loader::trimWith(std::function<Padding(const Dataset&, bool)> trim, bool isOneBatch) {
-  trim_ = std::move(trim);
-  if (!isStream()) data_->padding = trim_(*data_, isOneBatch);
-}
-
 std::shared_ptr<const Dataset> Loader::examplesOf(const ArrayFile& batch) const {
-  const auto data = std::make_shared<Dataset>(check_(batch));
-  if (trim_) data->padding = trim_(*data, /*isOneBatch=*/true);
-  return data;
+  return std::make_shared<Dataset>(check_(batch));
 }
 
 void Loader::setOrder(int64_t batchSize, std::optional<uint64_t> seed) {
@@ -70,7 +63,7 @@ Selection Loader::next(RunPosition& position, bool isLast) {
     ArrayFile batch = peek();
     for (auto& [name, array] : batch.arrays) array = array.transposed(range(0, array.rank()));
     const std::shared_ptr<const Dataset> data = examplesOf(batch);
-    return advance({data, range(0, data->size())}, !isLast && !pull());
+    return advance({data, range(0, data->size()), 0, /*shapesVary=*/true}, !isLast && !pull());
   }
   if (position.example == 0 || !order_) {
     order_ = seed_ ? ExampleOrder(data_->size(), *seed_, position.epoch) : ExampleOrder(data_->size());
@@ -80,7 +73,7 @@ Selection Loader::next(RunPosition& position, bool isLast) {
 
 std::optional<Selection> Loader::upcoming(const RunPosition& position) const {
   if (isStream() || position.example == 0) return std::nullopt;
-  return Selection(data_, order_->slice(position.example, batchSize_));
+  return Selection{data_, order_->slice(position.example, batchSize_)};
 }
 
 void Loader::forEachFile(const std::function<void(const ArrayFile&)>& use) {
@@ -93,11 +86,8 @@ void Loader::forEachBatch(int64_t size, const std::function<void(const Selection
   forEachFile([&](const ArrayFile& file) {
     const std::shared_ptr<const Dataset> data = isStream() ? examplesOf(file) : data_;
     const int64_t step = std::min(size, data->size());
-    for (int64_t first = 0; first < data->size(); first += step) {
-      Selection batch(data, range(first, std::min(first + step, data->size())), first);
-      if (isStream()) batch.length = data->padding.lengthFor(range(0, data->size()));
-      use(batch);
-    }
+    for (int64_t first = 0; first < data->size(); first += step)
+      use({data, range(first, std::min(first + step, data->size())), first, isStream()});
   });
 }
 

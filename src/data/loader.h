@@ -32,11 +32,11 @@ class Loader {
 
   /// Sets how arrays become examples, and does that to what `peek` gives. Selecting needs this first.
   void checkWith(std::function<Dataset(const ArrayFile&)> check);
-  /// Sets how the padding of examples is found. `isOneBatch` says that they are only ever taken together.
-  void trimWith(std::function<Padding(const Dataset&, bool isOneBatch)> trim, bool isOneBatch = false);
   /// All the examples, or those of a stream's first batch.
   std::shared_ptr<const Dataset> data() const { return data_; }
-  Selection all() const { return {data_, range(0, data_->size())}; }
+  void setDerived(const std::string& name, const std::optional<Tensor>& array) { data_->setDerived(name, array); }
+  /// As one batch of a user's.
+  Selection all() const { return {data_, range(0, data_->size()), 0, /*shapesVary=*/true}; }
 
   /// For training. Without a seed, the examples come in the file's order.
   void setOrder(int64_t batchSize, std::optional<uint64_t> seed);
@@ -64,7 +64,6 @@ class Loader {
   std::optional<ArrayFile> file_;
 
   std::function<Dataset(const ArrayFile&)> check_;
-  std::function<Padding(const Dataset&, bool)> trim_;
   std::shared_ptr<Dataset> data_;
 
   int64_t batchSize_ = 1;

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <mutex>
 #include <system_error>
 
@@ -145,6 +146,12 @@ std::shared_ptr<const MappedFile> openForStreaming(const std::string& path) {
 }
 
 bool isStreamed(const Tensor& array) { return openFiles().holding(array) != nullptr; }
+
+int64_t temporarySpace() {
+  std::error_code error;
+  const std::filesystem::space_info space = std::filesystem::space(temporaryFolder(), error);
+  return error || access(temporaryFolder().c_str(), W_OK) != 0 ? 0 : static_cast<int64_t>(space.available);
+}
 
 Tensor makeStreamed(const TensorType& type, const std::function<Tensor(int64_t, int64_t)>& elements) {
   constexpr int64_t kPartElements = 1 << 17;

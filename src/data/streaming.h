@@ -18,6 +18,9 @@ std::shared_ptr<const MappedFile> openForStreaming(const std::string& path);
 
 bool isStreamed(const Tensor& array);
 
+/// The bytes that are free for temporary files.
+int64_t temporarySpace();
+
 /// A streamed tensor in a temporary file, or failing that in memory. `elements(first, count)` gives its parts, in
 /// order.
 Tensor makeStreamed(const TensorType& type, const std::function<Tensor(int64_t, int64_t)>& elements);

@@ -29,8 +29,7 @@ Flaw flawFrom(double probed) {
 
 /// Whether -inf is a fair operand, so that the node itself is to blame for what comes of it.
 bool takesMasks(Op op) {
-  return op == Op::Softmax || op == Op::Attention || op == Op::AttentionGrad || op == Op::CrossEntropy ||
-         op == Op::CrossEntropyGrad;
+  return op == Op::Softmax || isAttention(op) || op == Op::CrossEntropy || op == Op::CrossEntropyGrad;
 }
 
 /// What is left of a graph's value once the graph has been compiled and run.
@@ -57,7 +56,7 @@ class Diagnosis {
   Diagnosis(Rank& rank, const StepFault& fault) : rank_(rank), fault_(fault), data_(*fault.examples.data) {}
 
   /// What the first of the ranks' findings says, if there is any.
-  std::string examine(const Batch& batch) {
+  std::string examine(Batch batch) {
     const auto executable =
         rank_.compileOnce({GraphSpec::Kind::Step}, batch, std::bind_front(&Diagnosis::addProbes, this));
     const NamedTensors outputs = (*executable)(batch.inputs(fault_.random));

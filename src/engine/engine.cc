@@ -112,7 +112,7 @@ void Engine::replaceRanks(const StepPlan& next) {
   auto team = std::make_unique<Team>(next.mesh().ranks(), next.options.threads, timeoutOf(next.options, observer_));
   std::vector<std::unique_ptr<Rank>> ranks(team->members().size());
   team->run([&](Communicator& own) {
-    ranks[own.rank() - rank()] = std::make_unique<Rank>(own, makeBackend(next.options, team->threadsPerRank()));
+    ranks[own.rank() - rank()] = std::make_unique<Rank>(own, next.options, team->threadsPerRank());
   });
   ranks_ = std::move(ranks);
   team_ = std::move(team);
@@ -158,7 +158,6 @@ void Engine::adopt(StepPlan plan) {
 
   if (!keepsRanks) replaceRanks(*next);
   if (!continuesOptimizer) position_.step = position_.skipped = 0;
-  if (hasPlan() && plan_->module != next->module) paddingVerdicts.clear();
   plan_ = next;
   isCurrent_ = true;
   changed_ = std::move(changed);
@@ -188,6 +187,7 @@ Tensor Engine::read(const StoredTensor& tensor) {
 void Engine::write(const StoredTensor& tensor, const Tensor& value) {
   const std::string& state = *changed_.insert(originalOf(tensor, module().tensors).name).first;
   const Tensor stored = asStored(tensor, value);
+  frozenWrites_ += tensor.role == StoredTensor::Role::Trained ? 0 : 1;
   onEachRank([&](Rank& rank) { rank.write(state, stored); });
 }
 

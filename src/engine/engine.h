@@ -54,6 +54,8 @@ class Engine {
   /// A weight, a statistic or a tied copy of one. Under a launcher, only rank 0 gets the value.
   Tensor read(const StoredTensor& tensor);
   void write(const StoredTensor& tensor, const Tensor& value);
+  /// How often that has been called for a tensor that does not train.
+  int64_t frozenWrites() const { return frozenWrites_; }
   /// Drops the executables and all other States, to make room for writing the model. No step may follow.
   void keepOnlyWeights();
   /// Whether its value may differ from the module's.
@@ -71,9 +73,6 @@ class Engine {
   onnx::Metadata metadataOf(const Module& module) const;
   void setMetadata(onnx::Metadata changes) { metadata_ = {plan_->options.head, std::move(changes)}; }
 
-  /// What the padding probe has found of the plan's module.
-  std::map<std::string, bool> paddingVerdicts;
-
  private:
   std::vector<const StoredTensor*> changedTensors() const;
   bool canKeepRanks(const StepPlan& next) const;
@@ -88,6 +87,7 @@ class Engine {
   std::vector<std::unique_ptr<Rank>> ranks_;
   std::set<std::string> changed_;
   bool hasNotedTraining_ = false;  // Under this plan.
+  int64_t frozenWrites_ = 0;
   RunPosition position_;
   std::optional<std::pair<std::string, onnx::Metadata>> metadata_;  // With the `--head` that it belongs to.
 };

@@ -5,8 +5,8 @@
 #include "compile/memory_search.h"
 #include "engine/checkpoints.h"
 #include "engine/divergence.h"
+#include "engine/frozen_cache.h"
 #include "engine/held_out.h"
-#include "engine/padding_probe.h"
 #include "engine/run_reports.h"
 #include "engine/step_log.h"
 #include "engine/timing.h"
@@ -44,6 +44,7 @@ class Loop {
         schedule_(run.options, plannedEnd_ - run.origin.step) {
     // In this order, each has what it needs of the ones before.
     add<Timing>();
+    cache_ = &add<FrozenCache>();
     callbacks_.push_back(&divergence_);
     if (run.heldOut) add<HeldOutEvaluation>();
     if (rank() == 0 && !run.options.log.empty()) add<StepLog>();
@@ -57,7 +58,8 @@ class Loop {
     end.fault = faultOf([&] {
       bool goesOn = allGoOn();
       announce(run_);
-      for (; goesOn && !run_.isDone(); goesOn = allGoOn()) step();
+      for (goesOn = goesOn && cache_->fill([this] { return allGoOn(); }); goesOn && !run_.isDone(); goesOn = allGoOn())
+        step();
     });
     if (end.fault && run_.position.step == run_.origin.step) std::rethrow_exception(end.fault);
     end.step = run_.position.step;
@@ -73,8 +75,8 @@ class Loop {
 
  private:
   template <class Kind>
-  void add() {
-    callbacks_.push_back(owned_.emplace_back(std::make_unique<Kind>(run_)).get());
+  Kind& add() {
+    return static_cast<Kind&>(*callbacks_.emplace_back(owned_.emplace_back(std::make_unique<Kind>(run_)).get()));
   }
 
   void keepFirstFault(const std::function<void()>& work) {
@@ -123,6 +125,7 @@ class Loop {
   RateSchedule schedule_;
   std::vector<std::unique_ptr<Callback>> owned_;
   std::vector<Callback*> callbacks_;
+  FrozenCache* cache_ = nullptr;
   int64_t skipped_ = 0;
 };
 
@@ -158,8 +161,6 @@ RunEnd fit(Run& run) {
     run.lastStep = run.findLastStep();
   }
   engine.keepRunning([&] {
-    trimPadding(engine, run.data, onnx::Mode::Training);
-    if (run.heldOut) trimPadding(engine, *run.heldOut, onnx::Mode::Inference);
     checkpoints.restore();
     engine.advanceTo(run.position);
     Loop(run, checkpoints).run();

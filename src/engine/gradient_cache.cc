@@ -9,7 +9,7 @@ void GradientCache::add(const Batch& part, const std::string& path, const Random
 // This is small beside the model, so each replica does all of it.
 NamedTensors GradientCache::compare() {
   const Tensor features = joinRows(parts_);
-  const Batch whole = wholeBatch({{kFeatures, features}});
+  Batch whole = wholeBatch({{kFeatures, features}});
   NamedTensors outputs = rank_.executable({GraphSpec::Kind::Comparison}, whole)(whole.arrays);
   annotations_ = {{kFeatures, features},
                   {kFeatureGradients, outputs.at(kFeatureGradients)},

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "engine/padding_probe.h"
 #include "engine/prediction.h"
 #include "engine/step.h"
 
@@ -56,9 +55,6 @@ NamedTensors measureGradients(Engine& engine, Loader& data, const onnx::Names& n
   requireOneResult(plan);
   std::vector<Variable> variables;
   for (const std::string& name : names) variables.push_back(findVariable(name, engine.module().tensors, *data.data()));
-  // An input's gradient has the input's shape, padding and all.
-  if (std::ranges::none_of(variables, &Variable::isInput))
-    trimPadding(engine, data, onnx::Mode::Training, /*isOneBatch=*/true);
   const Selection all = data.all();
   const RandomStream random = randomOfStep(engine.options().seed, engine.position().step + 1);
   // Every replica computes all of it. Only a model with a fixed batch size needs its parts added up here, which is

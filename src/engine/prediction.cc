@@ -133,7 +133,7 @@ class Runner {
   NamedTensors runOn(const Batch& batch) {
     if (observer_.batch) observer_.batch();
     if (checked_ != nullptr)
-      checkIndicesAhead(rank_.executable(request_.spec, batch).graph(), path_, *std::exchange(checked_, nullptr),
+      checkIndicesAhead(rank_.forwardGraph(request_.spec, batch), path_, *std::exchange(checked_, nullptr),
                         std::identity());
     return rank_.run(request_.spec, batch, path_);
   }

@@ -8,6 +8,12 @@
 
 namespace onnxfit {
 
+Rank::Rank(Communicator& communicator, const TrainOptions& options, int threads)
+    : communicator_(communicator),
+      backend_(makeBackend(options, threads)),
+      workspace_(*backend_),
+      compiler_(communicator.rank(), *backend_, threads, std::bind_front(&Communicator::greatest, &communicator)) {}
+
 void Rank::follow(std::shared_ptr<const StepPlan> plan) {
   plan_ = std::move(plan);
   batcher_ = Batcher(plan_->batching, plan_->mesh().positionOf(communicator_.rank()).replica);
@@ -16,6 +22,7 @@ void Rank::follow(std::shared_ptr<const StepPlan> plan) {
 void Rank::dropExecutables(std::optional<GraphSpec::Kind> kind) {
   entries_.remove_if([&](const Entry& entry) { return entry.spec.kind == kind.value_or(entry.spec.kind); });
   if (!entries_.empty()) return;
+  compiler_.forget();
   workspace_.releaseArena();
   largestArena_ = 0;
 }
@@ -23,6 +30,10 @@ void Rank::dropExecutables(std::optional<GraphSpec::Kind> kind) {
 std::unique_ptr<Executable> Rank::link(const Graph& graph, const GraphSpec& spec, const Batch& batch) {
   std::optional<uint64_t> fingerprint;
   if (plan_->mesh().splitsModel()) fingerprint = mixBits(batch.examples) + static_cast<uint64_t>(spec.kind);
+  for (const auto& [name, value] : graph.updates) {
+    if (plan_->states.at(name).kind == StateKind::TouchedRows && !workspace_.hasState(name))
+      findTouchedRows(name, value.type());
+  }
   auto executable = std::make_unique<Executable>(graph, workspace_, &communicator_, fingerprint);
   // A new arena takes memory only once it is used.
   if (executable->arenaBytes() > largestArena_) requireMemoryForBatch(*backend_, executable->arenaBytes());
@@ -30,27 +41,21 @@ std::unique_ptr<Executable> Rank::link(const Graph& graph, const GraphSpec& spec
   return executable;
 }
 
-std::unique_ptr<Executable> Rank::compileOnce(const GraphSpec& spec, const Batch& batch,
+std::unique_ptr<Executable> Rank::compileOnce(const GraphSpec& spec, Batch& batch,
                                               const std::function<void(Graph&)>& instead) {
-  return link(compile(*plan_, communicator_.rank(), *backend_, spec, batch, instead).graph, spec, batch);
+  const Variant variant = compiler_.prepare(*plan_, spec, batch);
+  return link(compiler_.compile(*plan_, spec, batch, variant, instead), spec, batch);
 }
 
-Executable& Rank::executable(const GraphSpec& spec, const Batch& batch) {
-  // Bounds the memory of a run whose batches keep needing new executables.
-  constexpr size_t kMostExecutables = 32;
-  std::map<std::string, TensorType> types;
-  for (const auto& [name, array] : batch.arrays) types[name] = array.type();
-  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
-    return entry.spec == spec && entry.examples == batch.examples && entry.types == types &&
-           std::ranges::all_of(entry.knownInputs,
-                               [&](const auto& known) { return batch.whole(known.first) == known.second; });
-  });
+Executable& Rank::executable(const GraphSpec& spec, Batch& batch) {
+  const Variant variant = compiler_.prepare(*plan_, spec, batch);
+  const auto found = std::ranges::find_if(
+      entries_, [&](const Entry& entry) { return entry.spec == spec && entry.variant == variant; });
   if (found != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, found);
   } else {
-    const auto [graph, knownInputs] = compile(*plan_, communicator_.rank(), *backend_, spec, batch);
-    entries_.push_front({spec, batch.examples, types, knownInputs, link(graph, spec, batch)});
-    if (entries_.size() > kMostExecutables) entries_.pop_back();
+    entries_.push_front({spec, variant, link(compiler_.compile(*plan_, spec, batch, variant), spec, batch)});
+    if (entries_.size() > kMostGraphs) entries_.pop_back();
   }
   return *entries_.front().executable;
 }
@@ -61,9 +66,21 @@ std::vector<Executable*> Rank::executables() const {
   return all;
 }
 
-NamedTensors Rank::run(const GraphSpec& spec, const Batch& batch, const std::string& path, const RandomStream& random) {
+NamedTensors Rank::run(const GraphSpec& spec, Batch batch, const std::string& path, const RandomStream& random) {
   Executable& compiled = executable(spec, batch);
   return within(path, [&] { return compiled(batch.inputs(random)); });
+}
+
+void Rank::findTouchedRows(const std::string& name, const TensorType& type) {
+  Tensor touched(type);
+  for (const auto& [ignored, moment] : snapshot(plan_->optimizer.stateNames(plan_->states.at(name).owner))) {
+    const size_t width = moment.bytes().size() / type.size();
+    for (int64_t row = 0; row < type.size(); ++row) {
+      const auto isSet = [](std::byte each) { return each != std::byte{0}; };
+      if (std::ranges::any_of(moment.bytes().subspan(row * width, width), isSet)) touched.setReal(row, 1);
+    }
+  }
+  workspace_.write(name, touched);
 }
 
 Tensor Rank::readHeld(const std::string& name, const ShardSpec& held) {
@@ -117,6 +134,9 @@ void Rank::write(const std::string& name, const std::function<Tensor(Chunk)>& so
   if (!held.isStretch()) elements = chunkOf(held.layout.pack(elements), held.chunk);
   if (elements.type() != TensorType{type.dtype, {held.chunk.count}}) fail("\"{}\" was given another type", name);
   workspace_.write(name, elements.reshaped(held.type.shape));
+  if (plan_->states.at(name).kind != StateKind::Moment) return;
+  const std::string touched = Optimizer::touchedRowsOf(plan_->states.at(name).owner);
+  if (workspace_.hasState(touched)) findTouchedRows(touched, workspace_.read(touched).type());
 }
 
 void Rank::write(const std::string& name, const Tensor& whole) {

@@ -11,8 +11,7 @@ namespace onnxfit {
 /// those States. Every rank must make the same calls in the same order.
 class Rank {
  public:
-  Rank(Communicator& communicator, std::unique_ptr<Backend> backend)
-      : communicator_(communicator), backend_(std::move(backend)), workspace_(*backend_) {}
+  Rank(Communicator& communicator, const TrainOptions& options, int threads);
 
   /// All that follows needs a plan. Executables and States that it does not suit must have been dropped.
   void follow(std::shared_ptr<const StepPlan> plan);
@@ -25,14 +24,18 @@ class Rank {
   Backend& backend() const { return *backend_; }
   Batcher& batcher() { return batcher_; }
 
-  /// Compiles on first use.
-  Executable& executable(const GraphSpec& spec, const Batch& batch);
+  /// The graph before any rows are left out.
+  const Graph& forwardGraph(const GraphSpec& spec, const Batch& batch) {
+    return compiler_.forwardGraph(*plan_, spec, batch)->graph();
+  }
+  /// Compiles on first use. The batch gains the lists of the rows that count.
+  Executable& executable(const GraphSpec& spec, Batch& batch);
   /// One that is not kept, whose graph is completed by `instead`.
-  std::unique_ptr<Executable> compileOnce(const GraphSpec& spec, const Batch& batch,
+  std::unique_ptr<Executable> compileOnce(const GraphSpec& spec, Batch& batch,
                                           const std::function<void(Graph&)>& instead);
   std::vector<Executable*> executables() const;
   /// A fault that only the run finds is blamed on the data at `path`.
-  NamedTensors run(const GraphSpec& spec, const Batch& batch, const std::string& path,
+  NamedTensors run(const GraphSpec& spec, Batch batch, const std::string& path,
                    const RandomStream& random = RandomStream(0));
 
   // These speak of a State's logical type and order, whatever its layout. One that was never written is zeros.
@@ -58,9 +61,7 @@ class Rank {
  private:
   struct Entry {
     GraphSpec spec;
-    int64_t examples;
-    std::map<std::string, TensorType> types;
-    NamedTensors knownInputs;
+    Variant variant;
     std::unique_ptr<Executable> executable;
   };
 
@@ -68,11 +69,14 @@ class Rank {
   ShardSpec ownSpec(const std::string& name) const { return plan_->states.specOf(name, communicator_.rank()); }
   /// The one rank that answers for all of a State whose holders do not have stretches of it.
   std::optional<int64_t> collectorOf(const std::string& name) const;
+  /// Works a table's touched rows out from its moments.
+  void findTouchedRows(const std::string& name, const TensorType& type);
   Tensor readHeld(const std::string& name, const ShardSpec& held);
 
   Communicator& communicator_;
   std::unique_ptr<Backend> backend_;
   Workspace workspace_;
+  Compiler compiler_;
   std::shared_ptr<const StepPlan> plan_;
   Batcher batcher_{{}};
   std::list<Entry> entries_;  // Most recently used first.

@@ -66,7 +66,7 @@ class RankStep {
 
   NamedTensors execute(size_t run) {
     const auto ahead = std::exchange(rank_.ahead, std::nullopt);
-    const Batch batch = ahead && !cache_ && ahead->first == request_.examples ? ahead->second : batchOf(runs_[run]);
+    Batch batch = ahead && !cache_ && ahead->first == request_.examples ? ahead->second : batchOf(runs_[run]);
     Executable& executable = rank_.executable(GraphSpec::ofStep(run, runs_.size()), batch);
     executable.setTiming(isTimed_);
     NamedTensors inputs = plan_.optimizer.stepInputs(request_.rate, step_ - request_.before.skipped);

@@ -10,9 +10,9 @@ namespace onnxfit {
 namespace {
 
 struct Definition {
-  Definition(const Node& node, const Values& in)
+  Definition(const Node& node, const Values& in, const AttentionTerms& given)
       : attributes(node.attributes),
-        terms(AttentionTerms::of(node, in)),
+        terms(given),
         q(in[0]),
         k(repeatHeads(in[1], q.dim(1))),
         v(repeatHeads(in[2], q.dim(1))),
@@ -36,6 +36,18 @@ struct Definition {
     return weights(largest, total) * (dropped(matmul(dy, transposeMatrix(v))) - sum(dy * y, {3}));
   }
 
+  Values forward() const {
+    const Value largest = reduce(Op::ReduceMax, scores, {3});
+    const Value total = sum(exp(scores - largest), {3});
+    return {matmul(dropped(weights(largest, total)), v), largest, total};
+  }
+
+  Values backward(Value y, Value largest, Value total, Value dy) const {
+    const Value dProduct = scaled(scoreGradient(y, largest, total, dy));
+    return {matmul(dProduct, k), matmul(transposeMatrix(dProduct), q),
+            matmul(transposeMatrix(dropped(weights(largest, total))), dy)};
+  }
+
   const Attributes& attributes;
   AttentionTerms terms;
   Value q;
@@ -43,6 +55,40 @@ struct Definition {
   Value v;
   Value scores;
 };
+
+/// From [P, H, R, D] to [B, H, S, D].
+Value unpacked(Value packed, Value places) {
+  const Value rows = transpose(packed, {0, 2, 1, 3});
+  const Shape shape = {rows.dim(0) * rows.dim(1), rows.dim(2), rows.dim(3)};
+  return transpose(gather(reshape(rows, shape), places, 0), {0, 2, 1, 3});
+}
+
+/// The adjoint of that, into the rows of `like`.
+Value packed(Value dense, Value places, Value like) {
+  const Shape shape = {like.dim(0), like.dim(2), dense.dim(1), dense.dim(3)};
+  const Value zeros = full(dense.graph(), {dense.dtype(), {shape[0] * shape[1], shape[2], shape[3]}}, 0);
+  return transpose(reshape(scatterAdd(zeros, places, transpose(dense, {0, 2, 1, 3}), 0), shape), {0, 2, 1, 3});
+}
+
+Values decomposePacked(const Node& node, const Values& in, AttentionTerms terms) {
+  const size_t tensors = countAttentionTensors(node.op);
+  const Value queries = in[tensors];
+  const Value keys = in[tensors + 1];
+  Values dense;
+  for (size_t i = 0; i < tensors; ++i) dense.push_back(unpacked(in[i], i == 1 || i == 2 ? keys : queries));
+  // A query that is left out must not bring NaN into the sums over queries.
+  const Value isQuery = reshape(lessEqual(0.0, queries), {queries.dim(0), 1, queries.dim(1), 1});
+  terms.bias = select(isQuery, terms.bias, 0.0);
+  const Definition definition(node, dense, terms);
+  if (isAttentionGrad(node.op)) {
+    const Values d = definition.backward(dense[3], dense[4], select(isQuery, dense[5], 1.0), dense[6]);
+    return {packed(d[0], queries, in[0]), packed(d[1], keys, in[1]), packed(d[2], keys, in[2])};
+  }
+  const Value isSpare = 1.0 - packed(cast(isQuery, in[0].dtype()), queries, in[0]);
+  Values results = definition.forward();
+  for (Value& result : results) result = packed(result, queries, in[0]) + isSpare;
+  return results;
+}
 
 }  // namespace
 
@@ -62,23 +108,16 @@ Value repeatHeads(Value x, int64_t heads) {
 }
 
 Values decomposeAttention(const Node& attention, const Values& operands) {
-  const Definition a(attention, operands);
-  const Value largest = reduce(Op::ReduceMax, a.scores, {3});
-  const Value total = sum(exp(a.scores - largest), {3});
-  return {matmul(a.dropped(a.weights(largest, total)), a.v), largest, total};
-}
-
-Values decomposeAttentionGrad(const Node& attentionGrad, const Values& operands) {
   const Values& in = operands;
-  const Definition a(attentionGrad, in);
-  const Value dProduct = a.scaled(a.scoreGradient(in[3], in[4], in[5], in[6]));
-  return {matmul(dProduct, a.k), matmul(transposeMatrix(dProduct), a.q),
-          matmul(transposeMatrix(a.dropped(a.weights(in[4], in[5]))), in[6])};
+  const AttentionTerms terms = AttentionTerms::of(attention, in);
+  if (isPackedAttention(attention.op)) return decomposePacked(attention, in, terms);
+  const Definition definition(attention, in, terms);
+  return isAttentionGrad(attention.op) ? definition.backward(in[3], in[4], in[5], in[6]) : definition.forward();
 }
 
 Value attentionScoreGradient(const Node& attentionGrad) {
   const Values& in = attentionGrad.operands;
-  return Definition(attentionGrad, in).scoreGradient(in[3], in[4], in[5], in[6]);
+  return Definition(attentionGrad, in, AttentionTerms::of(attentionGrad, in)).scoreGradient(in[3], in[4], in[5], in[6]);
 }
 
 }  // namespace onnxfit

@@ -1,12 +1,17 @@
-// What Attention and AttentionGrad mean.
+// What the attention primitives mean.
 #pragma once
 
 #include "ir/graph.h"
 
 namespace onnxfit {
 
+constexpr bool isPackedAttention(Op op) { return op == Op::PackedAttention || op == Op::PackedAttentionGrad; }
+constexpr bool isAttentionGrad(Op op) { return op == Op::AttentionGrad || op == Op::PackedAttentionGrad; }
+
+/// The number of operands that have heads of rows. A packed node's places follow them.
+constexpr size_t countAttentionTensors(Op op) { return isAttentionGrad(op) ? 7 : 3; }
 /// The bias's position among the operands. The operands from there on are the terms, or the Inputs of their {body}.
-constexpr size_t firstAttentionTerm(Op op) { return op == Op::Attention ? 3 : 7; }
+constexpr size_t firstAttentionTerm(Op op) { return countAttentionTensors(op) + (isPackedAttention(op) ? 2 : 0); }
 
 /// What acts on each score, all of shape [B, H, S, T].
 struct AttentionTerms {
@@ -21,8 +26,8 @@ struct AttentionTerms {
 /// Repeats each head of [B, G, T, D] in place until there are `heads`.
 Value repeatHeads(Value x, int64_t heads);
 
+/// For any of the four primitives.
 Values decomposeAttention(const Node& attention, const Values& operands);
-Values decomposeAttentionGrad(const Node& attentionGrad, const Values& operands);
 /// The gradient of the scores, which is also that of the bias.
 Value attentionScoreGradient(const Node& attentionGrad);
 

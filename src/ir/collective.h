@@ -33,6 +33,8 @@ std::string_view nameOf(Reduction reduction);
 struct Chunk {
   int64_t first = 0;
   int64_t count = 0;
+
+  bool operator==(const Chunk&) const = default;
 };
 
 /// Members take ceil(elements / members) elements each, in order, so the last ones may have fewer, or none.

@@ -135,8 +135,10 @@ Values decompose(const Node& composite, const Values& operands) {
     case Op::LayerNorm: return decomposeLayerNorm(in[0], in[1], in[2], attributes.real("epsilon"));
     case Op::LayerNormGrad: return decomposeLayerNormGrad(in[0], in[1], in[2], in[3], in[4]);
     case Op::BatchNorm: return decomposeBatchNorm(in[0], in[1], in[2], attributes.real("epsilon"));
-    case Op::Attention: return decomposeAttention(composite, in);
-    case Op::AttentionGrad: return decomposeAttentionGrad(composite, in);
+    case Op::Attention:
+    case Op::AttentionGrad:
+    case Op::PackedAttention:
+    case Op::PackedAttentionGrad: return decomposeAttention(composite, in);
     case Op::BagSum: return {decomposeBagSum(in)};
     case Op::GatherConcat: return {decomposeGatherConcat(in)};
     case Op::ScatterFused: return decomposeScatterFused(in, attributes.graph("body"));

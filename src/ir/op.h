@@ -53,11 +53,13 @@ enum class Op : uint8_t {
   Slice,      ///< {start, step}: result[i] = operand[start + i * step] on every axis.
 
   // Movement.
-  Copy,        ///< The same value, in memory of its own.
-  Pad,         ///< Declared. {start, step}: the adjoint of Slice, zero elsewhere.
-  Concat,      ///< {axis}
-  Gather,      ///< data, int64 indices {axis}: numpy.take, giving zeros for an index outside [0, size).
-  ScatterAdd,  ///< base, indices, updates {axis}: base plus the adjoint of Gather. Both take a {scratch} hint.
+  Copy,    ///< The same value, in memory of its own.
+  Pad,     ///< Declared. {start, step}: the adjoint of Slice, zero elsewhere.
+  Concat,  ///< {axis}
+  Gather,  ///< data, int64 indices {axis}: numpy.take, giving zeros for an index outside [0, size).
+  /// base, indices, updates {axis}: base plus the adjoint of Gather. Both take a {scratch} hint. With {local}, which
+  /// has the units of the data and of the indices, they promise that no index leaves its replica's part of the data.
+  ScatterAdd,
   /// base, indices, updates {axis, combine}: like ScatterAdd, but by "mul", "max" or "min", or keeping the "last".
   Scatter,
   CheckIndex,  ///< {low, high, noun, optional except}: its int64 operand, or an error unless low <= it < high.
@@ -87,7 +89,8 @@ enum class Op : uint8_t {
   SumPoolGrad,     ///< dy {window}
 
   /// Declared. int64 [key, first example] {stream, per_example}: float32 in [0, 1). Element i is the number at
-  /// position `first example * per_example + i`, so it does not depend on how the batch was split.
+  /// position `first example * per_example + i`, so it does not depend on how the batch was split. An optional second
+  /// operand has the i at which each row starts.
   Random,
 
   // Between replicas: {grouping, reduction}, as collective.h reads them. Each takes any number of tensors of one dtype,
@@ -112,6 +115,11 @@ enum class Op : uint8_t {
   /// rowSum. G divides H, and attention.h has the terms. When guarded, a row of -inf scores gives zeros instead of NaN.
   Attention,
   AttentionGrad,  ///< q, k, v, y, rowMax, rowSum, dy, terms... {the same} -> dq, dk, dv, each with H heads
+  /// Attention on packed rows: q [P, H, R, D], k, v, the queries' places [B, S], the keys' places [B, T], terms... A
+  /// place is one of the P x R rows, or -1 for a query that is left out or a key that is hidden. No two queries share a
+  /// row, and keys only with {shared}. A row without a query gives ones.
+  PackedAttention,
+  PackedAttentionGrad,  ///< q, k, v, y, rowMax, rowSum, dy, both places, terms... {the same}
   /// base [M, C], targets [N], table [R, C], sources [N], optional weights [N]: base, with each weighted source row of
   /// the table added to its target row. That is an embedding bag, and with the indices swapped its gradient.
   BagSum,
@@ -130,6 +138,7 @@ constexpr bool isElementwise(Op op) { return op >= Op::Neg && op <= Op::GeluGrad
 constexpr bool isView(Op op) { return op >= Op::Reshape && op <= Op::Slice; }
 constexpr bool isCollective(Op op) { return op >= Op::AllReduce && op <= Op::Receive; }
 constexpr bool isPointToPoint(Op op) { return op == Op::Send || op == Op::Receive; }
+constexpr bool isAttention(Op op) { return op >= Op::Attention && op <= Op::PackedAttentionGrad; }
 constexpr bool isComposite(Op op) {
   return op == Op::Gelu || op == Op::GeluGrad || (op >= Op::Softmax && op <= Op::Fused);
 }

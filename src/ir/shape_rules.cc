@@ -225,8 +225,12 @@ Types maxPoolGrad(const Candidate& c) {
 }
 
 Types random(const Candidate& c) {
+  const Shape& shape = c.declared[0].shape;
+  c.require(c.operands.size() == 1 || (c.operands.size() == 2 && !shape.empty()),
+            "a key, and perhaps its rows' starts");
   c.requireTypes(0, {{DType::I64, {2}}});
-  return {{DType::F32, c.declared[0].shape}};
+  if (c.operands.size() == 2) c.requireTypes(1, {{DType::I64, sublist(shape, 0, std::ssize(shape) - 1)}});
+  return {{DType::F32, shape}};
 }
 
 Types collective(const Candidate& c) {
@@ -318,7 +322,15 @@ Types attention(const Candidate& c) {
     c.requireTypes(i, {{q.dtype, {q.shape[0], heads, c[1].dim(2), i == 1 ? q.shape[3] : c[2].dim(3)}}});
   }
   const Types terms = attentionTerms(c);
-  const TensorType scores = withDim(q, 3, c[1].dim(2));
+  TensorType scores = withDim(q, 3, c[1].dim(2));
+  if (isPackedAttention(c.op)) {
+    const Value queries = c[countAttentionTensors(c.op)];
+    const Value keys = c[countAttentionTensors(c.op) + 1];
+    c.require(queries.rank() == 2 && keys.rank() == 2, "matrices of places");
+    c.requireTypes(countAttentionTensors(c.op),
+                   {{DType::I64, queries.shape()}, withDim(queries.type(), 1, keys.dim(1))});
+    scores.shape = {queries.dim(0), q.shape[1], queries.dim(1), keys.dim(1)};
+  }
   const size_t fewest = c.attributes.has("boost") ? 2 : 1;
   Types expected(std::clamp(terms.size(), fewest, fewest + 1), {DType::Bool, scores.shape});
   expected[0] = scores;
@@ -446,7 +458,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::MaxPoolGrad, "max_pool_grad", 2, maxPoolGrad, kDeclared},
     {Op::SumPool, "sum_pool", 1, pool, kDeclared},
     {Op::SumPoolGrad, "sum_pool_grad", 1, pool, kDeclared},
-    {Op::Random, "random", 1, random, kDeclared},
+    {Op::Random, "random", kAny, random, kDeclared},
     {Op::AllReduce, "all_reduce", kAny, collective},
     {Op::ReduceScatter, "reduce_scatter", kAny, collective, kDeclared},
     {Op::AllGather, "all_gather", kAny, collective, kDeclared},
@@ -463,6 +475,8 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::BatchNorm, "batch_norm", 3, batchNorm},
     {Op::Attention, "attention", kAny, attention},
     {Op::AttentionGrad, "attention_grad", kAny, attentionGrad},
+    {Op::PackedAttention, "packed_attention", kAny, attention},
+    {Op::PackedAttentionGrad, "packed_attention_grad", kAny, attentionGrad},
     {Op::BagSum, "bag_sum", kAny, bagSum},
     {Op::GatherConcat, "gather_concat", kAny, gatherConcat},
     {Op::ScatterFused, "scatter_fused", kAny, fused},

@@ -67,6 +67,7 @@ class Application {
                                                            : value);
     }
     Values values = within(model_.path, [&] { return importer.lower(wanted); });
+    result_.named = importer.tensors();
     for (const auto& [name, value] : importer.statistics()) {
       std::erase_if(graph.updates, [&, &state = name](const NamedValue& update) { return update.name == state; });
       if (named(tensors_, name).role == Role::Statistic) graph.updates.push_back({name, value});

@@ -26,8 +26,9 @@ struct Feeding {
 };
 
 struct Imported {
-  Graph graph;               ///< Without outputs as yet. Batch norm's statistics and carried states are its updates.
-  Values values;             ///< Of the tensors that were asked for.
+  Graph graph;    ///< Without outputs as yet. Batch norm's statistics and carried states are its updates.
+  Values values;  ///< Of the tensors that were asked for.
+  std::map<std::string, Value> named;  ///< Those on the way to them too.
   NamedTensors knownInputs;  ///< The inputs whose values were needed in order to compile, and not just their shapes.
 };
 

@@ -91,6 +91,14 @@ Importer::Importer(const Model& model, Graph& graph, ImportSettings settings)
 
 void Importer::bind(const std::string& name, Value value) { main_.values[name] = Item{widened(value)}; }
 
+std::map<std::string, Value> Importer::tensors() const {
+  std::map<std::string, Value> named;
+  for (const auto& [name, item] : main_.values) {
+    if (item && item->tensor) named[name] = item->tensor;
+  }
+  return named;
+}
+
 Values Importer::lower(const Names& names) {
   Values values;
   for (const Item& item : lowerIn(main_, names)) {

@@ -67,6 +67,8 @@ class Importer {
   void bind(const std::string& name, Value value);
   /// Lowers what the named tensors need, and nothing else.
   Values lower(const Names& names);
+  /// The main graph's tensors that have been lowered, by name.
+  std::map<std::string, Value> tensors() const;
   /// New values of the States that hold batch-norm statistics.
   const std::map<std::string, Value>& statistics() const { return statistics_; }
 

@@ -1,5 +1,9 @@
 #include "parallel/axis_rules.h"
 
+#include <algorithm>
+
+#include "ir/attention.h"
+
 namespace onnxfit {
 namespace {
 
@@ -77,6 +81,20 @@ Rules matMulRules(const Node& node) {
   return rules;
 }
 
+/// By heads. Its rows are split as its {local} attribute says.
+Rules packedAttentionRules(const Node& node) {
+  Rules rules = sharedAxes(node, {1});
+  std::fill_n(rules[0].operands.begin() + static_cast<int64_t>(countAttentionTensors(node.op)), 2, kWhole);
+  return rules;
+}
+
+Rules randomRules(const Node& node) {
+  Rules rules;
+  for (int64_t axis = 0; node.operands.size() > 1 && axis < node.operands[1].rank(); ++axis)
+    rules.push_back({{kWhole, axis}, {axis}});
+  return rules;
+}
+
 }  // namespace
 
 std::vector<AxisRule> axisRules(const Node& node) {
@@ -110,6 +128,9 @@ std::vector<AxisRule> axisRules(const Node& node) {
     case Op::SumPoolGrad:
     case Op::Attention:
     case Op::AttentionGrad: return sharedAxes(node, {0, 1});
+    case Op::PackedAttention:
+    case Op::PackedAttentionGrad: return packedAttentionRules(node);
+    case Op::Random: return randomRules(node);
     case Op::Softmax:
     case Op::SoftmaxGrad:
     case Op::CrossEntropy:

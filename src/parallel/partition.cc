@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/composites.h"
 #include "ir/place.h"
@@ -81,6 +82,7 @@ class Partitioner {
     if (node.op == Op::Input || node.op == Op::State) return addLeaf(node);
     if (node.op == Op::Place && !isStaged(node)) return addPlace(node);
     if (isView(node.op) && showsShardedState(node.result())) return;
+    if (node.attributes.has("local")) return addLocal(node);
     if (sumsShard(node)) {
       const Placement shard = placementOf(node.operands[0]);
       const Value partialSum = reshape(total(fetch(node.operands[0], shard)), node.types[0].shape);
@@ -114,6 +116,30 @@ class Partitioner {
     if (mode == PlaceMode::PartialSum) readyAt_[node.id] = operand.node().id;
     record(node.result(), mode == PlaceMode::PartialSum ? Placement::summed(all_) : placement,
            fetch(operand, placement));
+  }
+
+  /// A lookup or packed attention whose indices stay within each replica's own part of the data. Both are split along
+  /// their first axis, though not into the same units.
+  void addLocal(const Node& node) {
+    const Ints& units = node.attributes.ints("local");
+    const size_t firstIndex = isAttention(node.op) ? countAttentionTensors(node.op) : 1;
+    const auto splitOf = [&](Value x, bool isData) {
+      return Split::balanced(units[isData ? 0 : 1], all_.size).stretchedTo(x.dim(0)).value();
+    };
+    Values operands;
+    for (Value x : node.operands)
+      operands.push_back(fetch(x, Placement::split(splitOf(x, operands.size() < firstIndex))));
+    local_.setOrigin(node.origin);
+    for (size_t i = 0; i < (isAttention(node.op) ? 2 : 1); ++i) {
+      const Value data = node.operands[i];
+      const int64_t first = splitOf(data, true).stretchesOf(spec_.replica)[0].first;
+      Value& indices = operands[firstIndex + i];
+      indices = indices - static_cast<double>(first * (isAttention(node.op) ? data.dim(2) : 1));
+    }
+    readyAt_[node.id] = node.id;
+    const Node& local = local_.add(node.op, operands, node.attributes);
+    for (Value result : node.results())
+      record(result, Placement::split(splitOf(result, node.op != Op::Gather)), local.result(result.index()));
   }
 
   /// Whether the node sums all of a sharded tensor. The sum of a tensor of one element appears as a Reshape.
@@ -218,7 +244,7 @@ class Partitioner {
   /// Computes just this replica's part of a value that depends on no split one, such as a mask. Null if it cannot.
   Value computePart(Value value, const Split& split) {
     const Node& node = value.node();
-    if (node.op == Op::Random) return randomPart(node, split);
+    if (node.op == Op::Random && node.operands.size() == 1) return randomPart(node, split);
     const std::optional<Strategy> strategy = splitStrategy(node, Side::Result, value.index(), split);
     if (!strategy || narrowing_ == kDeepestNarrowing) return {};
     ++narrowing_;

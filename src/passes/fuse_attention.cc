@@ -58,7 +58,7 @@ class Body {
   Value absorb(Value x) {
     Value& inner = inner_[x.id()];
     if (inner) return inner;
-    if (const Node& draws = beneathReshapes(x).node(); draws.op == Op::Random) {
+    if (const Node& draws = beneathReshapes(x).node(); draws.op == Op::Random && draws.operands.size() == 1) {
       return inner = apply(Op::Random, {newInput(draws.operands[0])}, draws.attributes, {x.type()});
     }
     const Node& source = beneathViews(x).node();
@@ -87,7 +87,7 @@ class Body {
 
 Graph fuseIntoAttention(const Graph& graph, const NodeTest& canFuse) {
   return rewrite(graph, [&](const Node& node) {
-    if ((node.op != Op::Attention && node.op != Op::AttentionGrad) || node.attributes.has("body")) return Values();
+    if (!isAttention(node.op) || node.attributes.has("body")) return Values();
     Body body(canFuse);
     Values operands = node.operands;
     for (size_t i = firstAttentionTerm(node.op); i < operands.size(); ++i) body.addTerm(operands[i]);

@@ -23,10 +23,6 @@ Graph keepWeights(const Graph& original, Graph simplified);
 /// Runs on a simplified graph before autodiff, since their backward graphs are much harder to match.
 Graph recognise(const Graph& graph);
 
-/// Moves a slice ahead of the matmuls, norms and elementwise nodes that nothing else reads, so that they compute only
-/// the rows that it keeps. A classifier that reads one token thus spares most of its last layer.
-Graph hoistSlices(const Graph& graph);
-
 /// Gives the attribute {rounded} to the convolutions and attention nodes that `wantsRounded` accepts. It allows the
 /// back end to round their factors and results to bfloat16, and the precision pass counts such a convolution as a large
 /// product. This comes before decomposition, because a back end may have an attention kernel in bfloat16 alone.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "ir/attention.h"
 #include "ir/builder.h"
 #include "passes/with_casts.h"
 
@@ -12,7 +13,6 @@ namespace onnxfit {
 namespace {
 
 bool isFactor(const Node& node, size_t position) { return position < 2 && isLargeProduct(node); }
-bool isAttention(Op op) { return op == Op::Attention || op == Op::AttentionGrad; }
 bool isTilewise(Op op) { return isElementwise(op) || op == Op::ReduceSum || op == Op::Fused; }
 
 bool isSum(Value value) {
@@ -77,7 +77,7 @@ std::vector<bool> findResultsOfProducts(const Graph& graph) {
     const bool passesOn =
         isTilewise(node->op) || node->op == Op::MatMul || node->op == Op::Concat || isLargeProduct(*node);
     for (Value result : node->results()) {
-      const bool isStatistic = node->op == Op::Attention && result.index() > 0;
+      const bool isStatistic = !isAttentionGrad(node->op) && result.index() > 0;
       const bool follows = isAttention(node->op) ? !isStatistic : passesOn && hasRoundedSource && !hasExactSource;
       isResult[result.id()] = follows && !isSum(result) && result.dtype() == DType::F32;
     }

@@ -34,7 +34,7 @@ struct Passes {
         const Value storage = storageOf(operand);
         if (!isForward[storage.node().id] || isLeaf(storage.op())) continue;
         // Attention's masks are left out: they would dwarf the other sizes, and fusion keeps them from being stored.
-        if (!isSaved[storage.id()] && node->op != Op::AttentionGrad) sizes.push_back(storage.type().bytes());
+        if (!isSaved[storage.id()] && !isAttention(node->op)) sizes.push_back(storage.type().bytes());
         isSaved[storage.id()] = true;
       }
     }

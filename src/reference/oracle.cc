@@ -83,11 +83,15 @@ Tensors unique(const Node& node, const Tensor& indices) {
   return {Tensor::ofInts(node.types[0], distinct), Tensor::ofInts(node.types[1], places)};
 }
 
-Tensor random(const Node& node, const Tensor& key) {
+Tensor random(const Node& node, const Tensors& operands) {
+  const Tensor& key = operands[0];
   const RandomStream stream = RandomStream(key.integer(0)).fork(node.attributes.integer("stream"));
   const int64_t first = key.integer(1) * node.attributes.integer("per_example");
   Tensor result(node.types[0]);
-  for (int64_t i = 0; i < result.size(); ++i) result.setReal(i, stream.uniform(first + i));
+  for (int64_t i = 0; i < result.size(); ++i) {
+    const int64_t width = operands.size() > 1 ? result.shape().back() : 0;
+    result.setReal(i, stream.uniform(first + (width > 0 ? operands[1].integer(i / width) + i % width : i)));
+  }
   return result;
 }
 
@@ -126,7 +130,7 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
     case Op::MaxPoolGrad:
     case Op::SumPool:
     case Op::SumPoolGrad: return evaluatePool(node, operands);
-    case Op::Random: return {random(node, operands[0])};
+    case Op::Random: return {random(node, operands)};
     default: return {evaluateMovement(node, operands)};
   }
 }

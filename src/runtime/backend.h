@@ -85,6 +85,8 @@ class Backend {
   virtual bool canFuse(const Node& node) const = 0;
   virtual bool canOverwrite(const Node& node, size_t operand, size_t result) const = 0;
   virtual LayoutRules layoutRules() const = 0;
+  /// Whether attention should work on packed rows. Otherwise it gets whole sequences, trimmed to the batch's longest.
+  virtual bool packsAttention() const { return false; }
   /// Whether, with `--precision bf16`, the device would take a convolution or an attention node in bfloat16 too.
   virtual bool wantsRounded(const Node& /*node*/) const { return false; }
   /// Whether many nodes like this one cost less if they stand together in the schedule.

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "data/padding.h"
+#include "data/batch.h"
 #include "ir/builder.h"
 
 namespace onnxfit {

@@ -65,9 +65,10 @@ std::string Objective::mask() const {
   return hasOwn ? facts().mask : kUsualName;
 }
 
-std::string Objective::paddingMask() const {
+MaskArray Objective::maskIn(const Dataset& data) const {
   const std::string name = mask().empty() ? firstWith(InputRole::Mask, inputs().records, inputs().roles) : mask();
-  return inputs().roles.contains(name) && inputs().roles.at(name).marksPadding ? "" : name;
+  if (!data.arrays().contains(name) || !data.hasRowPerExample(name) || data.arrays().at(name).rank() != 2) return {};
+  return {name, inputs().roles.contains(name) && inputs().roles.at(name).marksPadding};
 }
 
 void Objective::addInputs(NamedTensors& arrays, const ArrayFile& file) const {

@@ -38,13 +38,13 @@ class Objective {
   const TensorFacts& facts() const { return signature_.tensors.at(tensors_[0]); }
   /// The array that says which of its positions are real. The data need not have it, unless the model does.
   std::string mask() const;
+  /// The mask by which the lengths of some data's examples can be told, if it has one.
+  MaskArray maskIn(const Dataset& data) const;
 
   /// The file that the loss was read from, if any.
   virtual std::string file() const { return ""; }
   virtual Coupling coupling() const { return Coupling::None; }
   virtual bool hasAccuracy() const { return false; }
-  /// Whether the loss reads all of the first tensor, which then cannot depend on padding that the loss ignores.
-  virtual bool readsPrediction() const { return true; }
 
   /// Adds further arrays to those of the model's inputs: the mask, if only the loss reads it, and any that `editInputs`
   /// merges into them.
@@ -56,10 +56,6 @@ class Objective {
   virtual ExampleAxes targetAxes(const NamedTensors& /*arrays*/) const { return {}; }
   /// The file's name for one of the arrays.
   virtual std::string nameInFile(const std::string& array, const ArrayFile& /*file*/) const { return array; }
-  /// The padding that the data seems to have.
-  virtual Padding findPadding(const Dataset& data) const {
-    return Padding::find(data, inputs().records, {paddingMask()});
-  }
 
   /// `values` are those of `tensors`.
   virtual LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const = 0;
@@ -79,8 +75,6 @@ class Objective {
   Value examplesFirst(Value output) const;
   /// A mask's Input as bools that are true at the last `count` positions that are real. Null if the batch has none.
   Value realPositions(Value mask, int64_t count) const;
-  /// The mask by which padding can be cut, if any.
-  std::string paddingMask() const;
 
  private:
   onnx::Names tensors_;

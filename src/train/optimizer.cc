@@ -123,11 +123,11 @@ Optimizer::Rule Optimizer::ruleNamed(const std::string& name) {
       {"sgd", &Optimizer::sgd, {}},
       {"adam", &Optimizer::adam, {"m", "v"}},
       {"adamw", &Optimizer::adamW, {"m", "v"}},
-      {"lamb", &Optimizer::lamb, {"m", "v"}, 1e-6},
-      {"adamax", &Optimizer::adamax, {"m", "u"}},
-      {"adagrad", &Optimizer::adagrad, {"v"}, 1e-10},
-      {"rmsprop", &Optimizer::rmsProp, {"v"}, 1e-8, 0.99},
-      {"adadelta", &Optimizer::adadelta, {"v", "u"}, 1e-6, 0.9},
+      {"lamb", &Optimizer::lamb, {"m", "v"}, false, 1e-6},
+      {"adamax", &Optimizer::adamax, {"m", "u"}, false},
+      {"adagrad", &Optimizer::adagrad, {"v"}, true, 1e-10},
+      {"rmsprop", &Optimizer::rmsProp, {"v"}, true, 1e-8, 0.99},
+      {"adadelta", &Optimizer::adadelta, {"v", "u"}, true, 1e-6, 0.9},
   };
   const auto found = std::ranges::find(rules, name, &Rule::name);
   if (found != rules.end()) return *found;
@@ -170,10 +170,14 @@ Value Optimizer::adam(const Parameter& parameter, Value rate) const {
   return w - adamDirection(parameter, penalisedGradient(parameter), rate);
 }
 
-Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
+Value Optimizer::decayed(const Parameter& parameter, Value rate) const {
   const Value w = partOf(parameter, parameter.weight);
+  return decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w;
+}
+
+Value Optimizer::adamW(const Parameter& parameter, Value rate) const {
   const Value direction = adamDirection(parameter, parameter.gradient, rate);
-  return (decayOf(parameter) != 0 ? w * (1.0 - rate * decayOf(parameter)) : w) - direction;
+  return decayed(parameter, rate) - direction;
 }
 
 Value Optimizer::lamb(const Parameter& parameter, Value rate) const {
@@ -231,6 +235,22 @@ bool Optimizer::isStable(const Parameter& parameter) const {
          options_.lr * parameter.rateFactor * decayOf(parameter) <= 1;
 }
 
+Value Optimizer::markTouchedRows(const Parameter& parameter) const {
+  constexpr int64_t kSmallestTable = 1 << 16;
+  const Value weight = parameter.weight;
+  const std::optional<Table>& table = parameter.table;
+  const bool rests = rule_.rests && (decayOf(parameter) == 0 || rule_.newWeight == &Optimizer::adamW);
+  if (!table || !table->isPlain() || !rests || parameter.isSharded || updatesSparsely() ||
+      weight.size() < kSmallestTable)
+    return {};
+  const Value before = state(weight.graph(), touchedRowsOf(parameter.name), {DType::F32, {weight.dim(0)}});
+  const Value rows = parameter.listedRows;
+  const Value after = parameter.gate ? scatterAdd(before, rows, full(weight.graph(), {DType::F32, rows.shape()}, 1), 0)
+                                     : fullLike(before, 1);
+  weight.graph().updates.push_back({touchedRowsOf(parameter.name), after});
+  return parameter.gate ? table->alongRows(less(0.0, after)) : Value();
+}
+
 void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
   Graph& graph = given.weight.graph();
   graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
@@ -242,14 +262,22 @@ void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
     given.gradient = select(given.gate, given.gradient, 0.0);
     rate = select(given.gate, rate, 0.0);
   }
+  const Value isTouched = markTouchedRows(given);
   const Parameter parameter = inFormOfUpdate(std::move(given));
   const size_t first = graph.updates.size();
   const Value updated = (this->*rule_.newWeight)(parameter, rate);
   graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
-  if (parameter.gate) return;
-
   const std::span<NamedValue> updates = std::span(graph.updates).subspan(first);
   const auto stateOf = [&](const NamedValue& update) { return state(graph, update.name, parameter.weight.type()); };
+  // The other rows would get these values anyway. To say so lets a kernel pass them by.
+  for (NamedValue& update : isTouched ? updates : updates.first(0)) {
+    const bool decays = update.name == parameter.name && decayOf(parameter) != 0;
+    update.value =
+        select(isTouched, update.value,
+               decays ? unlessFixed(parameter, decayed(parameter, rate), parameter.weight) : stateOf(update));
+  }
+  if (parameter.gate) return;
+
   Values old;
   for (const NamedValue& update : updates) old.push_back(partOf(parameter, stateOf(update)));
   // LAMB's weight waits for norms, perhaps from other ranks, and its new moments should not take memory meanwhile.

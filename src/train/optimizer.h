@@ -45,6 +45,8 @@ class Optimizer {
   /// The States that it keeps for a weight, each of the weight's type.
   std::vector<std::string> stateNames(const std::string& weight) const;
 
+  static std::string touchedRowsOf(const std::string& weight) { return "onnxfit::touched_rows/" + weight; }
+
   /// The values of the Inputs that the updates may have, for a step that counts from 1.
   NamedTensors stepInputs(double rate, int64_t step) const;
 
@@ -54,6 +56,7 @@ class Optimizer {
     std::string_view name;
     Value (Optimizer::*newWeight)(const Parameter&, Value rate) const;
     std::vector<std::string_view> moments;  ///< But for the velocity, which any rule with a momentum keeps.
+    bool rests = true;  ///< A weight whose gradient has always been 0 keeps moments of 0, and only decays.
     double epsilon = 1e-8;
     double rho = 0;  ///< 0 if the rule has none.
   };
@@ -63,6 +66,10 @@ class Optimizer {
   void clip(std::vector<Parameter>& parameters, Value norm) const;
   /// Whether only a vast gradient or rate could make the update overflow.
   bool isStable(const Parameter& parameter) const;
+  /// Keeps track of a large table's rows. If the others can be skipped, returns where the touched ones are.
+  Value markTouchedRows(const Parameter& parameter) const;
+  /// What decoupled weight decay alone makes of the weight.
+  Value decayed(const Parameter& parameter, Value rate) const;
   void appendUpdate(Parameter given, UpdateGuard& guard) const;
   /// The gradient with the weight decay added, as an L2 penalty would.
   Value penalisedGradient(const Parameter& parameter) const;

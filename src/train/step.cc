@@ -215,6 +215,7 @@ std::map<std::string, StateKind> statesOfStep(const std::string& weight, const O
   std::map<std::string, StateKind> states = {{kGradientPrefix + weight, Gradient},
                                              {kRowIndexPrefix + weight, GradientRows},
                                              {kLookupsPrefix + weight, Total},
+                                             {Optimizer::touchedRowsOf(weight), TouchedRows},
                                              {kFaultPrefix + weight, FaultRecord}};
   for (const std::string& name : optimizer.stateNames(weight)) states[name] = Moment;
   return states;

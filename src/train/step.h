@@ -45,7 +45,9 @@ enum class StateKind {
   BestWeight,    ///< The copy that `--keep-best` holds.
   Gradient,      ///< In which micro-batches add up a weight's gradient.
   GradientRows,  ///< Says which rows of a table those sums belong to.
-  Total,         ///< In which micro-batches add up an output, or how often a row was looked up.
+  /// For each row of a large table, a number that is 0 only if its moments are zeros and no step has looked it up.
+  TouchedRows,
+  Total,  ///< In which micro-batches add up an output, or how often a row was looked up.
   /// One float32 for each stage: the number, from 1, of the last weight whose update the step held back, or else 0.
   /// Each rank has its own, so that it costs no collective.
   FaultRecord,

@@ -97,7 +97,7 @@ Value Table::timesListed(Value indices) const {
 }
 
 Value Table::take(Value whole, Value indices) const {
-  const bool isColumn = views_.empty() && axis_ == 0 && whole.dim(0) == type_.shape[0];
+  const bool isColumn = isPlain() && whole.dim(0) == type_.shape[0];
   return gather(isColumn ? whole : asRows(broadcast(whole, weightType_.shape)), indices, 0);
 }
 

@@ -19,6 +19,8 @@ class Table {
   /// The table that has this gradient. None if the weight has any other use, as a tied one does.
   static std::optional<Table> withGradient(Value gradient);
 
+  /// Whether its rows are those of the weight as it is stored.
+  bool isPlain() const { return views_.empty() && axis_ == 0; }
   int64_t lookupCount() const;
   /// The length of a list for so many lookups, or 0 if the whole gradient costs less.
   int64_t capacityFor(int64_t lookups) const;

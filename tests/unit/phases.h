@@ -6,7 +6,7 @@
 namespace onnxfit::test {
 
 inline Graph optimiseForward(Graph graph, const Backend& backend) {
-  return runPasses(std::move(graph), Phase::Forward, Phase::Forward, {backend});
+  return runPasses(std::move(graph), Phase::Reveal, Phase::Forward, {backend});
 }
 
 inline Graph optimiseStep(Graph graph, const Backend& backend, bool usesBFloat16 = false) {

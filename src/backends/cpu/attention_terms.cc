@@ -71,13 +71,13 @@ void TermProgram::evaluate(float* out, const KernelArguments& arguments, Frame& 
   }
 }
 
-TermRows::TermRows(const KernelSpec& spec, int threads)
-    : threads_(threads),
-      keys_(spec.node.operands[1].dim(2)),
-      rowBytes_(roundUp(keys_ * int64_t{sizeof(float)}, kAlignment)) {
+TermRows::TermRows(const KernelSpec& spec, int threads) : threads_(threads) {
   const Graph alone = isolate(spec.node);
   const Node& node = alone.outputs[0].value.node();
   const auto [bias, shown, kept] = AttentionTerms::of(node, node.operands);
+  queries_ = bias.dim(2);
+  keys_ = bias.dim(3);
+  rowBytes_ = roundUp(keys_ * int64_t{sizeof(float)}, kAlignment);
   const Values terms = {bias, shown, kept};
   for (int64_t term = 0; term < kTerms; ++term) {
     if (!terms[term]) continue;
@@ -93,14 +93,16 @@ TermRows::TermRows(const KernelSpec& spec, int threads)
   surveyBytes_ = roundUp(rows * int64_t{sizeof(VisibleKeys)}, kAlignment);
 }
 
-void TermRows::survey(const KernelArguments& arguments) const {
+void TermRows::survey(const KernelArguments& arguments, const int64_t* places) const {
   const int64_t heads = surveyShape_[1];
   const int64_t queries = surveyShape_[2];
+  const bool skips = places != nullptr && surveyStrides_[0] != 0 && surveyStrides_[2] != 0;
   const Partition partition(surveyShape_[0] * heads * queries, keys_, threads_);
   parallelTasks(partition.tasks(), [&](int64_t task, int thread) {
     Reader reader(*this, arguments, thread);
     for (int64_t item = partition.begin(task); item < partition.end(task); ++item) {
       const RowIndex row = {item / queries / heads, item / queries % heads, item % queries};
+      if (skips && places[row[0] * queries + row[2]] < 0) continue;
       VisibleKeys& visible = surveyed(arguments, row);
       visible = rows_.visibleKeys(reader.bias(row, {0, keys_}), keys_);
       if (!visible.isPlain || !programs_[kShown]) continue;

@@ -67,11 +67,14 @@ class TermRows {
   TermRows(const KernelSpec& spec, int threads);
 
   int64_t scratchBytes() const { return surveyBytes_ + threads_ * kTerms * termBytes_; }
+  int64_t queries() const { return queries_; }
+  int64_t keys() const { return keys_; }
   bool drops() const { return programs_[kKept].has_value(); }
 
   /// Finds which keys each query sees, once for all the heads and examples that share a mask. It goes by the values, so
   /// causal masks, windows, padding and packed sequences are all skipped, however they were spelled.
-  void survey(const KernelArguments& arguments) const;
+  /// It may leave out the queries whose `places` are negative.
+  void survey(const KernelArguments& arguments, const int64_t* places = nullptr) const;
   /// The keys that a head's first query sees. Each next query's entry is `queryStride` further on.
   const VisibleKeys* visibleKeys(const KernelArguments& arguments, int64_t example, int64_t head) const {
     return &surveyed(arguments, {example, head, 0});
@@ -106,8 +109,9 @@ class TermRows {
   const RowRoutines& rows_ = rowRoutines();
   std::array<std::optional<TermProgram>, kTerms> programs_;
   int threads_;
-  int64_t keys_;
-  int64_t rowBytes_;
+  int64_t queries_ = 0;
+  int64_t keys_ = 0;
+  int64_t rowBytes_ = 0;
   RowIndex surveyShape_{};
   RowIndex surveyStrides_{};
   int64_t surveyBytes_ = 0;

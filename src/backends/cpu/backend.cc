@@ -22,8 +22,8 @@ const KernelFamily* familyOf(const Node& node) {
   for (const KernelFamily* family :
        {&kRepackKernels, &kFusedConvolutionKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels,
         &kGatherKernels, &kScatterKernels, &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels,
-        &kAttentionKernels, &kDepthwiseKernels, &kWinogradKernels, &kConvolutionKernels, &kPoolKernels,
-        &kRandomKernels}) {
+        &kAttentionKernels, &kPackedAttentionKernels, &kDepthwiseKernels, &kWinogradKernels, &kConvolutionKernels,
+        &kPoolKernels, &kRandomKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;
@@ -56,6 +56,7 @@ class CpuBackend final : public HostBackend {
       : threads_(threads > 0 ? threads : usableCores()), followsReaders_(followsReaders) {}
 
   bool wantsOptimisation() const override { return true; }
+  bool packsAttention() const override { return true; }
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }
 
   bool canFuse(const Node& node) const override {

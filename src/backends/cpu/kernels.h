@@ -27,6 +27,7 @@ extern const KernelFamily kGatherKernels;
 extern const KernelFamily kIndexKernels;
 extern const KernelFamily kMatMulKernels;
 extern const KernelFamily kMovementKernels;
+extern const KernelFamily kPackedAttentionKernels;
 extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
 extern const KernelFamily kRepackKernels;

@@ -1,5 +1,8 @@
 // A fused group that reads a sparse tensor, such as a table's gradient, which is only ever spread out a tile at a time.
-// Most tiles get no update, and run a shorter program.
+// Most tiles get no update, and run a shorter program. If all results are choices by a flag for each row, the rows
+// whose flag is false run a still shorter one, or none.
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <set>
@@ -47,6 +50,23 @@ Graph withoutZeroTerms(const Graph& body, const Node& node) {
   });
 }
 
+/// The slot of the flags by which all results are chosen, if there is one with a flag for each row.
+std::optional<size_t> findRowFlags(const KernelSpec& spec) {
+  const Graph& body = spec.node.attributes.graph("body");
+  const Value first = body.outputs[0].value;
+  const auto isChoice = [&](Value x) { return x.op() == Op::Select && x.operand(0) == first.operand(0); };
+  if (!std::ranges::all_of(body.roots(), isChoice) || first.operand(0).op() != Op::Input) return std::nullopt;
+  const auto isEarlierInput = [&](const Node* node) {
+    return node->op == Op::Input && node->id < first.operand(0).node().id;
+  };
+  const size_t slot = kUpdates + std::ranges::count_if(body.nodes(), isEarlierInput);
+  return spec.node.types[0].shape == matrixShape(spec.node) && spec.strides[slot] == Ints{1, 0} ? std::optional(slot)
+                                                                                                : std::nullopt;
+}
+
+/// What is known of a tile's rows.
+enum class Known { Nothing, NoUpdates, FlagsAreFalse };
+
 /// One way to run the body.
 struct Variant {
   TileProgram program;
@@ -54,16 +74,25 @@ struct Variant {
   int64_t tileRows;
 };
 
-Variant makeVariant(const KernelSpec& spec, bool isAtZero) {
+/// None if there is nothing to do. With NoUpdates, the flags are true, if there are any.
+std::optional<Variant> makeVariant(const KernelSpec& spec, Known known, bool hasFlags) {
   Graph named;
   Values inputs;
   for (size_t slot = kUpdates; slot < spec.resultSlot(); ++slot) {
     inputs.push_back(input(named, std::to_string(slot), {spec.node.operands[slot].dtype(), spec.node.types[0].shape}));
   }
-  for (Value result : inlineGraph(spec.node.attributes.graph("body"), named, inputs)) {
-    named.outputs.push_back({std::to_string(named.outputs.size()), result});
+  std::vector<size_t> written;
+  const Values results = inlineGraph(spec.node.attributes.graph("body"), named, inputs);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Value chosen =
+        hasFlags && known != Known::Nothing ? results[i].operand(known == Known::NoUpdates ? 1 : 2) : results[i];
+    if (chosen.op() == Op::Input && spec.overwrites[i][slotOf(chosen.node())]) continue;
+    named.outputs.push_back({std::to_string(written.size()), chosen.op() == Op::Input ? results[i] : chosen});
+    written.push_back(i);
   }
-  const auto body = std::make_shared<const Graph>(isAtZero ? withoutZeroTerms(named, spec.node) : std::move(named));
+  if (written.empty()) return std::nullopt;
+  const auto body =
+      std::make_shared<const Graph>(known != Known::Nothing ? withoutZeroTerms(named, spec.node) : std::move(named));
 
   Graph outside;
   Values operands;
@@ -75,18 +104,20 @@ Variant makeVariant(const KernelSpec& spec, bool isAtZero) {
     operands.push_back(outside.addLike(*each, {}).result());
     slots.push_back(slotOf(*each));
     strides.push_back(slots.back() == kUpdates ? Ints{1} : spec.strides[slots.back()]);
-    for (size_t i = 0; i < overwrites.size(); ++i) overwrites[i].push_back(spec.overwrites[i][slots.back()]);
+    for (size_t i = 0; i < overwrites.size(); ++i) overwrites[i].push_back(spec.overwrites[written[i]][slots.back()]);
   }
-  for (size_t i = 0; i < overwrites.size(); ++i) slots.push_back(spec.resultSlot(i));
+  for (const size_t i : written) slots.push_back(spec.resultSlot(i));
   const TileProgram program(KernelSpec{outside.add(Op::Fused, operands, {{"body", body}}), strides, overwrites});
-  return {program, slots, std::max<int64_t>(program.tileSize() / matrixShape(spec.node)[1], 1)};
+  return Variant{program, slots, std::max<int64_t>(program.tileSize() / matrixShape(spec.node)[1], 1)};
 }
 
 class ScatterFusedKernel final : public Kernel {
  public:
   ScatterFusedKernel(const KernelSpec& spec, int threads)
-      : withUpdates_(makeVariant(spec, /*isAtZero=*/false)),
-        atZero_(makeVariant(spec, /*isAtZero=*/true)),
+      : flags_(findRowFlags(spec)),
+        variants_{makeVariant(spec, Known::Nothing, flags_.has_value()),
+                  makeVariant(spec, Known::NoUpdates, flags_.has_value()),
+                  flags_ ? makeVariant(spec, Known::FlagsAreFalse, true) : std::nullopt},
         columns_(matrixShape(spec.node)[1]),
         sorter_(spec.node.operands[kIndices].size(), matrixShape(spec.node)[0]),
         partition_(matrixShape(spec.node)[0], columns_, threads),
@@ -117,33 +148,59 @@ class ScatterFusedKernel final : public Kernel {
   };
 
   int64_t spreadBytes() const {
-    return std::max(withUpdates_.program.tileSize(), atZero_.program.tileSize()) * int64_t{sizeof(float)};
+    int64_t most = 0;
+    for (const auto& variant : variants_) most = std::max(most, variant ? variant->program.tileSize() : 0);
+    return most * int64_t{sizeof(float)};
   }
-  int64_t bytesPerThread() const {
-    return spreadBytes() + withUpdates_.program.frameBytes() + atZero_.program.frameBytes();
+  /// Where a variant's frame starts in a thread's scratch memory.
+  int64_t frameOffset(size_t variant) const {
+    int64_t bytes = spreadBytes();
+    for (const auto& earlier : std::span(variants_).first(variant))
+      bytes += earlier ? earlier->program.frameBytes() : 0;
+    return bytes;
+  }
+  int64_t bytesPerThread() const { return frameOffset(variants_.size()); }
+
+  /// What is known of the next rows, and of how many. Fewer rows than a tile's are not worth a program of their own.
+  std::pair<Known, int64_t> survey(const KernelArguments& arguments, int64_t row, int64_t withoutUpdates,
+                                   int64_t left) const {
+    const int64_t least = std::min(variants_[0].value().tileRows, left);
+    Known known = Known::NoUpdates;
+    int64_t rows = withoutUpdates;
+    if (flags_ && rows > 0) {
+      constexpr int64_t kLongestRun = 4096;
+      const auto* flags = arguments.get<bool>(*flags_) + row;
+      known = *flags ? Known::NoUpdates : Known::FlagsAreFalse;
+      rows = std::find(flags, flags + std::min(rows, kLongestRun), !*flags) - flags;
+    }
+    return rows >= least ? std::pair(known, rows) : std::pair(Known::Nothing, least);
   }
 
   void runRows(const KernelArguments& arguments, std::span<const Entry> entries, int64_t row, int64_t endRow,
                std::byte* scratch) const {
     auto* spread = reinterpret_cast<float*>(scratch);
     std::memset(spread, 0, spreadBytes());
-    TileProgram::Frame frameWithUpdates(withUpdates_.program, scratch + spreadBytes());
-    TileProgram::Frame frameAtZero(atZero_.program, scratch + spreadBytes() + withUpdates_.program.frameBytes());
+    std::array<std::optional<TileProgram::Frame>, 3> frames;
+    for (size_t i = 0; i < frames.size(); ++i) {
+      if (const auto& variant = variants_[i]) frames[i].emplace(variant->program, scratch + frameOffset(i));
+    }
     entries = {std::ranges::lower_bound(entries, row, {}, &Entry::row), entries.end()};
     while (row < endRow) {
-      const int64_t untouched = (entries.empty() ? endRow : entries[0].row) - row;
-      const bool isAtZero = untouched >= withUpdates_.tileRows || entries.empty();
-      const Variant& variant = isAtZero ? atZero_ : withUpdates_;
-      const int64_t rows = std::min({variant.tileRows, endRow - row, isAtZero ? untouched : endRow});
-      size_t updates = 0;
-      for (int64_t column = 0; column < columns_; column += variant.program.tileSize()) {
-        const Tile tile{row, rows, column, std::min(variant.program.tileSize(), columns_ - column)};
-        updates = spreadOut(arguments, entries, tile, spread);
-        runTile(arguments, variant, isAtZero ? frameAtZero : frameWithUpdates, tile, scratch);
-        if (updates > 0) std::fill_n(spread, tile.rows * tile.columns, 0.0F);
+      const int64_t next = std::min<int64_t>(entries.empty() ? endRow : entries[0].row, endRow);
+      const auto [known, count] = survey(arguments, row, next - row, endRow - row);
+      const std::optional<Variant>& variant = variants_[static_cast<size_t>(known)];
+      for (int64_t done = 0; variant && done < count; done += variant->tileRows) {
+        size_t updates = 0;
+        for (int64_t column = 0; column < columns_; column += variant->program.tileSize()) {
+          const Tile tile{row + done, std::min(variant->tileRows, count - done), column,
+                          std::min(variant->program.tileSize(), columns_ - column)};
+          updates = spreadOut(arguments, entries, tile, spread);
+          runTile(arguments, *variant, frames[static_cast<size_t>(known)].value(), tile, scratch);
+          if (updates > 0) std::fill_n(spread, tile.rows * tile.columns, 0.0F);
+        }
+        entries = entries.subspan(updates);
       }
-      entries = entries.subspan(updates);
-      row += rows;
+      row += count;
     }
   }
 
@@ -177,8 +234,8 @@ class ScatterFusedKernel final : public Kernel {
     frame.run(tile.rows, tile.columns, /*fetchAhead=*/true);
   }
 
-  Variant withUpdates_;
-  Variant atZero_;
+  std::optional<size_t> flags_;
+  std::array<std::optional<Variant>, 3> variants_;  // By what is known.
   int64_t columns_;
   IndexSorter sorter_;
   Partition partition_;

@@ -93,14 +93,19 @@ void lowerMovement(const Site& site) {
 void lowerRandom(const Site& site) {
   const Strided numbers = site.out[0].reshaped({site.out[0].size()});
   const Attributes& attributes = site.node.attributes;
-  KernelText(site.routine)
-      .read("key", site.in[0])
+  const bool hasStarts = site.in.size() > 1;
+  KernelText kernel(site.routine);
+  kernel.read("key", site.in[0])
       .write("numbers", numbers)
       .argument("stream", attributes.integer("stream"))
-      .argument("perExample", attributes.integer("per_example"))
-      .forEach({"i"}, numbers.shape, R"(
-        const u64 bits = randomBits(randomBits(key(0), stream), u64(key(1)) * perExample + i);
-        numbers(i) = f32(i32(bits >> 40)) * 0x1p-24f;)");
+      .argument("perExample", attributes.integer("per_example"));
+  if (hasStarts)
+    kernel.read("starts", site.in[1].reshaped({site.in[1].size()})).argument("width", site.out[0].shape.back());
+  kernel.forEach({"i"}, numbers.shape,
+                 fmt::format(R"(
+        const u64 bits = randomBits(randomBits(key(0), stream), u64(key(1)) * perExample + {});
+        numbers(i) = f32(i32(bits >> 40)) * 0x1p-24f;)",
+                             hasStarts ? "starts(i / width) + i % width" : "i"));
 }
 
 }  // namespace onnxfit::cuda

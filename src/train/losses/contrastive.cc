@@ -86,20 +86,6 @@ class Contrastive : public Objective {
     }
   }
 
-  /// Only the padding that both members of a pair have.
-  Padding findPadding(const Dataset& data) const override {
-    Padding padding = Objective::findPadding(data);
-    if (padding.isEmpty()) return {};
-    NamedTensors seconds;
-    for (const std::string& name : padding.arrays) seconds[name] = data.arrays().at(pairedName(name));
-    const Padding ofSeconds = Objective::findPadding({data.path(), seconds});
-    if (ofSeconds.isEmpty()) return {};
-    for (const std::string& name : ofSeconds.arrays) padding.arrays.insert(pairedName(name));
-    padding.masks.insert(pairedName(paddingMask()));
-    std::ranges::transform(padding.lengths, ofSeconds.lengths, padding.lengths.begin(), std::ranges::max);
-    return padding;
-  }
-
   /// Vectors of length 1, in the shape [pairs, 2, features].
   Value features(const Values& values, const Batch& batch) const override {
     const Value output = values[0];

@@ -36,7 +36,6 @@ class GraphLoss : public OutputLoss {
         labels_(context.options.labels) {}
 
   std::string file() const override { return graph_.path; }
-  bool readsPrediction() const override { return false; }
 
   void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType&) const override {
     for (const onnx::ValueRecord& record : records_) {

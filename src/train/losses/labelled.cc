@@ -92,10 +92,6 @@ std::string LabelledObjective::nameInFile(const std::string& array, const ArrayF
   return array == kLabelsInput ? chooseLabels(options_, file) : array;
 }
 
-Padding LabelledObjective::findPadding(const Dataset& data) const {
-  return Padding::find(data, inputs().records, {paddingMask(), kLabelsInput, /*masksLabels=*/!mask().empty()});
-}
-
 LossTerms LabelledObjective::loss(const Values& values, const Batch& batch, const onnx::ImportSettings&) const {
   Graph& graph = values[0].graph();
   beginLoss(values[0]);

@@ -18,7 +18,6 @@ class LabelledObjective : public Objective {
   void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output) const override;
   ExampleAxes targetAxes(const NamedTensors& arrays) const override;
   std::string nameInFile(const std::string& array, const ArrayFile& file) const override;
-  Padding findPadding(const Dataset& data) const override;
   LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const final;
 
  protected:

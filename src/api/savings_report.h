@@ -1,0 +1,10 @@
+#pragma once
+
+#include "compile/step_plan.h"
+
+namespace onnxfit {
+
+/// What the first examples' step skips, and what keeps it from skipping more.
+std::vector<Plan::Saving> describeSavings(const StepPlan& plan, const Dataset& data);
+
+}  // namespace onnxfit
