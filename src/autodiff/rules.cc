@@ -170,6 +170,8 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
     case Op::Softmax: return apply(Op::SoftmaxGrad, {node.result(), dy});
     case Op::LayerNorm:
       return node.graph->add(Op::LayerNormGrad, {in[0], in[1], node.result(1), node.result(2), dy}).result(position);
+    case Op::GatherAlong:
+      return reshape(scatterAdd(fullLike(flat(in[0]), 0), flatPositions(in[0], in[1]), dy, 0), in[0].shape());
     case Op::BatchNorm: return batchNormGradient(node, position, dy);
     case Op::Attention:
     case Op::PackedAttention: {

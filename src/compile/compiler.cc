@@ -124,7 +124,7 @@ Variant Compiler::prepare(const StepPlan& plan, const GraphSpec& spec, Batch& ba
     const ForwardGraph& forward = *variant[i].forward;
     if (!forward.census) continue;
     const Ints groups = forward.groupsOf(parts[i]);
-    variant[i].rows = {forward.demand.value(), tallies.at(&forward), std::ssize(groups) - 1, parts[i].shapesVary};
+    variant[i].rows = {forward.demand.value(), tallies.at(&forward), std::ssize(groups) - 1, parts[0].alike};
     for (const auto& [name, list] : indexRows(forward.demand.value(), variant[i].rows, censuses[i], groups))
       batch.arrays[isJoined ? inMicroBatch(static_cast<int64_t>(i), name) : name] = list;
   }

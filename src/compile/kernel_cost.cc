@@ -67,7 +67,7 @@ double bytesMovedBy(const Node& node) {
 std::string kernelName(const Node& node) {
   constexpr size_t kMostListed = 5;
   std::vector<std::string_view> names;
-  if (node.op == Op::ScatterFused) names.push_back(nameOf(node.op));
+  if (node.op == Op::ScatterFused || isAttention(node.op)) names.push_back(nameOf(node.op));
   for (const Node* inner : node.attributes.has("body") ? node.attributes.graph("body").nodes() : std::vector{&node}) {
     if (inner->op != Op::Input && std::ranges::count(names, nameOf(inner->op)) == 0) names.push_back(nameOf(inner->op));
   }

@@ -54,14 +54,18 @@ std::string describe(const MemoryChoice& choice) {
   return formatMessage("--accumulate {} --recompute {}", choice.accumulate, choice.recompute);
 }
 
-/// Far more than this process can need, told without compiling: several times every value of the forward pass.
+/// More than this process is likely to need, told without compiling: every value of the forward pass with its gradient,
+/// and the optimizer's state. Should a batch need still more, that is found when it is compiled.
 int64_t generousNeed(const StepPlan& plan, const Dataset& data) {
-  constexpr double kTimesEachValue = 12;
+  constexpr double kTimesEachValue = 2;
   constexpr double kScratchBytes = 256 << 20;
   constexpr double kLargest = 1e15;
   const int64_t atOnce = plan.batching.isPipelined ? std::ssize(plan.batching.microBatchesOf(plan.stepSize(data))) : 1;
   const auto copies = static_cast<double>((findLaunch() ? 1 : plan.mesh().ranks()) * atOnce);
-  return static_cast<int64_t>(std::min(kScratchBytes + kTimesEachValue * copies * plan.forwardBytes, kLargest));
+  double bytes = kTimesEachValue * plan.forwardBytes;
+  for (const auto& [name, type] : plan.states.ofKinds({StateKind::Moment, StateKind::BestWeight, StateKind::Gradient}))
+    bytes += static_cast<double>(type.bytes());
+  return static_cast<int64_t>(std::min(kScratchBytes + copies * bytes, kLargest));
 }
 
 /// The fastest choice that fits with memory to spare, or else the one that fits best.

@@ -76,7 +76,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Lower, "fuse-attention", RUN(fuseIntoAttention(g, canFuse)), optimises},
       {Lower, "fuse-lookups", RUN(fuseLookups(g, hasKernel)), optimises},
       {Lower, "sink-reshapes", sinkReshapes, optimises},
-      {Lower, "chunk-logits", RUN(chunkLogits(g)), optimises},
+      {Lower, "chunk-logits", RUN(chunkLogits(std::move(g))), optimises},
       {Lower, "dequantise-late", dequantiseLate, optimises},
       {Lower, "fuse", RUN(fuse(g, canFuse)), optimises},
       {Lower, "fuse-scatters", RUN(fuseScatters(g, hasKernel)), optimises},
@@ -91,7 +91,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
 Graph runPasses(Graph graph, Phase first, Phase last, const PassContext& context) {
   for (const Pass& pass : allPasses(context)) {
     if (!pass.applies || pass.phase < first || pass.phase > last) continue;
-    graph = pass.run(graph);
+    graph = withoutDeadNodes(pass.run(graph));
     verify(graph);
     dump(graph, pass.name);
   }

@@ -7,6 +7,7 @@
 #include "data/npz.h"
 #include "data/safetensors.h"
 #include "data/streaming.h"
+#include "data/unpadded.h"
 
 namespace onnxfit {
 namespace {
@@ -33,6 +34,7 @@ ArrayFile ArrayFile::read(const std::string& path) {
     if (start.starts_with("PK")) return readNpz(file, arrays);
     reject("this is not an .npz or .safetensors file. Save named arrays with numpy.savez.");
   });
+  restorePadding(arrays);
   return arrays;
 }
 

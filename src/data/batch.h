@@ -32,8 +32,9 @@ struct Batch {
   std::function<Tensor(const std::string&)> fetchWhole;
   /// For a pipeline, which takes all micro-batches in one run. `arrays` then has theirs, named by `inMicroBatch`.
   std::vector<Batch> microBatches;
-  ExampleAxes movedAxes;    ///< `arrays` has these axes in front.
-  bool shapesVary = false;  ///< It is one of the batches that a user's code makes, which may all differ in length.
+  ExampleAxes movedAxes;  ///< `arrays` has these axes in front.
+  /// How many batches of its shape an epoch has. 0 for one that a user's code has made, as those may all differ.
+  int64_t alike = 0;
 
   /// An array's type as the graph sees it, before the replicas divide it.
   TensorType typeOf(const std::string& name) const;

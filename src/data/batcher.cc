@@ -74,7 +74,7 @@ Batch Batcher::microBatch(const Selection& selection, Chunk part) {
   Batch batch{.examples = (std::ssize(bounds) - 1) * room,
               .firstExample = selection.offset + part.first + (isBalanced ? bounds[replica_] - replica_ * room : first),
               .movedAxes = data.axes(),
-              .shapesVary = selection.shapesVary};
+              .alike = selection.shapesVary ? 0 : data.size() / part.count};
   Ints chosen;
   Tensor isReal({DType::Bool, {batch.examples}});
   for (int64_t i = 0; i < batch.examples; ++i) {

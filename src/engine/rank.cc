@@ -1,6 +1,7 @@
 #include "engine/rank.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "base/checksum.h"
 #include "base/error.h"
@@ -48,6 +49,7 @@ std::unique_ptr<Executable> Rank::compileOnce(const GraphSpec& spec, Batch& batc
 }
 
 Executable& Rank::executable(const GraphSpec& spec, Batch& batch) {
+  const auto start = std::chrono::steady_clock::now();
   const Variant variant = compiler_.prepare(*plan_, spec, batch);
   const auto found = std::ranges::find_if(
       entries_, [&](const Entry& entry) { return entry.spec == spec && entry.variant == variant; });
@@ -56,6 +58,8 @@ Executable& Rank::executable(const GraphSpec& spec, Batch& batch) {
   } else {
     entries_.push_front({spec, variant, link(compiler_.compile(*plan_, spec, batch, variant), spec, batch)});
     if (entries_.size() > kMostGraphs) entries_.pop_back();
+    ++compilations_.first;
+    compilations_.second += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   return *entries_.front().executable;
 }

@@ -34,6 +34,8 @@ class Rank {
   std::unique_ptr<Executable> compileOnce(const GraphSpec& spec, Batch& batch,
                                           const std::function<void(Graph&)>& instead);
   std::vector<Executable*> executables() const;
+  /// How many there have been, and the time that making them has taken.
+  std::pair<int64_t, double> compilations() const { return compilations_; }
   /// A fault that only the run finds is blamed on the data at `path`.
   NamedTensors run(const GraphSpec& spec, Batch batch, const std::string& path,
                    const RandomStream& random = RandomStream(0));
@@ -81,6 +83,7 @@ class Rank {
   Batcher batcher_{{}};
   std::list<Entry> entries_;  // Most recently used first.
   int64_t largestArena_ = 0;
+  std::pair<int64_t, double> compilations_;
 };
 
 }  // namespace onnxfit

@@ -1,12 +1,12 @@
 #include "engine/timing.h"
 
+#include "base/error.h"
 #include "engine/profile.h"
 
 namespace onnxfit {
 
 Timing::Timing(Run& run) : run_(run), firstStep_(run.position.step + 1) {
   for (Executable* executable : run.engine.firstRank().executables()) executable->forgetTimings();
-  if (run.options.profile) limits_ = cpu::measureLimits(run.engine.threadsPerRank());
   if (!run.options.trace.empty() && rank() == 0) trace_.emplace();
 }
 
@@ -34,7 +34,11 @@ void Timing::atEnd() {
   if (run_.position.step >= firstStep_) writeTrace();
   if (!run_.options.profile || timedSteps_ == 0 || !run_.end.isComplete) return;
   const Rank& first = run_.engine.firstRank();
-  run_.end.result.profile = profileTables(first.executables(), timedSteps_, first.backend(), limits_);
+  const cpu::Limits limits = cpu::measureLimits(run_.engine.threadsPerRank());
+  const auto [graphs, seconds] = first.compilations();
+  run_.end.result.profile =
+      fmt::format("Compiling took {:.2f} s, for {} graph{}.\n", seconds, graphs, graphs == 1 ? "" : "s") +
+      profileTables(first.executables(), timedSteps_, first.backend(), limits);
 }
 
 void Timing::writeTrace() {

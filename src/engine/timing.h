@@ -1,6 +1,5 @@
 #pragma once
 
-#include "backends/cpu/limits.h"
 #include "engine/run.h"
 #include "engine/trace.h"
 
@@ -21,7 +20,6 @@ class Timing : public Callback {
   Run& run_;
   int64_t firstStep_;
   int64_t timedSteps_ = 0;
-  cpu::Limits limits_{};
   std::optional<Trace> trace_;                     // Until it is written.
   std::optional<Trace::Clock::time_point> start_;  // Of a step that is timed.
 };

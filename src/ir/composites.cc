@@ -116,6 +116,11 @@ Value crossEntropy(Value logits, Value labels) {
   return reshape(apply(Op::CrossEntropy, operands), labels.shape());
 }
 
+Value flatPositions(Value data, Value indices) {
+  const Shape column = replaced(data.shape(), data.rank() - 1, 1);
+  return reshape(iota(data.graph(), {elementCount(column)}, 0), column) * static_cast<double>(data.dim(-1)) + indices;
+}
+
 Ints batchNormAxes(Value x) { return joined({0}, range(2, x.rank())); }
 
 Value normaliseBatch(Value x, Value scale, Value bias, Value mean, Value variance, double epsilon) {
@@ -140,6 +145,7 @@ Values decompose(const Node& composite, const Values& operands) {
     case Op::PackedAttention:
     case Op::PackedAttentionGrad: return decomposeAttention(composite, in);
     case Op::BagSum: return {decomposeBagSum(in)};
+    case Op::GatherAlong: return {gather(flat(in[0]), flatPositions(in[0], in[1]), 0)};
     case Op::GatherConcat: return {decomposeGatherConcat(in)};
     case Op::ScatterFused: return decomposeScatterFused(in, attributes.graph("body"));
     case Op::Fused: return inlineGraph(attributes.graph("body"), in.at(0).graph(), in);

@@ -10,6 +10,8 @@ Value logSoftmax(Value x, int64_t axis);
 /// Normalises over the axes from `axis` on. Scale and bias broadcast to those axes.
 Value layerNorm(Value x, Value scale, Value bias, int64_t axis, double epsilon);
 /// The loss for each label, with classes on the last axis of `logits`.
+/// Where the elements that a GatherAlong takes lie in its flattened data.
+Value flatPositions(Value data, Value indices);
 Value crossEntropy(Value logits, Value labels);
 
 /// Every axis of a batch norm's operand but the channels.

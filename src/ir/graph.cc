@@ -1,5 +1,8 @@
 #include "ir/graph.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/error.h"
 #include "base/random.h"
 #include "ir/shape_rules.h"
@@ -33,29 +36,71 @@ Graph& Graph::operator=(Graph&& other) noexcept {
   return *this;
 }
 
-const Node& Graph::add(Op op, Values operands, Attributes attributes, const Types& declared) {
-  size_t hash = mixBits(attributes.hash() + static_cast<size_t>(op));
+const Node& Graph::add(Op op, Values operands, const Attributes& attributes, const Types& declared) {
   for (Value operand : operands) {
     if (!operand || &operand.graph() != this) fail("{}: an operand is missing or of another graph", nameOf(op));
-    hash = mixBits(hash + operand.id());
   }
-  Types types = inferTypes(op, operands, attributes, declared);
-  for (auto [entry, end] = byHash_.equal_range(hash); entry != end; ++entry) {
-    const Node& twin = *entry->second;
-    if (twin.op == op && twin.operands == operands && twin.types == types && twin.attributes == attributes) return twin;
-  }
-  const Node& node =
-      *storage_.emplace_back(new Node{this, static_cast<int>(order_.size()), valueCount_, op, std::move(operands),
-                                      std::move(attributes), std::move(types), origin_});
-  valueCount_ += static_cast<int>(node.types.size());
-  order_.push_back(&node);
-  byHash_.emplace(hash, &node);
-  return node;
+  const Types types = inferTypes(op, operands, attributes, declared);
+  return insert(op, std::move(operands), attributes, types);
 }
 
 const Node& Graph::addLike(const Node& model, Values operands) {
-  setOrigin(model.origin);
+  origin_ = model.origin;
+  const auto isAlike = [&](Value own, Value theirs) {
+    return own && &own.graph() == this && own.type() == theirs.type();
+  };
+  // Most nodes are copied by every pass, and their shape rules are checked by the verifier.
+  if (std::ranges::equal(operands, model.operands, isAlike))
+    return insert(model.op, std::move(operands), model.attributes, model.types);
   return add(model.op, std::move(operands), model.attributes, model.types);
+}
+
+const Node& Graph::insert(Op op, Values operands, const Attributes& attributes, const Types& types) {
+  size_t hash = mixBits(attributes.hash() + static_cast<size_t>(op));
+  for (Value operand : operands) hash = mixBits(hash + operand.node().hash + operand.index());
+  for (const int64_t size : types.at(0).shape) hash = mixBits(hash + size);
+  if (2 * order_.size() >= byHash_.size()) rehash();
+  size_t slot = hash % byHash_.size();
+  for (; byHash_[slot] != nullptr; slot = (slot + 1) % byHash_.size()) {
+    const Node& twin = *byHash_[slot];
+    if (twin.hash == hash && twin.op == op && twin.operands == operands && twin.types == types &&
+        twin.attributes == attributes)
+      return twin;
+  }
+  const Node& node = *storage_.emplace_back(new Node{this, static_cast<int>(order_.size()), valueCount_, op,
+                                                     std::move(operands), attributes, types, origin_, hash});
+  valueCount_ += static_cast<int>(node.types.size());
+  return *(byHash_[slot] = order_.emplace_back(&node));
+}
+
+void Graph::rehash() {
+  byHash_.assign(4 * order_.size() + 16, nullptr);
+  for (const Node* node : order_) {
+    size_t slot = node->hash % byHash_.size();
+    while (byHash_[slot] != nullptr) slot = (slot + 1) % byHash_.size();
+    byHash_[slot] = node;
+  }
+}
+
+std::vector<bool> Graph::findLiveNodes() const {
+  Values needed = roots();
+  for (const Node* node : order_) {
+    if (isCollective(node->op) && node->attributes.has("turn")) needed.push_back(node->result());
+  }
+  return findAncestors(*this, needed);
+}
+
+void Graph::dropDeadNodes() {
+  const std::vector<bool> isLive = findLiveNodes();
+  std::erase_if(storage_, [&](const auto& node) { return !isLive[node->id]; });
+  order_.clear();
+  valueCount_ = 0;
+  for (const auto& node : storage_) {
+    node->id = static_cast<int>(order_.size());
+    node->firstValueId = std::exchange(valueCount_, valueCount_ + static_cast<int>(node->types.size()));
+    order_.push_back(node.get());
+  }
+  byHash_.clear();
 }
 
 Values Graph::roots() const {

@@ -54,6 +54,7 @@ struct Node {
   Attributes attributes;
   Types types;
   std::string origin;  ///< The ONNX node that it came from, for errors and profiles.
+  size_t hash;         ///< Of all but its place and its origin.
 
   Value result(size_t index = 0) const { return {this, static_cast<int>(index)}; }
   Values results() const;
@@ -80,9 +81,15 @@ class Graph {
   ~Graph();
 
   /// Checks the operands against the primitive's shape rule. An equal node that already exists is returned instead.
-  const Node& add(Op op, Values operands, Attributes attributes = {}, const Types& declared = {});
+  const Node& add(Op op, Values operands, const Attributes& attributes = {}, const Types& declared = {});
   /// A node like `model`, which may be of another graph, on other operands of the same types.
   const Node& addLike(const Node& model, Values operands);
+
+  /// Removes the nodes that no root needs, and numbers the rest anew. A collective with a {turn} stays, since other
+  /// replicas may need it.
+  void dropDeadNodes();
+  /// For each node's id, whether that would keep it.
+  std::vector<bool> findLiveNodes() const;
 
   /// Sets the origin of the nodes added from now on.
   void setOrigin(std::string origin) { origin_ = std::move(origin); }
@@ -96,9 +103,12 @@ class Graph {
   std::vector<NamedValue> updates;
 
  private:
+  const Node& insert(Op op, Values operands, const Attributes& attributes, const Types& types);
+  void rehash();
+
   std::vector<std::unique_ptr<Node>> storage_;
   std::vector<const Node*> order_;
-  std::unordered_multimap<size_t, const Node*> byHash_;
+  std::vector<const Node*> byHash_;  // Open addressing, at most half full.
   std::string origin_;
   int valueCount_ = 0;
 };

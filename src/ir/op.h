@@ -123,6 +123,7 @@ enum class Op : uint8_t {
   /// base [M, C], targets [N], table [R, C], sources [N], optional weights [N]: base, with each weighted source row of
   /// the table added to its target row. That is an embedding bag, and with the indices swapped its gradient.
   BagSum,
+  GatherAlong,   ///< data [..., C], indices [..., N]: numpy.take_along_axis, on the last axis.
   GatherConcat,  ///< Pairs of a table [R, C] and indices [N]: the rows that each pair gathers, side by side.
   /// indices [N], updates [N, C], operands... {body}: a Fused whose first Input is zero but for those updates, added to
   /// its rows of C elements.

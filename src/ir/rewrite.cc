@@ -39,12 +39,7 @@ namespace {
 Graph copyLiveNodes(const Graph& graph, const RewriteRule& rule) {
   Graph result;
   GraphCopier copier(graph, result);
-  Values roots = graph.roots();
-  for (const Node* node : graph.nodes()) {
-    // A numbered collective stays even if this replica does not need its result, since other replicas may.
-    if (isCollective(node->op) && node->attributes.has("turn")) roots.push_back(node->result());
-  }
-  const std::vector<bool> live = findAncestors(graph, roots);
+  const std::vector<bool> live = graph.findLiveNodes();
   for (const Node* old : graph.nodes()) {
     if (!live[old->id]) continue;
     const Node& node = copier.copy(*old);
@@ -69,6 +64,11 @@ Graph copyOf(const Graph& graph) {
 }
 
 Graph withoutDeadNodes(const Graph& graph) { return copyLiveNodes(graph, nullptr); }
+
+Graph withoutDeadNodes(Graph&& graph) {
+  graph.dropDeadNodes();
+  return std::move(graph);
+}
 
 Values inlineGraph(const Graph& body, Graph& target, const Values& arguments) {
   GraphCopier copier(body, target);

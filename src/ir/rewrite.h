@@ -35,6 +35,7 @@ Graph rewrite(const Graph& graph, const RewriteRule& rule);
 
 Graph copyOf(const Graph& graph);
 Graph withoutDeadNodes(const Graph& graph);
+Graph withoutDeadNodes(Graph&& graph);
 
 /// Adds the nodes of `body` to `target`, with `arguments` for its Inputs in order. Returns its outputs.
 Values inlineGraph(const Graph& body, Graph& target, const Values& arguments);

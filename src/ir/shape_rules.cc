@@ -354,6 +354,13 @@ Types bagSum(const Candidate& c) {
   return {c[0].type()};
 }
 
+Types gatherAlong(const Candidate& c) {
+  c.require(c[0].rank() > 0 && c[1].rank() == c[0].rank(), "operands of one rank");
+  const TensorType result = withDim(c[0].type(), c[0].rank() - 1, c[1].dim(-1));
+  c.requireTypes(1, {{DType::I64, result.shape}});
+  return {result};
+}
+
 Types gatherConcat(const Candidate& c) {
   c.require(!c.operands.empty() && c.operands.size() % 2 == 0, "pairs of operands");
   int64_t columns = 0;
@@ -478,6 +485,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::PackedAttention, "packed_attention", kAny, attention},
     {Op::PackedAttentionGrad, "packed_attention_grad", kAny, attentionGrad},
     {Op::BagSum, "bag_sum", kAny, bagSum},
+    {Op::GatherAlong, "gather_along", 2, gatherAlong},
     {Op::GatherConcat, "gather_concat", kAny, gatherConcat},
     {Op::ScatterFused, "scatter_fused", kAny, fused},
     {Op::Fused, "fused", kAny, fused},

@@ -53,7 +53,7 @@ class Storer {
       if (!addStored(*node) && !addViewOfPart(*node)) copier_.copy(*node);
     }
     copier_.copyRoots();
-    return withoutDeadNodes(result_);
+    return withoutDeadNodes(std::move(result_));
   }
 
  private:

@@ -292,6 +292,7 @@ Value Reach::follow(const Node& node) {
     case Op::MaxPool:
     case Op::SumPool: return window(node, in);
     case Op::ConvInputGrad: return mixAll(node, in, {0});
+    case Op::GatherAlong: isExact_ &= in[0].dim(-1) == 1; return maximum(mix(in[0], {in[0].rank() - 1}), in[1]);
     case Op::Softmax: return softmax(in[0]);
     case Op::Attention: return attention(in);
     case Op::LayerNorm:

@@ -36,7 +36,7 @@ std::optional<double> waveConstant(const Line& x, size_t step) {
   int obeyed = 0;
   int broken = 0;
   for (size_t p = step; p + step < x.size(); ++p) {
-    if (peakOf({x[p - step], x[p], x[p + step]}) < kTolerance * peak) continue;
+    if (std::max({std::abs(x[p - step]), std::abs(x[p]), std::abs(x[p + step])}) < kTolerance * peak) continue;
     ++(std::abs(x[p + step] + x[p - step] - c * x[p]) < kTolerance * peak ? obeyed : broken);
   }
   return obeyed >= 2 && obeyed >= 2 * broken && std::abs(c) < 2 + kTolerance ? std::optional(c) : std::nullopt;
@@ -52,6 +52,7 @@ bool areWaves(const std::vector<Line>& lines, size_t step) {
     if (!(peakOf(line) > 1e-3 * peak)) continue;
     ++filled;
     if (const std::optional<double> c = waveConstant(line, step)) constants.push_back(*c);
+    if (5 * (filled - constants.size()) > lines.size()) return false;
   }
   if (constants.size() < 4 || 5 * constants.size() < 4 * filled) return false;
   return std::ranges::max(constants) - std::ranges::min(constants) > 0.5;

@@ -131,6 +131,7 @@ std::vector<AxisRule> axisRules(const Node& node) {
     case Op::PackedAttention:
     case Op::PackedAttentionGrad: return packedAttentionRules(node);
     case Op::Random: return randomRules(node);
+    case Op::GatherAlong:
     case Op::Softmax:
     case Op::SoftmaxGrad:
     case Op::CrossEntropy:

@@ -41,7 +41,7 @@ Graph mark(const Graph& graph, const HomeOf& homeOf, const std::function<int64_t
     auto& [name, value] = marked.updates[i];
     value = moved(value, stageOf[graph.updates[i].value.node().id], homeOf(name));
   }
-  return withoutDeadNodes(marked);
+  return withoutDeadNodes(std::move(marked));
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ class Partitioner {
     for (const NamedValue& update : graph_.updates) {
       local_.updates.push_back(placeRoot(update, spec_.placeLeaf(Op::State, update.name, update.value.type())));
     }
-    return withoutDeadNodes(local_);
+    return withoutDeadNodes(std::move(local_));
   }
 
  private:

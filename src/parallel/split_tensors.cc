@@ -44,7 +44,7 @@ class TensorSplitter {
     }
     for (const auto& [name, value] : graph_.outputs) local_.outputs.push_back({name, whole(value)});
     for (const auto& [name, value] : graph_.updates) local_.updates.push_back({name, whole(value)});
-    return withoutDeadNodes(local_);
+    return withoutDeadNodes(std::move(local_));
   }
 
  private:

@@ -52,7 +52,7 @@ class StageTaker {
     for (const auto& [name, value] : step_.updates) {
       if (homeOf_(name) == position_.stage) own_.updates.push_back({name, copier_[value]});
     }
-    return withoutDeadNodes(own_);
+    return withoutDeadNodes(std::move(own_));
   }
 
  private:

@@ -39,7 +39,7 @@ class LookupFuser {
       if (const Values fused = isEmpty ? Values() : (this->*rule)(*node); !fused.empty()) copier_.bind(*node, fused);
     }
     copier_.copyRoots();
-    return withoutDeadNodes(result_);
+    return withoutDeadNodes(std::move(result_));
   }
 
   Values fuseLookup(const Node& node) {

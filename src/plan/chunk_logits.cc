@@ -118,19 +118,20 @@ std::optional<Graph> chunk(const Graph& graph, Value logits, int64_t mostRows) {
     if (!copier[node->result()]) copier.copy(*node);
   }
   copier.copyRoots();
-  return withoutDeadNodes(result);
+  return withoutDeadNodes(std::move(result));
 }
 
 }  // namespace
 
-Graph chunkLogits(const Graph& graph, const ChunkLimits& limits) {
+Graph chunkLogits(Graph graph, const ChunkLimits& limits) {
   for (const Node* node : graph.nodes()) {
     if (node->op != Op::CrossEntropy) continue;
     const Value logits = node->operands[0];
     if (logits.dim(0) <= limits.rows || logits.type().bytes() < limits.smallestLogitsBytes) continue;
-    if (const std::optional<Graph> chunked = chunk(graph, logits, limits.rows)) return chunkLogits(*chunked, limits);
+    if (std::optional<Graph> chunked = chunk(graph, logits, limits.rows))
+      return chunkLogits(*std::move(chunked), limits);
   }
-  return withoutDeadNodes(graph);
+  return graph;
 }
 
 }  // namespace onnxfit

@@ -49,7 +49,7 @@ class Expander {
       copier_.bind(*node, result_.addLike(*node, operands).results());
     }
     copier_.copyRoots();
-    return withoutDeadNodes(result_);
+    return withoutDeadNodes(std::move(result_));
   }
 
  private:

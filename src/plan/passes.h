@@ -23,7 +23,7 @@ struct ChunkLimits {
 /// Takes a cross-entropy's rows a chunk at a time, from the projection that makes the logits through to the gradients
 /// of that projection's operands, so that the logits never exist whole. It leaves alone logits that anything else
 /// needs.
-Graph chunkLogits(const Graph& graph, const ChunkLimits& limits = {});
+Graph chunkLogits(Graph graph, const ChunkLimits& limits = {});
 
 /// Expands a quantised weight just before each node that reads it, and for that node alone. So no float copy is held
 /// from the start of the step, or from the forward pass to the backward one.

@@ -65,7 +65,7 @@ class Recomputer {
       copier_.bind(*node, result_.addLike(*node, operands).results());
     }
     copier_.copyRoots();
-    return withoutDeadNodes(result_);
+    return withoutDeadNodes(std::move(result_));
   }
 
  private:

@@ -88,7 +88,7 @@ Ints tallyRows(const RowDemand& demand, const Census& census, const Ints& groups
   return tally;
 }
 
-RowLayout::RowLayout(const RowDemand& demand, const Ints& tally, int64_t groupCount, bool isCoarse)
+RowLayout::RowLayout(const RowDemand& demand, const Ints& tally, int64_t groupCount, int64_t batches)
     : groups(groupCount), lists(demand.sets.size()) {
   if (demand.trims) windows = chooseWindows(demand, tally);
   std::iota(lists.begin(), lists.end(), 0);
@@ -113,14 +113,15 @@ RowLayout::RowLayout(const RowDemand& demand, const Ints& tally, int64_t groupCo
 
   std::map<int, double> weights;
   for (const int set : packed) weights[lists[set]] += demand.sets[set].operationsPerRow;
+  // To round a count up adds at most one part in this many to the work, and on average a third of that.
+  const double fineness = batches < 4 ? 3 : batches < 64 ? 8 : 16;
   double work = 0;
   for (const auto& [list, count] : counts) work += weights[list] * static_cast<double>(count);
   for (const auto& [list, count] : counts) {
-    // A step of this many rows adds an eighth to the work at most, and on average a twentieth.
     const Shape& grid = demand.sets[list].grid;
     const int64_t all = grid[0] * windowOf(grid).count;
     const double affordable =
-        std::min(work / std::max(weights[list], 1.0) / (isCoarse ? 3 : 8), 2.0 * static_cast<double>(count));
+        std::min(work / std::max(weights[list], 1.0) / fineness, 2.0 * static_cast<double>(count));
     const int64_t capacity = roundUp(std::max<int64_t>(count, 1), std::bit_floor(std::max<uint64_t>(affordable, 8)));
     if (!isNearlyAll(groups * capacity, all)) capacities[list] = capacity;
   }

@@ -15,8 +15,8 @@ Ints tallyRows(const RowDemand& demand, const Census& census, const Ints& groups
 /// With the forward graph, this decides the packed one.
 struct RowLayout {
   RowLayout() = default;
-  /// `isCoarse` makes for fewer sizes, where the batches' own shapes vary too.
-  RowLayout(const RowDemand& demand, const Ints& tally, int64_t groups, bool isCoarse);
+  /// Each size must be compiled, so the more `batches` there are to share that cost, the finer the sizes are.
+  RowLayout(const RowDemand& demand, const Ints& tally, int64_t groups, int64_t batches);
   bool operator==(const RowLayout&) const = default;
 
   bool packs() const { return !capacities.empty() || !windows.empty(); }

@@ -41,7 +41,7 @@ class Packer {
     for (size_t id = 0; id < demand_.nodes.size(); ++id) add(*demand_.graph.nodes()[id]);
     for (const auto& [name, value] : demand_.graph.outputs) result_.outputs.push_back({name, fetch(value, {})});
     for (const auto& [name, value] : demand_.graph.updates) result_.updates.push_back({name, fetch(value, {})});
-    return withoutDeadNodes(result_);
+    return withoutDeadNodes(std::move(result_));
   }
 
  private:

@@ -269,8 +269,10 @@ void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
   graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
   const std::span<NamedValue> updates = std::span(graph.updates).subspan(first);
   const auto stateOf = [&](const NamedValue& update) { return state(graph, update.name, parameter.weight.type()); };
-  // The other rows would get these values anyway. To say so lets a kernel pass them by.
-  for (NamedValue& update : isTouched ? updates : updates.first(0)) {
+  // The other rows would get these values anyway. To say so lets a kernel pass them by. The weight's
+  // choice comes first, so that the moments' can join its fused group.
+  for (auto place = updates.rbegin(); isTouched && place != updates.rend(); ++place) {
+    NamedValue& update = *place;
     const bool decays = update.name == parameter.name && decayOf(parameter) != 0;
     update.value =
         select(isTouched, update.value,

@@ -112,7 +112,7 @@ Graph projectionStep(bool showsLogits) {
 
 TEST(ChunkLogits, NoValueHasAllTheRows) {
   const Graph step = projectionStep(/*showsLogits=*/false);
-  const Graph chunked = chunkLogits(step, {.rows = 8, .smallestLogitsBytes = 0});
+  const Graph chunked = chunkLogits(copyOf(step), {.rows = 8, .smallestLogitsBytes = 0});
   for (const Node* node : chunked.nodes()) EXPECT_LE(node->types[0].size(), 8 * 300) << nameOf(node->op);
   expectSameResults(step, chunked, 1e-6);
   expectCpuMatchesOracle(chunked);
@@ -123,7 +123,7 @@ TEST(ChunkLogits, NoValueHasAllTheRows) {
 
 TEST(ChunkLogits, LeavesLogitsThatAreNeededWhole) {
   const Graph step = projectionStep(/*showsLogits=*/true);
-  EXPECT_EQ(countNodes(chunkLogits(step, {.rows = 8, .smallestLogitsBytes = 0}), Op::CrossEntropy), 1);
+  EXPECT_EQ(countNodes(chunkLogits(copyOf(step), {.rows = 8, .smallestLogitsBytes = 0}), Op::CrossEntropy), 1);
 }
 
 }  // namespace

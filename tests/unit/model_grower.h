@@ -20,6 +20,10 @@ struct GrownModel {
 /// sizes are odd, and often one or even zero.
 GrownModel growModel(Random& random, int64_t examples);
 
+/// An encoder or a decoder, on data with padding, labels for some tokens and shared prefixes. In some, the padding
+/// matters.
+GrownModel growTextModel(Random& random, int64_t examples);
+
 inline bool oneIn(Random& random, int64_t count) { return between(random, 1, count) == 1; }
 
 template <class T>

@@ -43,12 +43,17 @@ std::set<std::string> whatRan(const Rank& rank) {
   for (const Executable* executable : rank.executables()) {
     for (const Node* node : executable->graph().nodes()) {
       reached.emplace(nameOf(node->op));
+      for (const char* attribute : {"shared", "local"}) {
+        if (node->attributes.has(attribute)) reached.insert(fmt::format("{} {}", attribute, nameOf(node->op)));
+      }
+      if (node->op == Op::Random && node->operands.size() > 1) reached.insert("random rows");
       if (node->op != Op::Fused) continue;
       for (const Node* inner : node->attributes.graph("body").nodes()) {
         reached.insert(fmt::format("fused {}", nameOf(inner->op)));
       }
     }
   }
+  if (!rank.plan().batching.balancesBy.name.empty()) reached.insert("balanced replicas");
   for (const TrainedWeight& weight : rank.plan().weights) {
     const ShardSpec held = rank.plan().states.specOf(weight.name, 0);
     if (held.split) reached.insert(held.split->isEven() ? "even split" : "uneven split");

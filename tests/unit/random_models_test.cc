@@ -49,6 +49,7 @@ void chooseOptimizer(Random& random, const GrownModel& model, TrainOptions& opti
   if (oneIn(random, 4)) options.clip_norm = 0.5;
   options.sparse_updates = oneIn(random, 4);
   options.loss = model.loss;
+  options.assume_causal = model.loss == "next-token";
   if (model.data.at("labels").dtype() == DType::I64 && oneIn(random, 5)) options.label_smoothing = 0.1;
 }
 
@@ -74,17 +75,19 @@ void choosePlan(Random& random, TrainOptions& options) {
 #endif
 }
 
-Trial drawTrial(uint64_t seed) {
+Trial drawTrial(uint64_t seed, bool isText) {
   Random random(seed);
   Trial trial;
   TrainOptions& options = trial.options;
   options.steps = 2;
   options.batch_size = between(random, 1, 7);
   // The second batch may be smaller, so that its executable differs.
-  trial.model = growModel(random, options.batch_size + (oneIn(random, 4) ? between(random, 1, options.batch_size) : 0));
+  trial.model = (isText ? growTextModel : growModel)(
+      random, options.batch_size + (oneIn(random, 4) ? between(random, 1, options.batch_size) : 0));
   chooseOptimizer(random, trial.model, options);
   choosePlan(random, options);
-  if (oneIn(random, 8)) trial.floats = DType::F64;
+  options.sparse_updates &= !isText;
+  if (oneIn(random, isText ? 3 : 8)) trial.floats = DType::F64;
   if (!trial.model.mixesExamples && oneIn(random, 12)) trial.fixedBatch = between(random, 1, 3);
   return trial;
 }
@@ -101,8 +104,10 @@ std::string describe(uint64_t seed, const Trial& trial) {
                      toText(*trial.model.graph));
 }
 
-TEST(RandomModels, TrainAsOnTheOracleByAnyPlan) {
-  constexpr int kUsualCount = 200;
+constexpr int kUsualCount = 200;
+
+/// `rareParts` need ten times the usual number of models.
+void trainAll(bool areText, const std::vector<std::string>& parts, const std::vector<std::string>& rareParts) {
   int first = 0;
   int count = kUsualCount;
   if (const char* seeds = std::getenv("ONNXFIT_SEEDS")) {
@@ -117,7 +122,7 @@ TEST(RandomModels, TrainAsOnTheOracleByAnyPlan) {
   forEachInstructionSet([&] {
     for (int seed = first; seed < first + count; ++seed) {
       if (seed % instructionSets != turn) continue;
-      const Trial trial = drawTrial(seed);
+      const Trial trial = drawTrial(seed, areText);
       const std::string description = describe(seed, trial);
       const LastWords lastWords(description);
       const TrialResult result = runTrial(trial);
@@ -127,18 +132,30 @@ TEST(RandomModels, TrainAsOnTheOracleByAnyPlan) {
     }
     ++turn;
   });
-  RecordProperty("ill-conditioned", illConditioned);
-  for (const auto& [part, models] : reached) RecordProperty("reached " + part, models);
+  testing::Test::RecordProperty("ill-conditioned", illConditioned);
+  for (const auto& [part, models] : reached) testing::Test::RecordProperty("reached " + part, models);
 
   if (count < kUsualCount) return;
   EXPECT_LE(illConditioned, count / 50) << "the wider limits must stay an exception";
-  const auto expectReached = [&](std::initializer_list<const char*> parts) {
-    for (const char* part : parts) EXPECT_GT(reached[part], 0) << "no model has reached " << part;
-  };
-  expectReached({"fused matmul", "fused conv", "attention_grad", "layer_norm_grad", "cross_entropy_grad", "bag_sum",
-                 "gather_concat", "weight layout", "shard optimizer", "shard gradients", "shard weights", "even split",
-                 "uneven split", "send"});
-  if (count >= 10 * kUsualCount) expectReached({"scatter_fused", "accumulated rows"});
+  for (const std::string& part : parts) EXPECT_GT(reached[part], 0) << "no model has reached " << part;
+  if (count < 10 * kUsualCount) return;
+  for (const std::string& part : rareParts) EXPECT_GT(reached[part], 0) << "no model has reached " << part;
+}
+
+TEST(RandomModels, TrainAsOnTheOracleByAnyPlan) {
+  trainAll(/*areText=*/false,
+           {"fused matmul", "fused conv", "attention_grad", "layer_norm_grad", "cross_entropy_grad", "bag_sum",
+            "gather_concat", "weight layout", "shard optimizer", "shard gradients", "shard weights", "even split",
+            "uneven split", "send"},
+           {"scatter_fused", "accumulated rows"});
+}
+
+// The oracle computes every row.
+TEST(RandomModels, SkipOnlyTheRowsThatDoNotCount) {
+  trainAll(/*areText=*/true,
+           {"packed_attention_grad", "shared packed_attention_grad", "local packed_attention_grad", "local gather",
+            "attention_grad", "softmax_grad", "random rows", "even split", "send"},
+           {"balanced replicas"});
 }
 
 }  // namespace

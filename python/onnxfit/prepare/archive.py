@@ -18,6 +18,7 @@ from .errors import UserError
 
 VERSION = 1
 PART_BYTES = 8 << 20
+LEAST_UNPADDED_BYTES = 64 << 20
 ACCESS_LIST = "system.posix_acl_access"
 
 
@@ -28,6 +29,7 @@ class LazyArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     rows: Callable[[slice], NDArray[Any]]
+    unpadded: tuple[Sequence[NDArray[Any]], int] | None = None  # If it is padded: its rows, and what fills them up.
 
     @staticmethod
     def of(array: NDArray[Any]) -> LazyArray:
@@ -74,11 +76,30 @@ def partial_file(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def without_padding(arrays: Arrays) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays to store, and the note from which `train` restores them. Plain arrays are easier to use elsewhere, so
+    only a large file that is mostly padding changes."""
+    ragged = {name: array.unpadded for name, array in arrays.items() if array.unpadded}
+    real = sum(len(row) * arrays[name].dtype.itemsize for name, (rows, _) in ragged.items() for row in rows)
+    padded = sum(int(np.prod(arrays[name].shape)) * arrays[name].dtype.itemsize for name in ragged)
+    if padded < max(LEAST_UNPADDED_BYTES, 3 * real):
+        return arrays, {}
+    stored = {name: array for name, array in arrays.items() if name not in ragged}
+    for name, (rows, _) in ragged.items():
+        stored[f"{name}.values"] = LazyArray.of(np.concatenate(rows).astype(arrays[name].dtype))
+        stored[f"{name}.lengths"] = LazyArray.of(np.array([len(row) for row in rows], np.int32))
+    forms = {name: {"width": arrays[name].shape[1], "fill": int(fill)} for name, (_, fill) in ragged.items()}
+    return stored, {"version": 1, "arrays": forms}
+
+
 def write_archive(path: Path, arrays: Arrays, label_names: Sequence[str], preparation: dict[str, Any]) -> None:
     """Without compression, so that `train` can stream it, and without dates, so that equal data gives equal bytes."""
     notes = {"preparation": np.array(json.dumps({"version": VERSION, **preparation}))}
     if label_names:
         notes["label_names"] = np.array(label_names)
+    arrays, forms = without_padding(arrays)
+    if forms:
+        notes["unpadded"] = np.array(json.dumps(forms))
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:

@@ -29,7 +29,7 @@ def padded(rows: Sequence[Ids], length: int, filler: int, dtype: np.dtype[Any]) 
             target[: len(row)] = row
         return part
 
-    return LazyArray((len(rows), length), dtype, pad)
+    return LazyArray((len(rows), length), dtype, pad, (rows, filler))
 
 
 def find_tokenizer(model: Model, given: AnyPath | None) -> Path:

@@ -55,6 +55,18 @@ class CpuBackend final : public HostBackend {
   CpuBackend(int threads, bool followsReaders)
       : threads_(threads > 0 ? threads : usableCores()), followsReaders_(followsReaders) {}
 
+  // To touch new memory for the first time takes longer than the copy, and threads can do that side by side.
+  void upload(std::byte* to, Bytes from) override {
+    constexpr int64_t kLeastShared = 1 << 20;
+    const int64_t bytes = std::ssize(from);
+    if (bytes < kLeastShared) return HostBackend::upload(to, from);
+    const ThreadCountScope scope(threads_);
+    const int64_t share = roundUp(ceilDiv(bytes, threads_), kAlignment);
+    parallelTasks(ceilDiv(bytes, share), [&](int64_t task, int /*thread*/) {
+      copy(to + task * share, from.data() + task * share, std::min(share, bytes - task * share));
+    });
+  }
+
   bool wantsOptimisation() const override { return true; }
   bool packsAttention() const override { return true; }
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }

@@ -62,8 +62,13 @@ class MatMulKernel final : public Kernel {
     packsA_ = strides_[0].back() != 1;
 
     const bool keepsPartials = epilogue_ && depth_ > blockDepth_;
+    // The epilogue of a narrow result takes many rows at once, or its calls would cost more than its arithmetic.
+    const bool isNarrow = epilogue_ && columnBlocks_ == 1 && columns_ * tiles_.stripRows <= epilogue_->tileSize();
+    sumStride_ = isNarrow ? columns_ : blockColumns_;
+    epilogueRows_ = isNarrow ? epilogue_->tileSize() / columns_ / tiles_.stripRows * tiles_.stripRows : 1;
     const Ints floats = {tiles_.packedSize(blockDepth_, blockColumns_), blockDepth_ * kGroupRows,
-                         tiles_.stripRows * blockColumns_, keepsPartials ? blockRows_ * blockColumns_ : 0,
+                         std::max(tiles_.stripRows, epilogueRows_) * sumStride_,
+                         keepsPartials ? blockRows_ * blockColumns_ : 0,
                          epilogue_ ? epilogue_->frameBytes() / kFloatBytes : 0};
     for (size_t part = 0; part < kParts; ++part) offsets_[part + 1] = offsets_[part] + roundUp(floats[part], 16);
   }
@@ -129,7 +134,9 @@ class MatMulKernel final : public Kernel {
     blockDepth_ = roundUp(ceilDiv(depth_, ceilDiv(depth_, kBlockDepth)), 4);
     // Finds the grid whose busiest thread has the least to do. Each block pays for packing or streaming its operands.
     double best = 0;
-    const int64_t fewestAcross = ceilDiv(columns_, widestBlock());
+    // A shallow product is bound by memory, and streams it best in whole rows.
+    const int64_t fewestAcross =
+        ceilDiv(columns_, widestBlock() * std::clamp<int64_t>(kBlockDepth / blockDepth_, 1, 8));
     const int64_t fewestDown = ceilDiv(rows_, kBlockRows);
     const int64_t workers = isSmall_ ? 1 : threads_;
     for (int64_t across = fewestAcross; across < fewestAcross + workers; ++across) {
@@ -165,17 +172,17 @@ class MatMulKernel final : public Kernel {
     }
   }
 
-  void runEpilogue(TileProgram::Frame& frame, const KernelArguments& arguments, const Strip& strip, int64_t firstRow,
-                   int64_t firstColumn) const {
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      for (int64_t column = 0; column < strip.columns; column += epilogue_->tileSize()) {
-        frame.window(0) = {reinterpret_cast<std::byte*>(strip.c + row * strip.cStride + column), 0, 1};
+  void runEpilogue(TileProgram::Frame& frame, const KernelArguments& arguments, float* sums, const Block& part) const {
+    for (int64_t row = 0; row < part.rows; row += epilogueRows_) {
+      for (int64_t column = 0; column < part.columns; column += epilogue_->tileSize()) {
+        frame.window(0) = {reinterpret_cast<std::byte*>(sums + row * sumStride_ + column), sumStride_, 1};
         for (size_t stream = 2; stream < strides_.size(); ++stream) {
           const Ints& strides = strides_[stream];
-          const int64_t offset = (firstRow + row) * strides[0] + (firstColumn + column) * strides[1];
-          frame.window(stream) = {arguments.tensors[stream] + offset * epilogue_->elementBytes(stream), 0, strides[1]};
+          const int64_t offset = (part.firstRow + row) * strides[0] + (part.firstColumn + column) * strides[1];
+          frame.window(stream) = {arguments.tensors[stream] + offset * epilogue_->elementBytes(stream), strides[0],
+                                  strides[1]};
         }
-        frame.run(1, std::min(epilogue_->tileSize(), strip.columns - column));
+        frame.run(std::min(epilogueRows_, part.rows - row), std::min(epilogue_->tileSize(), part.columns - column));
       }
     }
   }
@@ -203,7 +210,7 @@ class MatMulKernel final : public Kernel {
     if (rows == 0 || columns == 0) return;
     const Matrix a = matrixOf(arguments, 0, batch).from(firstRow, 0);
     const Matrix b = matrixOf(arguments, 1, batch).from(0, firstColumn);
-    const Matrix sums = epilogue_ ? Matrix{scratch + offsets_[kPartials], blockColumns_, 1}
+    const Matrix sums = epilogue_ ? Matrix{scratch + offsets_[kPartials], sumStride_, 1}
                                   : matrixOf(arguments, 2, batch).from(firstRow, firstColumn);
     std::optional<TileProgram::Frame> frame;
     if (epilogue_) frame.emplace(*epilogue_, reinterpret_cast<std::byte*>(scratch + offsets_[kFrame]));
@@ -218,7 +225,9 @@ class MatMulKernel final : public Kernel {
       for (int64_t row = 0; row < rows; row += height) {
         strip.rows = std::min(height, rows - row);
         strip.initial = k > 0 ? sums.at(row, 0) : nullptr;
-        strip.c = finishes ? scratch + offsets_[kFinishedStrip] : const_cast<float*>(sums.at(row, 0));
+        const int64_t waiting = row % std::max(epilogueRows_, height);
+        strip.c =
+            finishes ? scratch + offsets_[kFinishedStrip] + waiting * sumStride_ : const_cast<float*>(sums.at(row, 0));
         strip.cStride = sums.rowStride;
 
         upcoming.clear();
@@ -229,7 +238,9 @@ class MatMulKernel final : public Kernel {
         strip.upcoming = upcoming.ranges();
 
         tiles_.multiply(strip);
-        if (finishes) runEpilogue(*frame, arguments, strip, firstRow + row, firstColumn);
+        if (!finishes || (waiting + height < epilogueRows_ && row + height < rows)) continue;
+        runEpilogue(*frame, arguments, scratch + offsets_[kFinishedStrip],
+                    {0, firstRow + row - waiting, firstColumn, waiting + strip.rows, columns});
       }
     }
   }
@@ -246,6 +257,8 @@ class MatMulKernel final : public Kernel {
   int64_t blockDepth_ = 0;
   int64_t rowBlocks_ = 0;
   int64_t columnBlocks_ = 0;
+  int64_t sumStride_ = 0;
+  int64_t epilogueRows_ = 1;
   bool isSmall_ = false;
   bool packsA_ = false;
   std::optional<TileProgram> epilogue_;

@@ -38,6 +38,10 @@ Value tupleRows(Value data, Value indices, int64_t batchRank) {
 }
 
 Value takeAlong(Value data, Value indices, int64_t axis) {
+  // Attention with relative positions takes scores in this way. As a primitive, it is known to keep their rows apart.
+  const bool keepsRows = data.rank() > 2 && axis == data.rank() - 1 && indices.rank() == data.rank() &&
+                         replaced(indices.shape(), axis, data.dim(axis)) == data.shape();
+  if (keepsRows) return apply(Op::GatherAlong, {data, indices});
   return gather(reshape(data, {data.size()}), elementPositions(data, indices, axis), 0);
 }
 
