@@ -74,7 +74,7 @@ Plan describePlan(const StepPlan& chosen, const Dataset& data) {
   plan.savings = describeSavings(chosen, data);
   const Selection fullest = fullestStep(chosen, data);
   for (int64_t stage = 0; stage < mesh.stages; ++stage) {
-    const StepPrograms step(chosen, fullest, stage);
+    const StepPrograms step(withSureSavings(chosen, data), fullest, stage);
     plan.stages.push_back(measureMemory(chosen, step));
     describeSteps(step, mesh, stage, plan);
   }

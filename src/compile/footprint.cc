@@ -41,6 +41,16 @@ int64_t bytesForWriting(const StepPlan& plan) {
 
 }  // namespace
 
+StepPlan withSureSavings(StepPlan plan, const Dataset& data) {
+  const Objective& objective = *plan.module->objective;
+  const auto hasTokens = [&](const auto& input) {
+    return input.second.lengthAxis && data.arrays().contains(input.first);
+  };
+  plan.options.keep_padding |=
+      objective.maskIn(data).name.empty() && std::ranges::any_of(objective.inputs().roles, hasTokens);
+  return plan;
+}
+
 Selection fullestStep(const StepPlan& plan, const Dataset& data) {
   constexpr int64_t kExamplesAtOnce = 4096;
   const MaskArray mask = plan.module->objective->maskIn(data);
@@ -59,16 +69,8 @@ Selection fullestStep(const StepPlan& plan, const Dataset& data) {
   return Selection::of(data, examples);
 }
 
-StepPrograms::StepPrograms(const StepPlan& given, const Selection& step, int64_t stage)
-    : rank(given.mesh().rankAt({.stage = stage})), backend(makeBackend(given.options, given.options.threads)) {
-  // Without a mask, there is no telling which step has the most rows.
-  StepPlan plan = given;
-  const Dataset& data = *step.data;
-  const auto hasTokens = [&](const auto& input) {
-    return input.second.lengthAxis && data.arrays().contains(input.first);
-  };
-  plan.options.keep_padding |= plan.module->objective->maskIn(data).name.empty() &&
-                               std::ranges::any_of(plan.module->objective->inputs().roles, hasTokens);
+StepPrograms::StepPrograms(const StepPlan& plan, const Selection& step, int64_t stage)
+    : rank(plan.mesh().rankAt({.stage = stage})), backend(makeBackend(plan.options, plan.options.threads)) {
   Compiler compiler(rank, *backend, plan.options.threads);
   const std::vector<Chunk> runs = plan.batching.runsOf(step.size());
   std::map<std::pair<StepPhase, int64_t>, size_t> places;

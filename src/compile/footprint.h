@@ -25,5 +25,7 @@ ProcessNeed measureOwnNeed(const StepPlan& plan, const Selection& step);
 
 /// The step that needs the most memory, as far as a mask shows: that of the longest examples.
 Selection fullestStep(const StepPlan& plan, const Dataset& data);
+/// The plan to measure that step by. For text without a mask it keeps all rows, since any step may have the most.
+StepPlan withSureSavings(StepPlan plan, const Dataset& data);
 
 }  // namespace onnxfit

@@ -98,7 +98,7 @@ StepPlan fitInMemory(const StepPlan& plan, const Dataset& data, const Observer& 
   Ints needs;
   for (const MemoryChoice& choice : choices) {
     StepPlan variant = plan.with(choice, data);
-    const auto [held, more] = measureOwnNeed(variant, step);
+    const auto [held, more] = measureOwnNeed(withSureSavings(variant, data), step);
     needs.push_back(largestOnAnyRank(withMargin(held + more)));
     if (needs.back() > limit) continue;
     if (needs.size() > 1) notify(observer, "To fit --memory-limit, this run uses {}.", describe(choice));

@@ -125,7 +125,8 @@ class LookupFuser {
     const Value x = sum.operands[0];
     const int64_t axis = std::ranges::max(sum.attributes.ints("axes")) + 1;
     const int64_t width = elementCount(x.shape(), axis, x.rank());
-    Values operands = bagRows(x, width, /*mayRepeat=*/false);
+    // Single numbers save no memory this way, and a long bag of them, such as a loss, needs ReduceSum's precision.
+    Values operands = width > 1 ? bagRows(x, width, /*mayRepeat=*/false) : Values();
     if (operands.empty()) return {};
     const Shape bags = sublist(sum.types[0].shape, 0, axis);
     operands.insert(operands.begin(), {full(result_, {x.dtype(), {elementCount(bags), width}}, 0),

@@ -100,8 +100,9 @@ Value matchAttention(Value y) {
   const Value k = untransposed(withoutScale(scores.product.operand(1), scores.scale));
   // The mask's shape separates examples from heads, and only in that shape does it broadcast without a copy.
   const Value mask = regroupsMatrices(scores.bias) ? scores.bias.operand(0) : scores.bias;
+  const int64_t heads = mask.rank() > 3 ? mask.dim(-3) : 1;
   const auto asHeads = [&](Value x) {
-    return reshape(x, {elementCount(mask.shape(), 0, mask.rank() - 3), mask.dim(-3), x.dim(-2), x.dim(-1)});
+    return reshape(x, {elementCount(mask.shape(), 0, mask.rank() - 2) / heads, heads, x.dim(-2), x.dim(-1)});
   };
   Values operands = {asHeads(q), asHeads(k), asHeads(y.operand(1)), asHeads(scores.bias)};
   if (scores.shown) operands.push_back(asHeads(scores.shown));

@@ -13,11 +13,6 @@ namespace {
 constexpr size_t kMostCauses = 64;
 
 bool carriesRows(const RowAxes& operand, const RowAxes& result) { return operand.grid() == result.grid(); }
-bool isProduct(const Node& node) { return node.op == Op::MatMul || node.op == Op::Attention; }
-
-double operationsOfProduct(const Node& node) {
-  return node.op == Op::MatMul ? 2 * static_cast<double>(node.types[0].size() * node.operands[0].dim(-1)) : 0;
-}
 
 /// More than the examples, if each is a pair or a choice of texts.
 int64_t countSequences(const Graph& graph, int64_t examples) {
@@ -57,7 +52,9 @@ class Analysis {
       const auto isStored = [&](size_t i) {
         return readsRows(*node, i) && rowsOf(node->operands[i].node()).storage != Storage::Whole;
       };
-      if (isProduct(*node) || std::ranges::any_of(range(0, std::ssize(node->operands)), isStored)) choose(*node);
+      if (node->op == Op::Attention || operationsOf(*node) > 0 ||
+          std::ranges::any_of(range(0, std::ssize(node->operands)), isStored))
+        choose(*node);
     }
     // What only feeds such nodes, as lookups and angles do, follows them.
     for (auto node = order_.rbegin(); node != order_.rend(); ++node) {
@@ -71,6 +68,16 @@ class Analysis {
  private:
   NodeRows& rowsOf(const Node& node) const { return result_.nodes[node.id]; }
   bool readsRows(const Node& node, size_t operand) const { return !rowsOf(node).operands[operand].empty(); }
+
+  /// Of the nodes for which packing is worth its copies: products, and lookups of whole texts.
+  double operationsOf(const Node& node) const {
+    constexpr int64_t kShortestText = 32;
+    const auto size = static_cast<double>(node.types[0].size());
+    if (node.op == Op::MatMul) return 2 * size * static_cast<double>(node.operands[0].dim(-1));
+    const Demands& demands = rowsOf(node).result;
+    const bool readsTable = node.op == Op::Gather && dependence_.isParameter(node.operands[0]);
+    return readsTable && demands.size() == 1 && demands[0].axes.position.size >= kShortestText ? size : 0;
+  }
 
   int setOf(const std::set<int>& causes) {
     const auto [entry, isNew] = setNumbers_.try_emplace(causes, static_cast<int>(result_.sets.size()));
@@ -251,7 +258,7 @@ class Analysis {
     double packed = 0;
     for (const Node* node : order_) {
       const NodeRows& rows = rowsOf(*node);
-      const double operations = operationsOfProduct(*node);
+      const double operations = operationsOf(*node);
       all += operations;
       result_.trims |= rows.storage == Storage::Trimmed;
       if (rows.storage == Storage::Packed) {

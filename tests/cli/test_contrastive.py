@@ -47,14 +47,14 @@ def test_both_runs_of_a_micro_batch_drop_the_same_elements(onnxfit, rng):
     assert_same_run(onnxfit, model, data, PAIRS | EXACT | {"batch_norm": "frozen"}, each)
 
 
-def test_padding_is_cut_to_the_longer_member(onnxfit, rng):
+def test_both_members_lose_their_padding(onnxfit, rng):
     model, data = encoder(rng), {name: np.pad(x, [(0, 0), (0, 34)]) for name, x in pairs(rng).items()}
     data["attention_mask_pair"][0, :12] = 1
     options = PAIRS | {"head": "regressor:4", "threads": 1, "trace": onnxfit.folder / "trace.json"}
     expected = onnxfit.train(model, data, **options, keep_padding=True)
-    assert "[10,40]" in options["trace"].read_text().replace(",1,", ",")
+    assert "[20,40,5]" in options["trace"].read_text()
     assert_same_weights(onnxfit.train(model, data, **options), expected, 1e-5)
-    assert "[10,40]" not in options["trace"].read_text().replace(",1,", ",")
+    assert "[20,40,5]" not in options["trace"].read_text()
     assert weights_of(expected)["head.weight"].shape == (4, 5)
 
 

@@ -88,7 +88,7 @@ def test_batches_lose_their_padding_as_arrays_do(command, tmp_path, rng, dumps, 
     loss = cut.fit([arrays]).steps[0].loss if way == "batches" else cut.step(arrays).loss
     assert loss == pytest.approx(expected, rel=1e-5)
     step = max((tmp_path / "dumps").glob("*-fuse.ir"), key=number_of).read_text()
-    assert 'input {name="input_ids"} : i64[8,8]' in step
+    assert "onnxfit::rows/" in step
 
 
 def test_evaluate_refuses_classes_that_are_numbered_otherwise(command, path, rng):

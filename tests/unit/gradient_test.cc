@@ -45,6 +45,16 @@ Value attend(Inputs in, bool masksARow) {
   return apply(Op::Attention, operands, {{"scale", 0.7}, {"guarded", masksARow ? 1 : 0}});
 }
 
+/// Two sequences share their first row, and the last row is spare.
+Value attendPacked(Inputs in) {
+  const auto places = [&](const Ints& values) { return reshape(constant(in.t.graph, values), {2, 3}); };
+  const Value bias = broadcast(constant(in.t.graph, Tensor::ofReals({DType::F64, {3}}, {0.5, 0, -1})), {2, 2, 3, 3});
+  return apply(Op::PackedAttention,
+               {in({1, 2, 6, 2}), in({1, 2, 6, 2}), in({1, 2, 6, 3}), places({0, 1, 2, -1, 3, 4}),
+                places({0, 1, 2, 0, 3, 4}), bias},
+               {{"scale", 0.7}, {"guarded", 0}, {"shared", 1}});
+}
+
 /// Three tensors in one node, of which the loss reads the last two.
 Value communicate(Inputs in, const Collective& collective) {
   const Values operands = {in({2}), in({5}), in({2, 2})};
@@ -143,6 +153,11 @@ std::vector<Case> cases() {
        }},
       {"attention", [](Inputs in) { return attend(in, false); }},
       {"guarded_attention", [](Inputs in) { return attend(in, true); }},
+      {"packed_attention", attendPacked},
+      {"gather_along",
+       [](Inputs in) {
+         return apply(Op::GatherAlong, {in({2, 3}), reshape(constant(in.t.graph, Ints{2, 2, 0, 1}), {2, 2})});
+       }},
   };
   for (const char* combine : {"last", "mul", "max", "min"}) {
     const auto scatter = [=](Inputs in) {
@@ -282,7 +297,7 @@ TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
                        State, And, Or, Xor, LessEqual, CheckIndex, Unique, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
-                       Send, Receive, BagSum, GatherConcat, ScatterFused, Fused};
+                       PackedAttentionGrad, Send, Receive, BagSum, GatherConcat, ScatterFused, Fused};
   for (const Case& each : cases()) {
     TestGraph t;
     each.build({t});

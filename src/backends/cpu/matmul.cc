@@ -116,7 +116,7 @@ class MatMulKernel final : public Kernel {
   std::array<Block, 2> cut(const Block& block) const {
     Block large = block;
     Block small = block;
-    if (block.rows > 2 * block.columns) {
+    if (block.rows > (packsA_ ? 1 : 2) * block.columns) {
       large.rows = std::min(roundUp(block.rows * 3 / 4, kGroupRows), block.rows);
       small.firstRow += large.rows;
       small.rows -= large.rows;
