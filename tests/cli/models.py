@@ -20,9 +20,13 @@ def classified(rng, count=10):
     return {"x": floats(rng, count, 4), "labels": rng.integers(3, size=count)}
 
 
-def encoder(rng, opset=17, attends=False):
+def encoder(rng, opset=17, attends=False, projects=False):
     """Tokens to features of width 5. If it `attends`, each position sees all the others."""
     nodes = [node("Gather", ["table", "input_ids"], ["embedded"], name="/embeddings/Gather")]
+    stored = {"table": floats(rng, 11, 5)}
+    if projects:
+        nodes.append(node("MatMul", ["embedded", "projection"], ["projected"]))
+        stored["projection"] = floats(rng, 5, 5)
     if attends:
         nodes += [
             node("Transpose", ["embedded"], ["keys"], perm=[0, 2, 1]),
@@ -32,7 +36,7 @@ def encoder(rng, opset=17, attends=False):
         ]
     nodes.append(node("Tanh", [nodes[-1].output[0]], ["hidden"]))
     inputs = [declare(name, ["n", "tokens"], np.int64) for name in ("input_ids", "attention_mask")]
-    return make_model(nodes, inputs, [declare("hidden", ["n", "tokens", 5])], {"table": floats(rng, 11, 5)}, opset)
+    return make_model(nodes, inputs, [declare("hidden", ["n", "tokens", 5])], stored, opset)
 
 
 def texts(rng, count=8):

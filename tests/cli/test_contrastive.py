@@ -48,7 +48,8 @@ def test_both_runs_of_a_micro_batch_drop_the_same_elements(onnxfit, rng):
 
 
 def test_both_members_lose_their_padding(onnxfit, rng):
-    model, data = encoder(rng), {name: np.pad(x, [(0, 0), (0, 34)]) for name, x in pairs(rng).items()}
+    model = encoder(rng, projects=True)
+    data = {name: np.pad(x, [(0, 0), (0, 34)]) for name, x in pairs(rng).items()}
     data["attention_mask_pair"][0, :12] = 1
     options = PAIRS | {"head": "regressor:4", "threads": 1, "trace": onnxfit.folder / "trace.json"}
     expected = onnxfit.train(model, data, **options, keep_padding=True)

@@ -131,7 +131,8 @@ def test_no_dense_gradient_is_stored_or_sent(onnxfit, rng, mode, more):
     arrays = {"ids": rng.integers(rows, size=32), "labels": np.zeros((32, width), np.float32)}
     plan = onnxfit.plan(lookup(rng, rows, width), arrays, loss="mse", threads=2, **mode, **more)
     memory, table = plan["memory"], 4 * rows * width
-    assert memory["optimizer"] == 2 * table
+    # Beside the two moments, a dense update keeps a number for each row, which says whether a batch has touched it.
+    assert memory["optimizer"] == 2 * table + (0 if mode else 4 * rows)
     assert memory["gradients"] + memory["activations"] + memory["in_transit"] < table / 20
     assert sum(collective["bytes"] for collective in plan["collectives"]) < table / 100
 

@@ -81,7 +81,7 @@ def test_a_head_and_held_out_data_cost_three_imports(command, rng, dumps):
 
 @pytest.mark.parametrize("way", ["batches", "step"])
 def test_batches_lose_their_padding_as_arrays_do(command, tmp_path, rng, dumps, way):
-    path, arrays = command.model_file(encoder(rng)), padded(texts(rng))
+    path, arrays = command.model_file(encoder(rng, projects=True)), padded(texts(rng))
     kept, cut = (onnxfit.Model(path, head="classifier:3", lr=0.1, keep_padding=keeps) for keeps in (True, False))
     kept.step(arrays), cut.step({name: x[:, :6] if x.ndim == 2 else x for name, x in arrays.items()})
     expected = kept.step(arrays).loss
