@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
 
 #include "onnxfit/onnxfit.h"
 #include "options/table.h"
@@ -41,6 +42,24 @@ std::string asLines(const std::vector<std::string>& items) {
   return text;
 }
 
+void refuseWorkOfPackage(const std::vector<std::string>& words) {
+  const auto refuse = [](const std::string& what) {
+    throw UserError(what +
+                    " comes with onnxfit's Python package. Run pip install 'onnxfit[all]', and use its `onnxfit`.");
+  };
+  if (!words.empty() && (words[0] == "prepare" || words[0] == "predict")) refuse("`" + words[0] + "`");
+  std::error_code ignored;
+  if (words.size() > 1 && (words[1].starts_with("hf://") || std::filesystem::is_directory(words[1], ignored)))
+    refuse("reading a model's folder");
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string flag = words[i].substr(0, words[i].find('='));
+    const std::string& value = flag == words[i] && i + 1 < words.size() ? words[i + 1] : words[i];
+    if (flag == "--task") refuse("--task");
+    if (flag == "--out" && words[0] == "train" && value.ends_with('/')) refuse("writing a model's folder");
+    if (flag == "--data" && std::filesystem::is_directory(value, ignored)) refuse("reading a folder of data");
+  }
+}
+
 }  // namespace
 
 Command parseArguments(int argc, const char* const* argv) {
@@ -78,9 +97,8 @@ Command parseArguments(int argc, const char* const* argv) {
   for (CLI::App* command : {plan, eval, inspect}) command->add_flag("--json", json, "Print JSON");
 
   app.add_subcommand("prepare", "Turn tables, text or images into a data file (comes with the Python package)");
-  if (argc > 1 && std::string_view(argv[1]) == "prepare") {
-    throw UserError("`prepare` comes with onnxfit's Python package. Install that with pip, and use its `onnxfit`.");
-  }
+  app.add_subcommand("predict", "Give labels, spans, scores, vectors or text (comes with the Python package)");
+  refuseWorkOfPackage({argv + 1, argv + argc});
 
   try {
     app.parse(argc, argv);

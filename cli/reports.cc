@@ -31,6 +31,7 @@ Json signatureOf(const Inspection::Port& port) {
           {"class_axis", orNull(port.class_axis)},
           {"optional", port.optional},
           {"marks_padding", port.marks_padding},
+          {"only_counted", port.only_counted},
           {"mask", port.mask.empty() ? Json() : Json(port.mask)},
           {"independent", orNull(port.independent)},
           {"causal", orNull(port.causal)}};
@@ -65,6 +66,7 @@ Json toJson(const Inspection& inspection) {
                        {"tied_to", tensor.tied_to.empty() ? Json() : Json(tensor.tied_to)}});
   }
   return {{"opsets", inspection.opsets},
+          {"metadata", inspection.metadata},
           {"inputs", toJson(inspection.inputs)},
           {"outputs", toJson(inspection.outputs)},
           {"signature", signatureOf(inspection)},

@@ -63,6 +63,7 @@ struct Inspection {
     std::optional<int64_t> class_axis;  ///< Or that of the channels.
     bool optional = false;              ///< An input that data may leave out.
     bool marks_padding = false;         ///< A mask that is 1 where there is no token.
+    bool only_counted = false;          ///< A mask of which the model reads only the number of tokens.
     std::string mask;                   ///< Of an output: the input that says which of its positions are real.
     /// Of an output, where the graph shows it: whether each element depends on one example alone, and whether no
     /// position depends on a later one.
@@ -80,6 +81,7 @@ struct Inspection {
   };
 
   std::map<std::string, int64_t> opsets;
+  std::map<std::string, std::string> metadata;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   Port scores;  ///< What a loss or a head reads by default: the first output, or the scores behind a decision.

@@ -8,9 +8,9 @@
 
 // clang-format off
 #define ONNXFIT_FILE_OPTIONS(X) \
-  X(std::string, data, "", "FILE", DataChecked, Own, Run, ".npz or .safetensors, with an array for each input", \
+  X(std::string, data, "", "FILE", DataChecked, Own, Run, "An .npz or .safetensors file with an array for each input", \
     .isRequired = true) \
-  X(std::string, adapter, "", "FILE", ModelChecked, Own, Module, "Apply this LoRA adapter to the model")
+  X(std::string, adapter, "", "FILE", ModelChecked, Own, Module, "Apply this LoRA adapter: our file, or PEFT's folder")
 
 #define ONNXFIT_MACHINE_OPTIONS(X) \
   X(int, threads, 0, "N", Rounding, Own, Step, "For this process, shared by its ranks; 0 is all usable cores", \
@@ -50,11 +50,13 @@
   X(std::vector<double>, class_weights, {}, "X,X,...", NewMetric, Same, Module, "A weight for each class (1)", \
     .range = atLeast(0)) \
   X(std::string, pool, "mean", "NAME", OtherModel, Same, Module, "How a head or a loss makes one vector of tokens", \
-    .choices = "mean first") \
+    .choices = "mean first last") \
   X(bool, assume_causal, false, "", Free, Same, Module, "Take it that no position sees a later one, whatever the graph shows") \
   X(bool, carry_state, false, "", NewMetric, Same, Module, \
     "The examples are consecutive chunks of one sequence: pass recurrent states from each to the next") \
-  X(double, temperature, 0.05, "X", NewMetric, Same, Module, "Divides the similarities of pairs", .range = above(0))
+  X(double, temperature, 0.05, "X", NewMetric, Same, Module, "Divides the similarities of pairs", .range = above(0)) \
+  X(double, dpo_beta, 0.1, "X", NewMetric, Same, Module, "How closely dpo holds the model to its reference", \
+    .range = above(0))
 
 #define ONNXFIT_BATCH_OPTIONS(X) \
   X(int64_t, batch_size, 32, "N", NewHolds, Same, Run, "Examples in a batch, and so in an optimizer step", \
@@ -113,7 +115,7 @@
 
 #define ONNXFIT_LAYER_OPTIONS(X) \
   X(std::string, head, "", "KIND:N", OtherModel, Same, Module, \
-    "classifier:N or regressor:N: a new last layer, output as \"logits\"") \
+    "classifier:N or regressor:N: a new last layer, output as \"logits\"; or span, for answers in a text") \
   X(std::string, batch_norm, "exported", "MODE", NewHolds, Same, Module, "What happens to batch norm's statistics", \
     .choices = "exported frozen update") \
   X(double, dropout, 0, "P", NewHolds, Same, Module, "Add dropout on attention, on residual branches and before the head", \
@@ -129,7 +131,7 @@
   X(std::vector<std::string>, lora_target, {}, "GLOB", ModelChecked, Same, Module, \
     "Change only these layers (all but the last)", .needs = "lora") \
   X(std::string, adapter_out, "", "FILE", Free, Own, Module, \
-    "Write what was trained as an adapter; --out is then optional", .needs = "lora adapter")
+    "Write what was trained as an adapter, or as PEFT's if it ends in /; --out is then optional", .needs = "lora adapter")
 
 #define ONNXFIT_EPOCH_OPTIONS(X) \
   X(int64_t, accumulate, 1, "N", Rounding, Same, Step, "Split each batch into N micro-batches, to save memory", \
@@ -145,7 +147,7 @@
   X(std::string, recompute, "cheap", "WHAT", Rounding, Same, Step, \
     "What the backward pass computes again (gradient checkpointing)", .choices = "none cheap all") \
   X(std::string, memory_limit, "", "SIZE", Rounding, Same, Run, \
-    "Such as 4GB: picks --accumulate and --recompute to fit (none)") \
+    "Such as 4GB, or auto for what is available: picks --accumulate and --recompute to fit (none)") \
   X(std::string, layouts, "all", "WHICH", Rounding, Same, Module, "What gets the layout that its readers want", \
     .choices = "all activations none")
 

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/task_support.h"
 #include "arrays.h"
 #include "base/error.h"
 #include "base/printable.h"
@@ -28,6 +29,12 @@ Result execute(Result (*command)(const Command&, const Observer&), const nb::dic
   const auto options = fromKeywords<Command>(keywords);
   Listener listener;
   return withoutGil([&] { return command(options, listener.observer()); });
+}
+
+/// Calls a function of paths, without the GIL.
+template <class... Paths>
+auto onPaths(auto function) {
+  return [=](const Paths&... paths) { withoutGil(std::bind_front(function, toString(paths)...)); };
 }
 
 Inspection inspectFile(const InspectOptions& options, const Observer& /*observer*/) { return inspect(options); }
@@ -116,6 +123,11 @@ NB_MODULE(_native, module) {
   prepareForForks();
   module.def("train", trainFiles, nb::arg(), maybeNone, nb::arg())
       .def("evaluate", [](const nb::dict& keywords) { return fromResult(execute(evaluate, keywords)); })
+      .def("evaluate_each", [](const nb::dict& keywords) { return fromArrays(execute(evaluateEach, keywords)); })
+      .def("join_files", onPaths<nb::bytes, nb::bytes, nb::bytes>(joinFiles))
+      .def("transfer_weights", onPaths<nb::bytes, nb::bytes, nb::bytes, nb::bytes>(transferWeights))
+      .def("is_launched", isLaunched)
+      .def("spell_as_flags", [] { spellOptions = [](std::string_view text) { return std::string(text); }; })
       .def("run", [](const nb::dict& keywords) { execute(run, keywords); })
       .def("merge", [](const nb::dict& keywords) { execute(merge, keywords); })
       .def("plan", [](const nb::dict& keywords) { return asJson(execute(plan, keywords)); })

@@ -1,8 +1,9 @@
 """Trains ONNX models: `Model` on arrays in memory, and a function for each command on files."""
 
 from onnxfit import _native
-from onnxfit._commands import evaluate, inspect, merge, operators, plan, rank, run, train
+from onnxfit._commands import operators, rank
 from onnxfit._data import Batch, Data
+from onnxfit._jobs import evaluate, inspect, merge, plan, predict, run, train
 from onnxfit._keywords import TrainOptions
 from onnxfit._messages import Error, UserError, Warning
 from onnxfit._model import Model
@@ -25,6 +26,7 @@ __all__ = [
     "merge",
     "operators",
     "plan",
+    "predict",
     "rank",
     "run",
     "train",

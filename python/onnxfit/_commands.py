@@ -1,4 +1,4 @@
-"""The commands as functions, from files to files. Unlike a `Model`, they also run under mpirun."""
+"""The commands on one ONNX file and arrays, as functions. Unlike a `Model`, they also run under mpirun."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
 
 from onnxfit import _native
 from onnxfit._keywords import EvalOptions, RunOptions, TrainOptions, WeightOptions
@@ -43,6 +45,10 @@ def train(
 def evaluate(model: StrPath, data: StrPath, **options: Unpack[EvalOptions]) -> Evaluation:
     """Measures a model's loss and accuracy."""
     return _native.evaluate(keywords("eval", model, options, data=data))
+
+
+def evaluate_each(model: StrPath, data: StrPath, **options: Unpack[EvalOptions]) -> dict[str, NDArray[Any]]:
+    return _native.evaluate_each(keywords("eval", model, options, data=data))
 
 
 def run(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[RunOptions]) -> None:

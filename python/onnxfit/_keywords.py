@@ -34,6 +34,7 @@ class EvalOptions(CommonOptions, total=False):
     assume_causal: bool | None
     carry_state: bool | None
     temperature: float | None
+    dpo_beta: float | None
     keep_padding: bool | None
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 import traceback
 import warnings
 
@@ -36,6 +37,10 @@ class Warning(UserWarning):
 
 def notice(message: str) -> None:
     logging.getLogger("onnxfit").info("%s", printable(message))
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:

@@ -56,6 +56,18 @@ def text_of(value: object) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
+def as_flags(keywords: Mapping[str, object]) -> list[str]:
+    """Those of `train`, as the command takes them."""
+    words = []
+    for name, value in keywords.items():
+        option = options_of("train")[name]
+        if not option.placeholder:
+            words += [option.flag] if value else []
+        elif value is not None:
+            words += [word for text in texts_for(name, option, value) for word in (option.flag, text)]
+    return words
+
+
 def for_native(command: str, model: StrPath, keywords: Mapping[str, object]) -> Keywords:
     """None stands for an option's default."""
     options = options_of(command)

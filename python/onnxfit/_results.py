@@ -11,6 +11,8 @@ class Evaluation:
     accuracy: float | None
     """None for a loss that has none."""
     examples: int
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The task's own, such as "macro_f1", if the data was raw."""
 
 
 @dataclass(slots=True)
@@ -40,3 +42,6 @@ class TrainResult:
     """Of the final weights, on the held-out data."""
     profile: str
     """The tables of `profile=True`."""
+    before: dict[str, float] = field(default_factory=dict)
+    """The task's metrics before training, if the data was raw. They are of the held-out data, if there is any."""
+    after: dict[str, float] = field(default_factory=dict)

@@ -4,6 +4,7 @@
 #include "model/separate.h"
 #include "model/weights.h"
 #include "onnx/lowering.h"
+#include "onnx/metadata.h"
 #include "onnx/reader.h"
 #include "onnxfit/onnxfit.h"
 
@@ -15,7 +16,8 @@ Inspection inspect(const InspectOptions& options) {
   StoredTensors tensors = findWeights(model, model.graph.outputNames());
   selectWeights(tensors, options);
 
-  Inspection result{.unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
+  Inspection result{.metadata = onnx::metadataOf(model),
+                    .unsupported = onnx::unsupportedOperators(model, model.graph.outputNames())};
   describeSignature(model, result);
   result.obstacles = findObstacles(model, tensors);
   for (const auto& [domain, version] : model.opsets) result.opsets[domain.empty() ? "ai.onnx" : domain] = version;

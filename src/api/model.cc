@@ -8,6 +8,7 @@
 #include "api/conversion.h"
 #include "api/file_stamps.h"
 #include "base/error.h"
+#include "checkpoint/peft.h"
 #include "engine/delivery.h"
 #include "engine/evaluation.h"
 #include "engine/fit.h"
@@ -143,7 +144,7 @@ class Model::Impl {
       reject("the head takes its shape from the first batch, so there is nothing to save yet");
     }
     onnx::checkOutputPath(module.model, path);
-    refuseOverwrite(options_.adapter_out, module.model.paths());
+    refuseOverwrite(adapterFileOf(options_.adapter_out), module.model.paths());
     refuseOverwrite(options_.adapter_out, {path});
     TrainOptions paths = options_;
     paths.out = path;

@@ -24,6 +24,7 @@ void describe(const InputFacts& facts, Inspection::Port& port) {
   port.class_axis = facts.channelAxis;
   port.optional = facts.isOptional;
   port.marks_padding = facts.marksPadding;
+  port.only_counted = facts.isOnlyCounted;
 }
 
 void describe(const TensorFacts& facts, Inspection::Port& port) {

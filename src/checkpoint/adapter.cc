@@ -75,7 +75,7 @@ void checkHead(const SavedHead& head, const NamedTensors& tensors) {
   if (head.features.rank() < 2 || head.features.size() == 0) rejectDamage("its head has no features");
   int64_t largest = 0;
   for (const auto& [name, tensor] : tensors) largest = std::max(largest, tensor.size());
-  const auto outputs = parse<int64_t>(head.head.substr(head.head.find(':') + 1));
+  const int64_t outputs = head.head == "span" ? 2 : parse<int64_t>(head.head.substr(head.head.find(':') + 1));
   // The features' width is axis 1 or the last axis. The other of the two is tokens or pixels.
   const int64_t widest = std::max(head.features.shape[1], head.features.shape.back());
   if (outputs > largest || elementCount({outputs, widest}) > std::max(kMostFoldedElements, 64 * largest)) {

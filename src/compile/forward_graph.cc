@@ -40,6 +40,11 @@ Imported importGraph(const Module& module, const GraphSpec& spec, const Batch& b
   }
   const Objective& objective = *module.objective;
   if (spec.kind == Kind::Comparison) return importComparison(objective, batch);
+  if (spec.kind == Kind::Examples) {
+    Imported result = module.import(objective.tensors(), spec.mode, batch, /*forLoss=*/true);
+    result.graph.outputs = objective.loss(result.values, batch, module.settings(spec.mode)).outputsByExample();
+    return result;
+  }
   const bool isShare = batch.arrays.contains(kFeatureGradients);
   if (spec.kind == Kind::Features || isShare) {
     Imported result = module.import(objective.tensors(), spec.mode, batch, /*forLoss=*/true);

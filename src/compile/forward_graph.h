@@ -17,12 +17,13 @@ inline constexpr const char* kExampleLosses = "onnxfit::losses";
 /// Which of a module's graphs is meant.
 struct GraphSpec {
   enum class Kind {
-    Tensors,     ///< The named tensors.
-    Loss,        ///< The loss's terms.
-    Step,        ///< Those, and the updates of a training step.
-    Gradients,   ///< Those, and the gradients of the named weights and inputs, as outputs named by `gradientOutput`.
-    Frozen,      ///< The tensors of the plan's frozen part, in the rows that the loss needs.
-    Features,    ///< What the objective compares.
+    Tensors,    ///< The named tensors.
+    Loss,       ///< The loss's terms.
+    Examples,   ///< Those of each example.
+    Step,       ///< The terms, and the updates of a training step.
+    Gradients,  ///< The terms, and the gradients of the named weights and inputs, as outputs named by `gradientOutput`.
+    Frozen,     ///< The tensors of the plan's frozen part, in the rows that the loss needs.
+    Features,   ///< What the objective compares.
     Comparison,  ///< The loss of a whole batch's features, and their gradients.
   };
 

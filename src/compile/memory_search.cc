@@ -27,7 +27,7 @@ int64_t parseSize(const std::string& text) {
   const bool isKnown = unit.empty() || prefix != std::string::npos;
   if (!unit.empty() && isKnown) amount *= std::pow(base, prefix + 1);
   if (!isKnown || !(amount >= 1 && amount < kLargest)) {
-    reject("--memory-limit must be a size such as 800MB or 1.5GiB, not \"{}\"", text);
+    reject("--memory-limit must be a size such as 800MB or 1.5GiB, or auto, not \"{}\"", text);
   }
   return static_cast<int64_t>(amount);
 }
@@ -70,12 +70,13 @@ int64_t generousNeed(const StepPlan& plan, const Dataset& data) {
 
 /// The fastest choice that fits with memory to spare, or else the one that fits best.
 std::optional<MemoryChoice> findChoiceThatFits(const StepPlan& plan, const Dataset& data,
-                                               const std::vector<MemoryPool>& pools, const Selection& step) {
+                                               const std::vector<MemoryPool>& pools, const Selection& step,
+                                               bool mayMicroBatch) {
   // For the threads' stacks and heaps, and the end of the last block of States.
   constexpr int64_t kSpareBytes = 160 << 20;
   std::optional<MemoryChoice> best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (const MemoryChoice& choice : choicesFor(plan, data, !plan.batching.fixedSize)) {
+  for (const MemoryChoice& choice : choicesFor(plan, data, mayMicroBatch)) {
     const int64_t need = withMargin(measureOwnNeed(plan.with(choice, data), step).more);
     if (findShortage(pools, need + kSpareBytes).empty()) return choice;
     const int64_t largest = largestOnAnyRank(need);
@@ -86,10 +87,24 @@ std::optional<MemoryChoice> findChoiceThatFits(const StepPlan& plan, const Datas
   return best;
 }
 
+/// The plan itself if nothing fits, since `requireMemoryForRun` then explains.
+StepPlan fitInAvailableMemory(const StepPlan& plan, const Dataset& data, const Observer& observer) {
+  if (plan.shapesVary || !usesHostMemory(*makeBackend(plan.options, plan.options.threads))) return plan;
+  const std::vector<MemoryPool> pools = memoryPools();
+  if (findShortage(pools, generousNeed(plan, data)).empty()) return plan;
+  const std::optional<MemoryChoice> choice = findChoiceThatFits(
+      withSureSavings(plan, data), data, pools, fullestStep(plan, data), plan.canMicroBatchFreely(data));
+  if (!choice || (choice->accumulate == plan.options.accumulate && choice->recompute == plan.options.recompute))
+    return plan;
+  notify(observer, "To fit the available memory, this run uses {}.", describe(*choice));
+  return plan.with(*choice, data);
+}
+
 }  // namespace
 
 StepPlan fitInMemory(const StepPlan& plan, const Dataset& data, const Observer& observer) {
   if (plan.options.memory_limit.empty()) return plan;
+  if (plan.options.memory_limit == "auto") return fitInAvailableMemory(plan, data, observer);
   if (plan.shapesVary)
     reject("--memory-limit cannot plan for batches that come one by one. Use --accumulate and --recompute.");
   const int64_t limit = parseSize(plan.options.memory_limit);
@@ -123,7 +138,8 @@ void requireMemoryForRun(const StepPlan& plan, const Dataset& data, int64_t step
   const std::string shortage = findShortage(pools, measureOwnNeed(plan, step).more);
   if (shortage.empty()) return;
 
-  if (const std::optional<MemoryChoice> choice = findChoiceThatFits(plan, data, pools, step)) {
+  if (const std::optional<MemoryChoice> choice =
+          findChoiceThatFits(plan, data, pools, step, !plan.batching.fixedSize)) {
     const bool changesResult = choice->accumulate != plan.options.accumulate && !plan.canMicroBatchFreely(data);
     reject("the run {}. It would fit with {}{}.", shortage, describe(*choice),
            changesResult ? ", though this model couples its examples, so that micro-batches change the result" : "");

@@ -16,6 +16,7 @@ namespace {
 
 TrainOptions withLossFor(const std::string& head, TrainOptions options) {
   const HeadSpec spec = HeadSpec::parse(head, "mean");
+  if (options.loss.empty() && spec.kind == HeadSpec::Kind::Span) options.loss = "span";
   if (options.loss.empty()) {
     options.loss = spec.kind == HeadSpec::Kind::Regressor ? "mse" : spec.size == 1 ? "bce" : "cross-entropy";
   }
@@ -104,6 +105,7 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
   }
   tensors = use == Use::Train ? findWeights(model, outputs) : frozenWeights(model, outputs);
   if (use == Use::Train) selectWeights(tensors, options, added, /*freezesModel=*/adaptation.has_value());
+  if (use == Use::Train && adaptation) adaptation->checkFormat(tensors, options.adapter_out);
 }
 
 void Module::makeLoss(const ArrayFile& sample, std::optional<Signature> ofHead, const Observer& observer) {

@@ -32,7 +32,9 @@ ArrayFile ArrayFile::read(const std::string& path) {
   within(path, [&] {
     if (start.size() == 9 && start[8] == '{' && start[7] == '\0') return readSafetensors(file, arrays);
     if (start.starts_with("PK")) return readNpz(file, arrays);
-    reject("this is not an .npz or .safetensors file. Save named arrays with numpy.savez.");
+    reject(
+        "this is not an .npz or .safetensors file. Save named arrays with numpy.savez. For tables, text and images, "
+        "use the `onnxfit` of the Python package: pip install 'onnxfit[all]'");
   });
   restorePadding(arrays);
   return arrays;

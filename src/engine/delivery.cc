@@ -5,6 +5,7 @@
 
 #include "base/notice.h"
 #include "checkpoint/autosave.h"
+#include "checkpoint/peft.h"
 
 namespace onnxfit {
 namespace {
@@ -29,7 +30,7 @@ std::string writeInto(const fs::path& refuge, int64_t step, TrainOptions options
   std::string folder = refuge / fmt::format("onnxfit-step-{}-XXXXXX", step);
   if (mkdtemp(folder.data()) == nullptr) return "";
   for (std::string* path : {&options.out, &options.adapter_out}) {
-    if (!path->empty()) *path = folder / fs::path(*path).filename();
+    if (!path->empty()) *path = folder / (PeftAdapter::isFolder(*path) ? "adapter/" : fs::path(*path).filename());
   }
   if (options.adapter_out == options.out) options.adapter_out += ".adapter";
   try {
@@ -38,7 +39,7 @@ std::string writeInto(const fs::path& refuge, int64_t step, TrainOptions options
   } catch (const std::exception&) {
     // An adapter, which goes first, has all that was trained.
     std::error_code ignored;
-    if (fs::exists(options.adapter_out, ignored)) return options.adapter_out;
+    if (fs::exists(adapterFileOf(options.adapter_out), ignored)) return options.adapter_out;
     fs::remove_all(folder, ignored);
     return "";
   }
@@ -81,8 +82,9 @@ std::string joinSentences(const std::string& first, const std::string& second) {
 
 }  // namespace
 
-const std::string& mainOutputOf(const TrainOptions& options) {
-  return options.out.empty() ? options.adapter_out : options.out;
+std::string mainOutputOf(const TrainOptions& options) {
+  const std::string& adapter = options.adapter_out;
+  return options.out.empty() ? adapter.substr(0, adapter.find_last_not_of('/') + 1) : options.out;
 }
 
 void deliver(const RunEnd& end, const TrainOptions& options, const OutputWriter& write, const Observer& observer) {

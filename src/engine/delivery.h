@@ -6,7 +6,7 @@
 namespace onnxfit {
 
 /// `--out`, or else `--adapter-out`.
-const std::string& mainOutputOf(const TrainOptions& options);
+std::string mainOutputOf(const TrainOptions& options);
 
 /// Writes the outputs at the paths that these options give.
 using OutputWriter = std::function<void(const TrainOptions&)>;

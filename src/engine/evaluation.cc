@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "engine/gradient_cache.h"
+#include "engine/prediction.h"
 
 namespace onnxfit {
 namespace {
@@ -70,6 +71,23 @@ Evaluation evaluate(Engine& engine, const Selection& examples) {
     addLoss(engine, {examples.data, sublist(examples.examples, first, std::min(first + size, examples.size()))},
             totals);
   return totals.evaluation(examples.data->path(), examples.size());
+}
+
+NamedTensors evaluateEach(Engine& engine, Loader& data) {
+  requireOneResult(engine.plan());
+  std::map<std::string, std::vector<Tensor>> parts;
+  data.forEachBatch(partSizeFor(engine.plan()), [&](const Selection& batch) {
+    if (engine.observer().batch) engine.observer().batch();
+    const NamedTensors outputs = engine.fromFirstRank([&](Rank& rank) {
+      return rank.run({GraphSpec::Kind::Examples, onnx::Mode::Inference},
+                      rank.batcher().batch(batch, {0, batch.size()}), batch.data->path());
+    });
+    // A model of a fixed batch size is given more examples than there are.
+    for (const auto& [name, terms] : outputs) parts[name].push_back(chunkOf(terms, {0, batch.size()}));
+  });
+  NamedTensors terms;
+  for (const auto& [name, own] : parts) terms[name] = joinRows(own);
+  return terms;
 }
 
 }  // namespace onnxfit

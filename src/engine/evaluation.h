@@ -12,5 +12,7 @@ void checkForEvaluation(const Engine& engine, const std::shared_ptr<const Module
 /// One pass in inference mode. Each batch is taken in micro-batches, as in training, so as to need no more memory.
 Evaluation evaluate(Engine& engine, Loader& data);
 Evaluation evaluate(Engine& engine, const Selection& examples);
+/// The loss's terms as vectors, by the names in train/metrics.h. The plan must not balance its replicas.
+NamedTensors evaluateEach(Engine& engine, Loader& data);
 
 }  // namespace onnxfit

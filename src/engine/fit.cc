@@ -1,6 +1,7 @@
 #include "engine/fit.h"
 
 #include "base/notice.h"
+#include "checkpoint/peft.h"
 #include "comm/job.h"
 #include "compile/memory_search.h"
 #include "engine/checkpoints.h"
@@ -58,6 +59,7 @@ class Loop {
     end.fault = faultOf([&] {
       bool goesOn = allGoOn();
       announce(run_);
+      for (Callback* callback : callbacks_) callback->atStart();
       for (goesOn = goesOn && cache_->fill([this] { return allGoOn(); }); goesOn && !run_.isDone(); goesOn = allGoOn())
         step();
     });
@@ -135,13 +137,12 @@ void checkRunFiles(const Run& run) {
   const TrainOptions& options = run.options;
   onnx::Names taken = run.module->model.paths();
   taken.insert(taken.end(), {options.data, options.eval_data, run.module->objective->file()});
-  for (const std::string& path : {options.out, options.adapter_out, options.log, options.trace}) {
+  for (const std::string& path : {options.out, adapterFileOf(options.adapter_out), options.log, options.trace}) {
     refuseOverwrite(path, taken);
     taken.push_back(path);
   }
-  for (const std::string& path : {options.adapter_out, options.trace}) {
-    if (!path.empty()) checkWritable(path);
-  }
+  if (!options.adapter_out.empty()) checkAdapterPath(options.adapter_out);
+  if (!options.trace.empty()) checkWritable(options.trace);
   RunReports::checkPaths(options, taken);
 }
 

@@ -75,6 +75,11 @@ Evaluation HeldOutEvaluation::asWritten(const Evaluation& exact) const {
   return written;
 }
 
+void HeldOutEvaluation::atStart() {
+  if (run_.position.step == 0 && largestOnAnyRank(run_.options.report.empty() ? 0 : 1) > 0)
+    run_.start = evaluate(run_.engine, run_.heldOut.value());
+}
+
 void HeldOutEvaluation::afterStep(StepReport& report) {
   const std::optional<int64_t> every = run_.options.eval_every;
   const bool isScheduled = every ? report.step % *every == 0 : run_.position.example == 0;

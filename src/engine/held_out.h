@@ -10,6 +10,7 @@ class HeldOutEvaluation : public Callback {
  public:
   explicit HeldOutEvaluation(Run& run) : run_(run) {}
 
+  void atStart() override;
   void afterStep(StepReport& report) override;
   void atEnd() override;
 

@@ -74,6 +74,7 @@ struct Run {
   RunPosition origin;  ///< Where `--steps`, `--epochs` and the schedule count from.
   int64_t lastStep = 0;
   BestMetric metric;
+  std::optional<Evaluation> start;  ///< Of the held-out data before step 1, for the report.
   bool isDiverged = false;  ///< For now. Such weights are neither saved as a checkpoint nor counted as the best.
   bool isSaveDue = false;   ///< After the present step.
   RunEnd end;
@@ -89,6 +90,7 @@ class Callback {
  public:
   virtual ~Callback() = default;
 
+  virtual void atStart() {}
   virtual void beforeStep(StepRequest& /*request*/) {}
   virtual void afterStep(StepReport& report) = 0;
   /// After the last step, whether the run is complete, was stopped or has failed.

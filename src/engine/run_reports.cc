@@ -64,8 +64,8 @@ History earlierHistory(const std::string& path, int64_t keptSteps) {
 
 void RunReports::checkPaths(const TrainOptions& options, const std::vector<std::string>& modelPaths) {
   std::vector<std::string> others = modelPaths;
-  others.insert(others.end(),
-                {options.data, options.eval_data, options.out, options.out + ".data", options.log, options.trace});
+  others.insert(others.end(), {options.data, options.eval_data, options.out, options.out + ".data",
+                               options.out + "_data", options.log, options.trace});
   refuseOverwrite(options.tensorboard, others);
   others.insert(others.end(), {options.tensorboard, options.checkpoint});
   refuseOverwrite(options.report, others);
@@ -92,6 +92,12 @@ RunReports::~RunReports() {
   } catch (const std::exception&) {
     // The error that stopped the run is the one to report.
   }
+}
+
+void RunReports::atStart() {
+  if (!run_.start) return;
+  page_.history[kHeldOutLossCurve].add(0, run_.start->loss);
+  if (run_.start->accuracy) page_.history[kAccuracyCurve].add(0, *run_.start->accuracy);
 }
 
 void RunReports::add(const StepReport& report) {

@@ -21,6 +21,7 @@ class RunReports : public Callback {
   /// A run that fails still leaves a page, since that is when its curves are wanted most.
   ~RunReports() override;
 
+  void atStart() override;
   /// It comes before the step's checkpoint is saved, so that the page never lacks steps that a run resumes after.
   void afterStep(StepReport& report) override {
     run_.tryToWrite([&] { add(report); });

@@ -6,6 +6,7 @@
 #include "base/checksum.h"
 #include "base/notice.h"
 #include "model/head.h"
+#include "model/peft_names.h"
 
 namespace onnxfit {
 namespace {
@@ -89,6 +90,19 @@ std::string Adaptation::describe() const {
   return text;
 }
 
+void Adaptation::checkFormat(const StoredTensors& tensors, const std::string& path) const {
+  if (!PeftAdapter::isFolder(path)) return;
+  std::set<std::string> factors;
+  for (const LoraTarget& target : targets()) factors.insert({target.downName(), target.upName()});
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.role != StoredTensor::Role::Trained || factors.contains(tensor.name)) continue;
+    reject(
+        "PEFT's format cannot hold \"{}\", which trains beside LoRA's factors. Give --adapter-out the path of a file.",
+        tensor.name);
+  }
+  toPeft(adapter_, targets());
+}
+
 void Adaptation::writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const onnx::Metadata& metadata,
                               const std::string& path) const {
   onnx::Names names = tensorNames();
@@ -99,7 +113,7 @@ void Adaptation::writeAdapter(const onnx::Model& tuned, const StoredTensors& ten
   Adapter trained = adapter_;
   trained.modelMetadata = metadata;
   for (const std::string& name : names) trained.tensors[name] = tuned.graph.storedTensor(name)->value;
-  trained.write(path);
+  PeftAdapter::isFolder(path) ? toPeft(trained, targets()).write(path) : trained.write(path);
 }
 
 void Adaptation::mergeInto(onnx::Model& tuned, const Observer& observer) const {
@@ -107,7 +121,16 @@ void Adaptation::mergeInto(onnx::Model& tuned, const Observer& observer) const {
 }
 
 Adapter readAdapterFor(onnx::Model& model, const std::string& path) {
-  Adapter adapter = Adapter::read(path, model.files.emplace_back(path, MappedFile::open(path)).second);
+  const auto file = model.files.emplace_back(adapterFileOf(path), MappedFile::open(adapterFileOf(path))).second;
+  if (PeftAdapter::isFolder(path)) {
+    const PeftAdapter peft = PeftAdapter::read(path, file);
+    Adapter adapter =
+        within(path, [&] { return fromPeft(peft, possibleLoraTargets(model, model.graph.outputNames())); });
+    // That format does not say which weights it is for.
+    adapter.baseChecksum = checksumOfWeights(model, targetsOf(adapter, model));
+    return adapter;
+  }
+  Adapter adapter = Adapter::read(path, file);
   if (adapter.head) within(path, [&] { HeadSpec::parse(adapter.head->head, adapter.head->pool); });
   if (adapter.head && !model.graph.definedNames().contains(adapter.head->source)) {
     rejectMisfit(path, model, fmt::format("the model has no \"{}\" for its head", adapter.head->source));

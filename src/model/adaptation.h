@@ -23,6 +23,8 @@ class Adaptation {
   const LoraTargets& targets() const { return lora_.targets(); }
   std::string describe() const;
 
+  /// Rejects a path whose format could not hold all of these that train.
+  void checkFormat(const StoredTensors& tensors, const std::string& path) const;
   /// Both take the model that this was applied to, with the trained values in it.
   void writeAdapter(const onnx::Model& tuned, const StoredTensors& tensors, const onnx::Metadata& metadata,
                     const std::string& path) const;

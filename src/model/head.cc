@@ -34,9 +34,10 @@ class HeadBuilder {
     const auto source = std::ranges::find(model_.graph.outputs, head_.source, &onnx::ValueRecord::name);
     if (source != model_.graph.outputs.end() && source->dtype && isFloat(*source->dtype)) outputType_ = source->dtype;
     if (!site_.replaced.empty()) makeWay();
-    if (model_.graph.definedNames().contains(kHeadOutput)) {
-      const std::string aside = editor_.renameAside(kHeadOutput, "original_logits");
-      if (features_ == kHeadOutput) features_ = aside;
+    for (const std::string& name : outputNames()) {
+      if (!model_.graph.definedNames().contains(name)) continue;
+      const std::string aside = editor_.renameAside(name, "original_" + name);
+      if (features_ == name) features_ = aside;
     }
     // The importer widens 16-bit floats, so the file's own dtype is read from its weights.
     const bool isNarrow = type_.dtype == DType::F32 && storedFloatType() != DType::F64;
@@ -53,6 +54,11 @@ class HeadBuilder {
   }
 
  private:
+  bool findsSpans() const { return spec_.kind == HeadSpec::Kind::Span; }
+  onnx::Names outputNames() const {
+    return findsSpans() ? onnx::Names(kSpanOutputs.begin(), kSpanOutputs.end()) : onnx::Names{kHeadOutput};
+  }
+
   NodeRecord producerOf(const std::string& name) const {
     const NodeRecord* node = model_.graph.producerOf(name);
     if (node == nullptr || node->inputs.size() < 2)
@@ -86,11 +92,21 @@ class HeadBuilder {
     return editor_.addNode("/head/ExamplesFirst", "Transpose", {x}, {onnx::intsAttribute("perm", order)});
   }
 
-  /// 1 where there is a token, in the features' dtype.
-  std::string realTokens() {
-    const std::string mask =
-        site_.maskMarksPadding ? editor_.addNode("/head/Not", "Not", {cast("/head/IsPadding", site_.mask, DType::Bool)})
-                               : site_.mask;
+  std::string integer(const std::string& name, double value) {
+    return editor_.addInitializer(name, Tensor::scalar(DType::I64, value));
+  }
+
+  /// 1 at the tokens that are pooled, in the features' dtype.
+  std::string pooledTokens() {
+    std::string mask = site_.maskMarksPadding
+                           ? editor_.addNode("/head/Not", "Not", {cast("/head/IsPadding", site_.mask, DType::Bool)})
+                           : site_.mask;
+    if (spec_.pool == Pooling::Last) {
+      const std::string ones = cast("/head/Ones", mask, DType::I64);
+      const std::string one = integer("/head/one", 1);
+      const std::string left = editor_.addNode("/head/TokensLeft", "CumSum", {ones, one}, {intAttribute("reverse", 1)});
+      mask = editor_.addNode("/head/IsLast", "Equal", {editor_.addNode("/head/Real", "Mul", {left, ones}), one});
+    }
     return cast("/head/Mask", mask, type_.dtype);
   }
 
@@ -112,14 +128,17 @@ class HeadBuilder {
   }
 
   void poolTokens() {
-    if (spec_.pool == Pooling::First) {
-      const std::string zero = editor_.addInitializer("/head/first", Tensor::scalar(DType::I64, 0));
-      features_ = editor_.addNode("/head/Gather", "Gather", {features_, zero}, {intAttribute("axis", 1)});
+    constexpr int64_t kOpsetOfCumSum = 11;
+    if (spec_.pool == Pooling::Last && model_.opset() < kOpsetOfCumSum)
+      reject("{}: --pool last needs opset {} or later. Use --pool mean.", model_.path, kOpsetOfCumSum);
+    if (spec_.pool == Pooling::First || (spec_.pool == Pooling::Last && site_.mask.empty())) {
+      const std::string place = spec_.pool == Pooling::First ? integer("/head/first", 0) : integer("/head/last", -1);
+      features_ = editor_.addNode("/head/Gather", "Gather", {features_, place}, {intAttribute("axis", 1)});
     } else if (site_.mask.empty()) {
       features_ =
           editor_.addNodeWithAxes("/head/Mean", "ReduceMean", features_, {1}, 18, {intAttribute("keepdims", 0)});
     } else {
-      const std::string mask = editor_.addNodeWithAxes("/head/Unsqueeze", "Unsqueeze", realTokens(), {2}, 13);
+      const std::string mask = editor_.addNodeWithAxes("/head/Unsqueeze", "Unsqueeze", pooledTokens(), {2}, 13);
       // Too small to change a count of one or more, and keeps an empty text from dividing by zero.
       const std::string tiny =
           editor_.addInitializer("/head/tiny", Tensor::scalar(type_.dtype, type_.dtype == DType::F16 ? 1e-4 : 1e-20));
@@ -132,7 +151,7 @@ class HeadBuilder {
   }
 
   void poolPixels() {
-    if (spec_.pool == Pooling::First) reject("--pool first needs features of shape [batch, tokens, features]");
+    requireMeanOfPixels(spec_.pool);
     if (hasChannelsFirst_) {
       features_ = editor_.addNode("/head/Pool", "GlobalAveragePool", {features_});
       features_ = editor_.addNode("/head/Flatten", "Flatten", {features_});
@@ -180,7 +199,8 @@ class HeadBuilder {
                   width * elementCount(kernel));
     const std::string bias = addWeight("head.bias", {spec_.size}, width * elementCount(kernel));
     const bool isCast = outputType_.value_or(type_.dtype) != type_.dtype;
-    std::string result = isCast || oldResize_ ? "/head/Layer" : kHeadOutput;
+    const std::string last = findsSpans() ? "/head/Ends" : kHeadOutput;
+    std::string result = isCast || oldResize_ ? "/head/Layer" : last;
     if (hasChannelsFirst_) {
       std::vector<onnx::AttributeRecord> geometry =
           oldLayer_ ? oldLayer_->attributes : std::vector<onnx::AttributeRecord>();
@@ -193,16 +213,21 @@ class HeadBuilder {
       result =
           editor_.addNode(result, "Add", {editor_.addNode("/head/MatMul", "MatMul", {features_, transposed}), bias});
     }
-    if (oldResize_) result = resize(isCast ? "/head/Resize" : kHeadOutput, result);
-    if (isCast) cast(kHeadOutput, result, outputType_.value());
+    if (oldResize_) result = resize(isCast ? "/head/Resize" : last, result);
+    if (isCast) result = cast(last, result, outputType_.value());
 
     std::vector<onnx::Dimension> dimensions(type_.rank());
     const std::vector<onnx::ValueRecord> inputs = model_.graph.requiredInputs();
     if (!inputs.empty() && inputs[0].shape && std::ssize(*inputs[0].shape) > site_.exampleAxis)
       dimensions[0] = (*inputs[0].shape)[site_.exampleAxis];
     dimensions[axis] = {.size = spec_.size};
-    model_.graph.outputs.insert(model_.graph.outputs.begin(),
-                                {kHeadOutput, outputType_.value_or(type_.dtype), dimensions});
+    if (findsSpans()) dimensions.pop_back();
+    auto place = model_.graph.outputs.begin();
+    for (double end = 0; const std::string& name : outputNames()) {
+      if (findsSpans())
+        editor_.addNode(name, "Gather", {result, integer("/head/end", end++)}, {intAttribute("axis", 2)});
+      place = model_.graph.outputs.insert(place, {name, outputType_.value_or(type_.dtype), dimensions}) + 1;
+    }
     return {weight, bias};
   }
 
@@ -248,19 +273,29 @@ const NodeRecord* findLastLayer(Definition tensor) {
   return isPointwise || isProduct ? tensor.node : nullptr;
 }
 
+void requireMeanOfPixels(Pooling pooling) {
+  if (pooling == Pooling::Mean) return;
+  reject("--pool {} needs features of shape [batch, tokens, features]", pooling == Pooling::First ? "first" : "last");
+}
+
 HeadSpec HeadSpec::parse(const std::string& head, const std::string& pool) {
+  if (head == "span") return {Kind::Span, 2, Pooling::Mean};
   const std::string kind = head.substr(0, head.find(':'));
   const char* end = head.data() + head.size();
   int32_t size = 0;
   const bool isNumber = kind != head && std::from_chars(head.data() + kind.size() + 1, end, size).ptr == end;
   if ((kind != "classifier" && kind != "regressor") || !isNumber || size < 1) {
-    reject("--head must be classifier:N or regressor:N with N at least 1, not \"{}\"", head);
+    reject("--head must be classifier:N or regressor:N with N at least 1, or span, not \"{}\"", head);
   }
   return {kind == "classifier" ? Kind::Classifier : Kind::Regressor, size, Pooling(choiceIndex("pool", pool))};
 }
 
 bool keepsPositions(const SavedHead& head) {
   const HeadSpec spec = HeadSpec::parse(head.head, head.pool);
+  if (spec.kind == HeadSpec::Kind::Span) {
+    if (head.features.rank() == 3 && !head.site.value().hasChannelsFirst) return true;
+    reject("--head span needs features of shape [batch, tokens, features]. Choose them with --model-output.");
+  }
   const Shape& labels = head.labelShape;
   Shape positions = head.features.shape;
   positions.erase(head.site.value().hasChannelsFirst ? positions.begin() + 1 : positions.end() - 1);

@@ -1,15 +1,19 @@
 #pragma once
 
+#include <array>
+
 #include "checkpoint/adapter.h"
 #include "onnx/name_index.h"
 
 namespace onnxfit {
 
 /// How one vector is made of a text's tokens. In the order of `--pool`'s choices.
-enum class Pooling { Mean, First };
+enum class Pooling { Mean, First, Last };
+/// Rejects the other kinds, which need tokens.
+void requireMeanOfPixels(Pooling pooling);
 
 struct HeadSpec {
-  enum class Kind { Classifier, Regressor };
+  enum class Kind { Classifier, Regressor, Span };
 
   /// From the values of `--head` and `--pool`.
   static HeadSpec parse(const std::string& head, const std::string& pool);
@@ -21,6 +25,8 @@ struct HeadSpec {
 
 /// The name of a new head's output.
 inline constexpr const char* kHeadOutput = "logits";
+/// A span's head has these instead, as Transformers' models have.
+inline constexpr std::array kSpanOutputs = {"start_logits", "end_logits"};
 
 /// Whether a tensor is in the file, but for casts, transposes and quantisation.
 bool isStored(onnx::Definition tensor);

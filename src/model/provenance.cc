@@ -13,6 +13,7 @@ using Json = nlohmann::json;
 constexpr const char* kLabelNames = "label_names";
 constexpr const char* kPreparationInData = "preparation";
 constexpr const char* kPreparationInModel = "onnxfit.preparation";
+constexpr const char* kUltralyticsNames = "names";
 constexpr const char* kCure = "Make it with `onnxfit prepare --like` the training data.";
 
 /// None if it is anything but a list of strings: other programs may use the same key.
@@ -36,6 +37,19 @@ Json scalingIn(const std::string& preparation) {
     if (images.contains(key)) pixels[key] = images.at(key);
   }
   return pixels;
+}
+
+/// Ultralytics keeps a model's classes as a Python dict.
+bool hasUltralyticsNames(const onnx::Model& model) {
+  return onnx::metadataOf(model)[kUltralyticsNames].starts_with("{0:");
+}
+
+std::string toText(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+std::string asPythonDict(const std::vector<std::string>& names) {
+  std::string entries;
+  for (size_t i = 0; i < names.size(); ++i) entries += fmt::format("{}{}: {}", i > 0 ? ", " : "", i, toText(names[i]));
+  return "{" + entries + "}";
 }
 
 void requireSameInputs(const Provenance& trained, const Provenance& data) {
@@ -99,6 +113,7 @@ void Provenance::checkForPrediction(const Provenance& data, const Observer& obse
 
 void forgetProvenance(const onnx::Model& model, onnx::Metadata& changes) {
   if (!Provenance::of(model, changes).labelNames.empty()) changes[kLabelNames] = "";
+  if (hasUltralyticsNames(model)) changes[kUltralyticsNames] = "";
   changes[kPreparationInModel] = "";
 }
 
@@ -111,7 +126,8 @@ onnx::Metadata tunedMetadata(const onnx::Model& model, onnx::Metadata changes, c
   }
   requireSameInputs(before, data);
   if (data.labelNames.size() > before.labelNames.size()) {
-    changes[kLabelNames] = Json(data.labelNames).dump(-1, ' ', false, Json::error_handler_t::replace);
+    changes[kLabelNames] = toText(data.labelNames);
+    if (changes.contains(kUltralyticsNames)) changes[kUltralyticsNames] = asPythonDict(data.labelNames);
   }
   if (!data.preparation.empty()) changes[kPreparationInModel] = data.preparation;
   return changes;

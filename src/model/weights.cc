@@ -56,21 +56,6 @@ std::optional<StoredTensor> describeIfQuantised(const TensorUses& uses, const st
                       .unpacked = unpacked};
 }
 
-bool isTransposeOf(const Tensor& a, const Tensor& b) {
-  if (a.rank() != 2 || a.dtype() != b.dtype() || b.shape() != Shape{a.shape()[1], a.shape()[0]}) return false;
-  // In blocks, so that neither tensor is read a cache line per element.
-  constexpr int64_t kBlock = 64;
-  const int64_t rows = a.shape()[0];
-  const int64_t columns = a.shape()[1];
-  for (int64_t first = 0; first < rows; first += kBlock) {
-    const int64_t count = std::min(kBlock, rows - first);
-    if (a.strided({count, columns}, {columns, 1}, first * columns) != b.strided({count, columns}, {1, rows}, first)) {
-      return false;
-    }
-  }
-  return true;
-}
-
 /// Ties `copy` to `original` if the exporter must have made one from the other. Two tensors that both have names from
 /// the source are separate parameters, however equal.
 bool tryTie(StoredTensor& original, StoredTensor& copy) {
@@ -147,6 +132,21 @@ void selectZeros(StoredTensors& tensors, const onnx::Names& globs) {
 }
 
 }  // namespace
+
+bool isTransposeOf(const Tensor& a, const Tensor& b) {
+  if (a.rank() != 2 || a.dtype() != b.dtype() || b.shape() != Shape{a.shape()[1], a.shape()[0]}) return false;
+  // In blocks, so that neither tensor is read a cache line per element.
+  constexpr int64_t kBlock = 64;
+  const int64_t rows = a.shape()[0];
+  const int64_t columns = a.shape()[1];
+  for (int64_t first = 0; first < rows; first += kBlock) {
+    const int64_t count = std::min(kBlock, rows - first);
+    if (a.strided({count, columns}, {columns, 1}, first * columns) != b.strided({count, columns}, {1, rows}, first)) {
+      return false;
+    }
+  }
+  return true;
+}
 
 bool StoredTensor::matches(const std::string& glob) const {
   return matchesGlob(glob, name) ||

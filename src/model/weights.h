@@ -42,6 +42,7 @@ StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs
 
 /// The tensor whose State a tied copy shares, or else the tensor itself.
 const StoredTensor& originalOf(const StoredTensor& tensor, const StoredTensors& tensors);
+bool isTransposeOf(const Tensor& a, const Tensor& b);
 /// The type of a stored tensor's State.
 TensorType stateType(const StoredTensor& tensor);
 

@@ -7,21 +7,6 @@
 namespace onnxfit::onnx {
 namespace {
 
-void renameIn(GraphRecord& graph, const std::string& from, const std::string& to) {
-  for (NodeRecord& node : graph.nodes) {
-    std::ranges::replace(node.inputs, from, to);
-    std::ranges::replace(node.outputs, from, to);
-    node.editSubgraphs([&](GraphRecord& body) {
-      if (!body.definedNames().contains(from)) renameIn(body, from, to);
-    });
-  }
-  for (auto* values : {&graph.outputs, &graph.intermediates}) {
-    for (ValueRecord& value : *values) {
-      if (value.name == from) value.name = to;
-    }
-  }
-}
-
 /// Drops what is declared about tensors that are gone.
 void pruneDeclarations(GraphRecord& graph) {
   const std::set<std::string> defined = graph.definedNames();
@@ -119,7 +104,7 @@ std::string Editor::addNodeWithAxes(const std::string& wish, std::string type, c
 std::string Editor::renameAside(const std::string& name, const std::string& wish) {
   if (graph_.producerOf(name) == nullptr) reject("the name \"{}\" is needed, but an input or weight has it", name);
   std::string fresh = freshName(wish);
-  renameIn(graph_, name, fresh);
+  rename(graph_, {{name, fresh}});
   taken_.erase(name);
   return fresh;
 }
@@ -151,6 +136,27 @@ void Editor::removeFrom(const std::string& name, const Names& keep) {
 void Editor::materialiseAlias(TensorRecord alias) {
   std::erase_if(graph_.nodes, [&](const NodeRecord& node) { return node.outputs == Names{alias.name}; });
   addInitializerRecord(std::move(alias));
+}
+
+void rename(GraphRecord& graph, const std::map<std::string, std::string>& newNames) {
+  const auto update = [&](std::string& name) {
+    if (const auto found = newNames.find(name); found != newNames.end()) name = found->second;
+  };
+  for (NodeRecord& node : graph.nodes) {
+    std::ranges::for_each(node.inputs, update);
+    std::ranges::for_each(node.outputs, update);
+    node.editSubgraphs([&](GraphRecord& body) {
+      std::map<std::string, std::string> outer = newNames;
+      for (const std::string& own : body.definedNames()) outer.erase(own);
+      rename(body, outer);
+    });
+  }
+  for (auto* values : {&graph.inputs, &graph.outputs, &graph.intermediates})
+    std::ranges::for_each(*values, update, &ValueRecord::name);
+  for (TensorRecord& tensor : graph.initializers) {
+    tensor.edited |= newNames.contains(tensor.name);
+    update(tensor.name);
+  }
 }
 
 void switchToInference(Model& model) {

@@ -35,6 +35,9 @@ class Editor {
   std::set<std::string> taken_;
 };
 
+/// Gives tensors other names, wherever the graph and its subgraphs mean them.
+void rename(GraphRecord& graph, const std::map<std::string, std::string>& newNames);
+
 /// Turns batch norm and dropout nodes that were exported in training mode into their inference forms, also in
 /// subgraphs and functions.
 void switchToInference(Model& model);

@@ -14,7 +14,11 @@
 namespace onnxfit::onnx {
 namespace {
 
-std::string dataPathOf(const std::string& path) { return path + ".data"; }
+/// Optimum and Transformers.js look for the data under its other usual name.
+std::string dataPathOf(const Model& model, const std::string& path) {
+  const bool hasOtherName = model.files.size() > 1 && model.files[1].first.ends_with(".onnx_data");
+  return path + (hasOtherName ? "_data" : ".data");
+}
 
 Message entry(std::string_view key, std::string_view value) {
   return Message().text(EntryField::kKey, key).text(EntryField::kValue, value);
@@ -151,10 +155,11 @@ class Encoder {
     Message message;
     for (const std::string& name : record.inputs) message.text(F::kInput, name);
     for (const std::string& name : record.outputs) message.text(F::kOutput, name);
-    if (record.source.empty()) message.text(F::kName, record.name).text(F::kType, record.type);
+    if (!record.name.empty()) message.text(F::kName, record.name);
+    if (record.source.empty()) message.text(F::kType, record.type);
     if (record.source.empty() && !record.domain.empty()) message.text(F::kDomain, record.domain);
     for (const AttributeRecord& item : record.attributes) message.message(F::kAttribute, attribute(item));
-    return message.fieldsFrom(record.source, {F::kInput, F::kOutput, F::kAttribute});
+    return message.fieldsFrom(record.source, {F::kInput, F::kOutput, F::kName, F::kAttribute});
   }
 
   Message graph(const GraphRecord& record) {
@@ -222,9 +227,9 @@ void writeWithNewData(const Encoding& encoding, const std::string& path, const s
 
 void checkOutputPath(const Model& model, const std::string& path) {
   refuseOverwrite(path, model.paths());
-  refuseOverwrite(dataPathOf(path), model.paths());
+  refuseOverwrite(dataPathOf(model, path), model.paths());
   checkWritable(path);
-  if (model.files.size() > 1) checkWritable(dataPathOf(path));
+  if (model.files.size() > 1) checkWritable(dataPathOf(model, path));
   within(model.path, [&] { Encoder("", /*allLargeAreExternal=*/false).model(model, {}); });
 }
 
@@ -241,7 +246,7 @@ void moveToDisk(Model& model, TensorRecord& record, const std::string& path) {
 }
 
 void writeModel(const Model& model, const std::string& path, const Metadata& metadata) {
-  const std::string dataPath = dataPathOf(path);
+  const std::string dataPath = dataPathOf(model, path);
   const Encoding encoding(model, metadata, dataPath);
   if (!encoding.encoder.hasExternalData()) return encoding.writeGraph(path);
   std::error_code error;

@@ -9,8 +9,8 @@ namespace onnxfit::onnx {
 /// model that it could not write anywhere.
 void checkOutputPath(const Model& model, const std::string& path);
 
-/// Writes the model, whole or not at all. Tensors that were external go to `<path>.data`, and so do all large ones
-/// if the file would pass the 2 GB that Protocol Buffers allow.
+/// Writes the model, whole or not at all. Tensors that were external go to `<path>.data`, or `<path>_data` if the
+/// source's had that form. So do all large ones if the file would pass the 2 GB that Protocol Buffers allow.
 /// The entries of `metadata` replace the model's own, and an empty value removes one.
 void writeModel(const Model& model, const std::string& path, const Metadata& metadata = {});
 

@@ -13,6 +13,9 @@
   X(makeMeanAbsolute, "l1", "labels", "") \
   X(makeBinaryCrossEntropy, "bce", "labels", "") \
   X(makeContrastive, "contrastive", "", "pool temperature") \
+  X(makeCosine, "cosine", "labels", "pool") \
+  X(makeDirectPreference, "dpo", "labels", "dpo_beta assume_causal") \
+  X(makeSpan, "span", "labels", "") \
   X(makeOutputLoss, "output:NAME", "", "") \
   X(makeGraphLoss, "graph:FILE", "labels", "")
 // clang-format on

@@ -49,6 +49,8 @@ circle { fill: var(--line); stroke: var(--card) }
 table { width: 100%; border-collapse: collapse; font-size: 14px }
 th, td { padding: 5px 0; border-top: 1px solid var(--rule); text-align: left; vertical-align: top }
 th { width: 38%; padding-right: 12px }
+.findings th { width: auto }
+.findings td { padding-right: 12px; overflow-wrap: break-word; white-space: pre-wrap }
 summary { padding: 8px 0; font-size: 14px; cursor: pointer }
 </style>
 )";
@@ -152,7 +154,8 @@ std::string ReportPage::html() const {
       R"({head}<title>{title}: training report</title>
 <header><h1>{title}</h1><p>{state} at step {step}{total}</p></header>
 <div class="figures">{figures}</div>
-{charts}<div class="cards"><section><h2>Run</h2>{facts}</section>
+{charts}<!-- findings -->
+<div class="cards"><section><h2>Run</h2>{facts}</section>
 <section><h2>Options</h2>{chosen}<details><summary>Left at their defaults</summary>{defaults}</details></section></div>
 <footer>{footer}</footer>
 {start}{history}{end}

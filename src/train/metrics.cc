@@ -17,10 +17,23 @@ LossTerms LossTerms::addUp(Value losses, Value counts, Value isCorrect, Value is
       shape.at(losses.rank() > 1 && losses.dim(1) == isReal.dim(1) ? 1 : losses.rank() - 1) = isReal.dim(1);
     counts = counts & reshape(isReal, shape);
   }
-  const auto tally = [&](Value flags) { return total(cast(flags, losses.dtype())); };
-  LossTerms terms{total(select(counts, losses, 0.0)), tally(counts), isCorrect ? tally(isCorrect & counts) : Value()};
+  const auto asNumbers = [&](Value flags) { return cast(flags, losses.dtype()); };
+  Values summands = {select(counts, losses, 0.0), asNumbers(counts)};
+  if (isCorrect) summands.push_back(asNumbers(isCorrect & counts));
+  LossTerms terms{total(summands[0]), total(summands[1]), isCorrect ? total(summands[2]) : Value(), {}, summands};
   if (weights) terms.predictions = std::exchange(terms.count, total(select(counts, weights, 0.0)));
   return terms;
+}
+
+std::vector<NamedValue> LossTerms::outputsByExample() const {
+  if (summands.empty()) reject("this loss belongs to a whole batch, and not to each example");
+  std::vector<NamedValue> named;
+  for (const char* name : {kLossSumOutput, kCountOutput, kCorrectOutput}) {
+    if (named.size() == summands.size()) break;
+    const Value terms = summands[named.size()];
+    named.push_back({name, flat(onnxfit::sum(terms, range(1, terms.rank())))});
+  }
+  return named;
 }
 
 std::vector<NamedValue> LossTerms::outputs(bool withAccuracy) const {

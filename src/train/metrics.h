@@ -20,11 +20,14 @@ struct LossTerms {
   /// say which losses and which examples count at all, and `weights` how much each loss adds to the count.
   static LossTerms addUp(Value losses, Value counts, Value isCorrect, Value isReal, Value weights = {});
   std::vector<NamedValue> outputs(bool withAccuracy) const;
+  /// The same outputs as vectors, with each example's share. Rejects a loss that `addUp` has not made.
+  std::vector<NamedValue> outputsByExample() const;
 
   Value sum;
   Value count;
   Value correct;      ///< Null if the loss has no accuracy.
   Value predictions;  ///< Null if they are the count, which only class weights change.
+  Values summands;    ///< Of the first three.
 };
 
 struct Totals {

@@ -9,7 +9,7 @@ from harness import Refused, declare, flags, make_model, node
 from models import floats
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from onnxfit.prepare import main
+from onnxfit.__main__ import run
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "</s>", "red", "green", "blue", "café", ",", '"', ";"]
 UNK, CLS, SEP, PAD, END, RED, GREEN, BLUE, CAFE, COMMA, QUOTE, SEMICOLON = range(len(WORDS))
@@ -54,7 +54,7 @@ class Prepare:
             Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
             data = name
         options = {"data": data, "out": "train.npz", **options}
-        status = main([str(self.model), *flags(options)])
+        status = run(["prepare", str(self.model), *flags(options)])
         stdout, self.stderr = self.capsys.readouterr()
         if status == 2:
             assert self.stderr.splitlines()[-1].startswith("error: ")

@@ -59,7 +59,7 @@ def test_the_decimal_mark_can_be_given(prepare, mark, value):
 @pytest.mark.parametrize(
     ("cells", "options", "labels", "advice"),
     [
-        ("2 0 2.0", {}, [2, 0, 2], "--data train.npz --loss cross-entropy"),
+        ("2 0 2.0", {}, [2, 0, 2], "--data train.npz --loss cross-entropy --lr"),
         ("10 9 10", {}, [1, 0, 1], "--head classifier:2"),
         ("TRUE false true", {"loss": "bce"}, [[1], [0], [1]], "--head classifier:1 --loss bce"),
         ("0.25 0.75 0.25", {"loss": "bce"}, [[0.25], [0.75], [0.25]], "--head classifier:1 --loss bce"),

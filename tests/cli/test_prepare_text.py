@@ -1,17 +1,21 @@
 """`prepare` on text: tables as people save them, pairs, and language models."""
 
+import gzip
+import io
 import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 from harness import Refused
 from models import floats
 from preparing import BLUE, CAFE, CLS, COMMA, END, GREEN, PAD, QUOTE, RED, SEP, WORDS, save_tokenizer, text_model
+from tokenizers import Tokenizer, processors
 
 CLEAN = 'text,category\nred,warm\n"green, blue",cool\n"café ""red""",warm\n"blue\ngreen",cool\n'
 IDS = [
@@ -24,6 +28,8 @@ RECORDS = [
     {"text": text, "category": label}
     for text, label in zip(["red", "green, blue", 'café "red"', "blue\ngreen"], ["warm", "cool"] * 2, strict=True)
 ]
+COLUMNS = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
+ROWS = [list(record.values()) for record in RECORDS]
 BODY = CLEAN.removeprefix("text,category\n")
 
 
@@ -35,6 +41,16 @@ def parquet(records):
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), sink)
     return sink.getvalue().to_pybytes()
+
+
+def workbook(*sheets):
+    book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"part {number}")
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
 
 
 SAME_CONTENT = {
@@ -60,6 +76,14 @@ SAME_CONTENT = {
     "json lines": "\r\n\r\n".join(map(json.dumps, RECORDS)),
     "a json list": json.dumps(RECORDS, indent=2),
     "parquet": parquet(RECORDS),
+    "a space after a quote": CLEAN.replace('",', '" ,'),
+    "a json list on one line": json.dumps(RECORDS),
+    "pandas' columns": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
+    "pandas' index": json.dumps(dict(enumerate(RECORDS))),
+    "pandas' split": json.dumps({"columns": list(COLUMNS), "index": [0, 1, 2, 3], "data": ROWS}),
+    "pandas' table": json.dumps({"schema": {"fields": []}, "data": [{"index": 0} | row for row in RECORDS]}),
+    "a dict of lists": json.dumps(COLUMNS),
+    "xlsx": workbook([["Colours"], [], list(COLUMNS), *ROWS], []),
 }
 FAULTS = {
     "line 4: this is not UTF-8 text.*--encoding": CLEAN.encode("cp1252"),
@@ -76,6 +100,13 @@ FAULTS = {
     "a workbook": b"PK\3\4 and so on",
     "line 2: this is not valid JSON": '{"text": "red", "label": 1}\n{"text": "red",\n',
     'line 2, column "text": it is empty': '{"text": "red", "label": 1}\n{"label": 0}\n',
+    '"part 0", "part 1". Choose one with --sheet': workbook([list(COLUMNS), *ROWS], [["notes"]]),
+    "the list does not end": json.dumps(RECORDS)[:-1],
+    "columns differ in length": json.dumps(COLUMNS | {"category": ["warm"]}),
+    'line 7, column "category": "N/A" stands for a missing label': CLEAN + "red,N/A\n",
+    'line 5, column "label": "-1" stands for a missing': "text,label\nred,0\nred,1\nred,2\nred,-1\n",
+    'line 2, column "title": this task would not read it': "title,text,label\nred green,red,a\nblue green,blue,b\n",
+    'its own "url"': "text,url\n" + "".join(f"red,page/{i}\n" for i in range(99)),
     "Parquet file is cut short": parquet(RECORDS)[:-20],
 }
 
@@ -105,6 +136,34 @@ def test_a_fault_is_named_and_nothing_is_written(prepare, message):
 def test_the_cures_work(prepare):
     assert prepare(CLEAN.encode("cp1252"), encoding="cp1252")["input_ids"].tolist() == IDS
     assert prepare(BODY, no_header=True, text=1, labels=2)["input_ids"].tolist() == IDS
+    assert prepare(workbook([["notes"]], [list(COLUMNS), *ROWS]), sheet="part 1")["input_ids"].tolist() == IDS
+    assert prepare(gzip.compress(CLEAN.encode()), name="data.csv.gz")["input_ids"].tolist() == IDS
+    assert prepare(CLEAN + "red,NA\n", na_is_class=True)["label_names"].tolist() == ["NA", "cool", "warm"]
+    assert prepare("text,label\nred,0\nred,1\nred,-1\n")["labels"].tolist() == [1, 2, 0]
+
+
+def test_a_quote_in_a_tsv_without_quoting_swallows_no_rows(prepare):
+    arrays = prepare('text\tlabel\n"red\ta\ngreen\tb\nblue"\ta\n')
+    assert arrays["input_ids"][:, 1:3].tolist() == [[QUOTE, RED], [GREEN, SEP], [BLUE, QUOTE]]
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "json"])
+def test_a_table_of_many_parts(prepare, form):
+    texts = [" ".join(["red"] * (1 + i % 50)) for i in range(3000)]
+    records = [json.dumps({"text": text, "label": i % 3}) for i, text in enumerate(texts)]
+    content = {
+        "csv": "text,label\n" + "".join(f"{text},{i % 3}\n" for i, text in enumerate(texts)),
+        "jsonl": "\n".join(records),
+        "json": f"[{','.join(records)}]",
+    }
+    arrays = prepare(content[form])
+    assert arrays["attention_mask"].sum(1).tolist() == [3 + i % 50 for i in range(3000)]
+    assert arrays["labels"].tolist() == [0, 1, 2] * 1000
+
+
+def test_a_model_without_a_mask_gets_the_length_that_it_is_served_with(prepare, rng):
+    prepare.use(text_model(rng, ("input_ids",)))
+    assert prepare(CLEAN)["input_ids"].shape == (4, 50)
 
 
 def test_two_commands_give_a_classifier_that_knows_its_labels(prepare, onnxfit):
@@ -186,10 +245,21 @@ def test_each_record_is_a_language_models_example(prepare, rng):
     assert prepare('{"text": "red"}\n{"text": "red blue"}')["labels"].tolist() == [[RED, END, -100], [RED, BLUE, END]]
 
 
+def test_the_marks_of_a_language_models_text(prepare, rng):
+    """One start mark, and an end mark only where the text really ends."""
+    prepare.use(text_model(rng, width=len(WORDS)))
+    tokenizer = Tokenizer.from_file("hub/tokenizer.json")
+    tokenizer.add_special_tokens(["[CLS]", "</s>"])
+    tokenizer.post_processor = processors.BertProcessing(("</s>", END), ("[CLS]", CLS))
+    tokenizer.save("hub/tokenizer.json")
+    labels = prepare("text\n[CLS] red </s>\nblue\nred red red red red\n", max_length=4)["labels"]
+    assert labels.tolist() == [[CLS, RED, END, -100], [CLS, BLUE, END, -100], [CLS, RED, RED, RED]]
+
+
 def test_what_is_missing_is_named(prepare, monkeypatch):
     with pytest.raises(Refused, match=r"would overwrite data\.csv"):
         prepare(CLEAN, out="data.csv")
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(Refused, match=r"pip install 'onnxfit\[text\]'"):
         prepare(CLEAN)
     Path("hub/tokenizer.json").unlink()

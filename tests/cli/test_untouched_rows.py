@@ -36,7 +36,8 @@ def test_the_update_is_that_of_a_dense_gradient(onnxfit, job, rule):
     options = {"loss": "mse", "lr": 0.01, "batch_size": 2, "eps": 1e-3} | rule
     actual = weights_of(onnxfit.train(model, data, **options))["table"]
     # A second reader makes it an ordinary weight.
-    text = """(int64[n,3] x) => (float[n,3,2] y) { e = Gather(table, x) z = MatMul(e, w) s = ReduceSum<keepdims=0>(table)
+    text = """(int64[n,3] x) => (float[n,3,2] y) { e = Gather(table, x) z = MatMul(e, w)
+      s = ReduceSum<keepdims=0>(table)
       o = Mul(s, zero) y = Add(z, o) }"""
     dense = sketch(text, **weights_of(model), zero=np.float32(0))
     np.testing.assert_allclose(actual, weights_of(onnxfit.train(dense, data, **options))["table"], atol=2e-6)

@@ -7,12 +7,15 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import safetensors.numpy
 from harness import declare, make_model, measured, node, resident_bytes
 from PIL import Image
+from preparing import save_tokenizer, text_model
 
-import onnxfit.prepare as prepare_package
+import onnxfit as package
 
 ALLOWANCE = 12e6
 OPTIONS = {"loss": "cross-entropy", "threads": 1, "batch_size": 256}
@@ -92,13 +95,31 @@ def test_a_compressed_file_says_how_to_stream(onnxfit, tmp_path):
 
 def test_prepare_holds_few_images_at_a_time(onnxfit, tmp_path):
     model, peaks = onnxfit.model_file(classifier(3, 224, 224)), []
-    environment = os.environ | {"PYTHONPATH": os.path.join(prepare_package.__path__[0], "../..")}
-    program = "import sys, onnxfit.prepare; sys.exit(onnxfit.prepare.main(sys.argv[1:]))"
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(package.__path__[0])}
     for count in (60, 600):
         for i in range(count):
             (tmp_path / f"photos/{i % 2}").mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (32, 32), (i % 256, 0, 0)).save(tmp_path / f"photos/{i % 2}/{i}.png")
-        command = [*measured(), sys.executable, "-c", program, model, "--data=photos", "--out=data.npz"]
+        command = [*measured(), sys.executable, "-m", "onnxfit", "prepare", model, "--data=photos", "--out=data.npz"]
         peaks.append(int(subprocess.check_output(command, cwd=tmp_path, env=environment).split()[-1]))
     print(f"\nprepare: {peaks[0] / 1e6:.0f} MB for 60 images, {peaks[1] / 1e6:.0f} MB for 600")
     assert (tmp_path / "data.npz").stat().st_size > 360e6 and peaks[1] < peaks[0] + 2 * ALLOWANCE
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "parquet"])
+def test_a_million_rows_take_under_300_mb(onnxfit, tmp_path, rng, suffix):
+    model = onnxfit.model_file(text_model(rng))
+    save_tokenizer(tmp_path / "tokenizer.json")
+    table = pyarrow.table({"text": [f"red green {i} blue, café" for i in range(10**6)], "label": ["a", "b"] * 500_000})
+    path = tmp_path / f"data.{suffix}"
+    if suffix.startswith("json"):
+        records = map(json.dumps, table.to_pylist())
+        path.write_text("\n".join(records) if suffix == "jsonl" else f"[{','.join(records)}]")
+    else:
+        (pyarrow.csv.write_csv if suffix == "csv" else pyarrow.parquet.write_table)(table, path)
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(package.__path__[0])}
+    command = [*measured(), sys.executable, "-m", "onnxfit", "prepare", model, f"--data={path}", "--out=data.npz"]
+    peak = int(subprocess.check_output([*command, "--holdout=0.01"], cwd=tmp_path, env=environment).split()[-1])
+    print(f"\nprepare: {peak / 1e6:.0f} MB for a million rows of {suffix}")
+    with np.load(tmp_path / "data.npz") as arrays:
+        assert len(arrays["labels"]) == 990_000 and peak < 300e6

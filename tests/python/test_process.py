@@ -263,11 +263,6 @@ def test_the_command(command, python):
         command("prepare", "model.onnx", "--help")
 
 
-def test_prepare_goes_to_its_subpackage_and_is_not_imported_before(python):
-    script = """
-import sys, types, onnxfit.__main__
-assert "onnxfit.prepare" not in sys.modules
-sys.modules["onnxfit.prepare"] = types.SimpleNamespace(main=lambda argv: print(argv) or 7)
-sys.exit(onnxfit.__main__.main())
-"""
-    assert python("-c", script, "prepare", "a.csv", status=7).stdout == "['a.csv']\n"
+def test_the_command_loads_no_extra_for_arrays(python):
+    script = "import sys, onnxfit.__main__; print({'transformers', 'pyarrow', 'PIL', 'openpyxl'} & set(sys.modules))"
+    assert python("-c", script).stdout == "set()\n"

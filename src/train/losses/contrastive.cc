@@ -1,126 +1,82 @@
-// The contrastive loss. An example is a pair, whose first member must pick its second among all those of the batch.
-#include <algorithm>
-
-#include "base/error.h"
+// The contrastive loss. An example's first member must pick its second among all the later members of the batch.
+#include "base/checksum.h"
+#include "data/streaming.h"
 #include "ir/builder.h"
 #include "ir/composites.h"
-#include "model/head_site.h"
-#include "onnx/collectives.h"
-#include "options/table.h"
-#include "train/objective.h"
+#include "train/losses/paired.h"
 
 namespace onnxfit {
 namespace {
 
-/// The array that holds the second member of each pair, for this input.
-std::string pairedName(const std::string& input) { return input + "_pair"; }
+/// A checksum of each member's inputs, as [examples, members, kKeyBytes]. Bytes pass through bfloat16 unharmed.
+constexpr const char* kKeysInput = "onnxfit::keys";
+constexpr int64_t kKeyBytes = 6;
 
-/// The members of each pair as neighbouring examples, so that the model runs once and replicas keep pairs together.
-Value interleave(Value first, Value second) {
-  return reshape(concat({unsqueeze(first, 1), unsqueeze(second, 1)}, 1), replaced(first.shape(), 0, 2 * first.dim(0)));
-}
+/// For each row of `a` and each of `b`: whether they are the same.
+Value areSame(Value a, Value b) { return equal(squeeze(sum(abs(unsqueeze(a, 1) - unsqueeze(b, 0)), {2}), 2), 0.0); }
 
-Value poolTokens(Value tokens, Value mask, Pooling pooling) {
-  if (pooling == Pooling::First) return sliceAxis(tokens, 1, 0, 1);
-  if (!mask) return mean(tokens, {1});
-  const Value counts = unsqueeze(cast(mask, tokens.dtype()), 2);
-  return sum(tokens * (counts / maximum(sum(counts, {1}), 1.0)), {1});
-}
-
-Value pool(Value output, Value mask, Pooling pooling, std::optional<int64_t> channelAxis) {
-  if (output.rank() < 3) return output;
-  const int64_t channels = channelAxis.value_or(output.rank() == 3 ? 2 : 1);
-  if (output.rank() == 3) return poolTokens(moveAxis(output, channels, 2), mask, pooling);
-  if (pooling == Pooling::First) reject("--pool first needs features of shape [batch, tokens, features]");
-  return mean(moveAxis(output, channels, 1), range(2, output.rank()));
-}
-
-class Contrastive : public Objective {
+class Contrastive : public EmbeddingObjective {
  public:
   explicit Contrastive(const ObjectiveContext& context)
-      : Objective(context, {chooseOutput(context.model, context.options.model_output)}),
-        pooling_(Pooling(choiceIndex("pool", context.options.pool))),
-        temperature_(context.options.temperature) {
-    if (facts().tokenAxis) checkPooling(pooling_, tensors()[0], facts());
-    if (facts().exampleAxis > 0)
-      reject("{}: --loss contrastive needs a model that has its examples on the first axis", context.model.path);
-    if (inputs().fixedBatch) {
-      reject("{}: --loss contrastive needs a dynamic batch size, but the model's is {}. Export it with a dynamic one.",
-             context.model.path, *inputs().fixedBatch);
-    }
-    if (!inputs().ragged.empty() || onnx::usesCollectives(context.model)) {
-      reject("{}: --loss contrastive does not support a model with {}", context.model.path,
-             inputs().ragged.empty() ? "collectives" : "embedding bags that take offsets");
-    }
-  }
+      : EmbeddingObjective(context, /*takesNegatives=*/true), temperature_(context.options.temperature) {}
 
   Coupling coupling() const override { return Coupling::Features; }
   bool hasAccuracy() const override { return true; }
 
-  void addInputs(NamedTensors& arrays, const ArrayFile& file) const override {
-    Objective::addInputs(arrays, file);
-    onnx::Names names;
-    for (const onnx::ValueRecord& record : inputs().records) {
-      if (inputs().roles.at(record.name).exampleAxis) names.push_back(record.name);
-    }
-    if (std::ranges::count(names, mask()) == 0) names.push_back(mask());
-    for (const std::string& name : names) {
-      if (!arrays.contains(name)) continue;
-      const Tensor& first = arrays.at(name);
-      if (first.rank() == 0) continue;
-      const Tensor& second =
-          file.get(pairedName(name), formatMessage("the second member of each pair, with --loss contrastive"));
-      within(describeArray(file.path, pairedName(name)), [&] {
-        if (second.shape() != first.shape()) {
-          reject("its shape is {}, but that of \"{}\" is {}. Pad both to the same length.", toString(second.shape()),
-                 name, toString(first.shape()));
+  void addTargets(NamedTensors& arrays, const ArrayFile&, const TensorType&) const override {
+    const onnx::Names names = inputsOfMembers(arrays);
+    const int64_t examples = arrays.at(names.at(0)).shape()[0];
+    int64_t members = 0;
+    while (arrays.contains(nameOfMember(names[0], members))) ++members;
+    std::vector<uint64_t> sums(examples * members);
+    for (int64_t member = 0; member < members; ++member) {
+      for (const std::string& name : names) {
+        const Tensor& array = arrays.at(nameOfMember(name, member));
+        const size_t width = array.bytes().size() / examples;
+        Sweep sweep(array);
+        for (int64_t example = 0; example < examples; ++example) {
+          uint64_t& sum = sums[example * members + member];
+          sum = checksum(array.bytes().subspan(example * width, width), sum);
+          sweep.reach(example * (array.size() / examples));
         }
-        arrays[pairedName(name)] = convertLosslessly(second, first.dtype());
-      });
+      }
     }
+    Tensor& keys = arrays[kKeysInput] = Tensor({DType::U8, {examples, members, kKeyBytes}});
+    for (int64_t i = 0; i < keys.size(); ++i) keys.data()[i] = std::byte(sums[i / kKeyBytes] >> (i % kKeyBytes * 8));
   }
 
-  void editInputs(InputValues& values) const override {
-    for (auto& [name, value] : values) {
-      if (values.contains(pairedName(name))) value = interleave(value, values.at(pairedName(name)));
-    }
-  }
-
-  /// Vectors of length 1, in the shape [pairs, 2, features].
+  /// The embeddings, each followed by its key.
   Value features(const Values& values, const Batch& batch) const override {
-    const Value output = values[0];
-    const int64_t pairs = batch.examples;
-    if (!isFloat(output.dtype()) || output.rank() < 2 || output.dim(0) != 2 * pairs) {
-      reject(
-          "the contrastive loss needs float features for each example, but for {} examples the model's output is {}. "
-          "Choose another with --model-output.",
-          2 * pairs, toString(output.type()));
-    }
-    output.graph().setOrigin("the loss");
-    Value isReal = batch.inputOf(output.graph(), mask());
-    if (isReal)
-      isReal = realPositions(interleave(isReal, batch.inputOf(output.graph(), pairedName(mask()))),
-                             output.dim(facts().tokenAxis.value()));
-    const Value features = flatten(pool(output, isReal, pooling_, facts().classAxis), 1);
-    if (features.dim(1) == 1) {
-      reject(
-          "--loss contrastive cannot learn on one number for each example, since its cosine is constant. A model that "
-          "scores a pair, as a reranker does, needs labels and --loss bce.");
-    }
-    // As in PyTorch, a length below 1e-12 counts as that.
-    const Value length = sqrt(maximum(sum(square(features), {1}), 1e-24));
-    return reshape(features / length, {pairs, 2, features.dim(1)});
+    const Value embeddings = embed(values[0], batch);
+    return concat({embeddings, cast(batch.inputOf(embeddings.graph(), kKeysInput), embeddings.dtype())}, 2);
   }
 
-  Comparison compare(Value embeddings) const override {
-    const auto member = [&](int64_t which) { return squeeze(sliceAxis(embeddings, 1, which, 1), 1); };
-    const Value logits = matmul(member(0) / temperature_, transposeMatrix(member(1)));
-    const Value own = iota(logits.graph(), {logits.dim(0)}, 0);
+  Comparison compare(Value features) const override {
+    const int64_t examples = features.dim(0);
+    const int64_t width = features.dim(2) - kKeyBytes;
+    const auto members = [&](int64_t first, int64_t count) { return flatten(sliceAxis(features, 1, first, count), 2); };
+    const auto embeddingsIn = [&](Value rows) { return sliceAxis(rows, 1, 0, width); };
+    const auto keysIn = [&](Value rows) {
+      const Value keys = sliceAxis(rows, 1, width, kKeyBytes);
+      return straightThrough(keys, fullLike(keys, 0));
+    };
+    const int64_t choices = features.dim(1) - 1;
+    const Value firsts = members(0, 1);
+    const Value candidates = members(1, choices);
+    const Value similarities = matmul(embeddingsIn(firsts) / temperature_, transposeMatrix(embeddingsIn(candidates)));
+
+    // A copy of the right choice is no negative, and nor is what is right for a copy of the first member.
+    Graph& graph = features.graph();
+    const Value own = iota(graph, {examples}, 0) * static_cast<double>(choices);
+    const Value isRightForCopy =
+        unsqueeze(areSame(keysIn(firsts), keysIn(firsts)), 2) & equal(iota(graph, {1, 1, choices}, 2), 0.0);
+    const Value isRight = flatten(isRightForCopy, 1) | areSame(keysIn(members(1, 1)), keysIn(candidates));
+    const Value isOwn = equal(iota(graph, {1, candidates.dim(0)}, 1), unsqueeze(own, 1));
+    constexpr double kHidden = -1e9;
+    const Value logits = select(isRight & logicalNot(isOwn), kHidden, similarities);
+
     const Value losses = crossEntropy(logits, own);
-    const Value isCorrect = equal(squeeze(argMax(logits, 1), 1), own);
-    const Value sum = total(losses);
-    const Value count = full(logits.graph(), {logits.dtype(), {}}, static_cast<double>(logits.dim(0)));
-    return {losses, {sum, count, total(cast(isCorrect, logits.dtype()))}};
+    return {losses, LossTerms::addUp(losses, {}, equal(squeeze(argMax(logits, 1), 1), own), {})};
   }
 
   LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings&) const override {
@@ -128,7 +84,6 @@ class Contrastive : public Objective {
   }
 
  private:
-  Pooling pooling_;
   double temperature_;
 };
 

@@ -40,6 +40,16 @@ Value meanLossOverClasses(const EvalOptions& options, Value logits, Value labels
 
 }  // namespace
 
+Value checkedLabels(Value labels, int64_t classes) {
+  return apply(Op::CheckIndex, {labels},
+               {{"low", int64_t{0}}, {"high", classes}, {"except", kIgnoredLabel}, {"noun", "label"}});
+}
+
+Value withoutMaskedPositions(Value logits, Value isReal) {
+  constexpr double kHidden = -1e4;
+  return select(isReal, logits, kHidden);
+}
+
 CrossEntropy::CrossEntropy(const ObjectiveContext& context) : LabelledObjective(context, Reads::Logits) {
   const std::vector<double>& weights = options_.class_weights;
   if (!weights.empty() && std::ranges::max(weights) == 0) reject("--class-weights must be 0 or more, and not all 0");
@@ -82,9 +92,7 @@ LossTerms CrossEntropy::compareWithLabels(Value output, Value labels, Value isRe
   const int64_t last = output.rank() - 1;
   Value logits = moveAxis(output, axis, last);
   if (isReal && isReal.rank() == 2 && logits.rank() == 2) {
-    // The classes are the positions, as for the start of an answer. A masked one is then no choice.
-    constexpr double kHidden = -1e4;
-    logits = select(isReal, logits, kHidden);
+    logits = withoutMaskedPositions(logits, isReal);
     isReal = less(0.0, squeeze(reduce(Op::ReduceMax, cast(isReal, logits.dtype()), {1}), 1));
   }
   // On the same matrix as the cross-entropy, so that both can take it in chunks.
@@ -98,9 +106,7 @@ LossTerms CrossEntropy::compareWithLabels(Value output, Value labels, Value isRe
     return LossTerms::addUp(losses, {}, equal(predicted, squeeze(argMax(wanted, last), last)), isReal);
   }
 
-  labels = apply(Op::CheckIndex, {reshape(labels, predicted.shape())},
-                 {{"low", int64_t{0}}, {"high", logits.dim(last)}, {"except", kIgnoredLabel}, {"noun", "label"}});
-  labels = targetsOf(labels, isReal);
+  labels = targetsOf(checkedLabels(reshape(labels, predicted.shape()), logits.dim(last)), isReal);
   const Value plain = crossEntropy(logits, labels);
   const Value weights = options_.class_weights.empty() ? Value() : gather(classWeights(options_, logits), labels, 0);
   Value losses = weights ? weights * plain : plain;

@@ -4,6 +4,11 @@
 
 namespace onnxfit {
 
+/// The labels, which the graph checks to be class numbers or kIgnoredLabel.
+Value checkedLabels(Value labels, int64_t classes);
+/// For classes that are positions, as for the start of an answer: logits in which a masked position is no choice.
+Value withoutMaskedPositions(Value logits, Value isReal);
+
 /// Against class numbers or probabilities, with label smoothing and class weights as PyTorch has them.
 class CrossEntropy : public LabelledObjective {
  public:

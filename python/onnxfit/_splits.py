@@ -1,0 +1,87 @@
+"""From the user's files to a task, and to its training and held-out data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxfit.reading.archive import read_notes, write_archive
+from onnxfit.reading.errors import UserError
+from onnxfit.reading.job import Job
+from onnxfit.reading.table import Table
+from onnxfit.reading.text import TextEncoder
+from onnxfit.tasks import Task, find_task, task_of_notes, task_of_tuned
+from onnxfit.tasks._defaults import defaults_for, held_out_count
+
+
+@dataclass
+class Splits:
+    task: Task
+    training: Table
+    held_out: Table | None
+
+    @property
+    def tables(self) -> list[Table]:
+        return [self.training, *filter(None, [self.held_out])]
+
+    def write(self, paths: list[Path]) -> list[int]:
+        """Returns the numbers of examples."""
+        task, notice, counts = self.task, self.task.job.options.notice, []
+        for line in (f"Task: {task.name}.", *task.describe()):
+            notice(line)
+        for path, table in zip(paths, self.tables, strict=True):
+            counts.append(write_archive(path, task.examples(table), task.names, task.notes()))
+            if isinstance(task.inputs, TextEncoder) and task.inputs.cut:
+                notice(
+                    f"{table.path}: {task.inputs.cut} of its texts are cut to {task.inputs.max_length} tokens "
+                    "(--max-length)."
+                )
+                task.inputs.cut = 0
+        return counts
+
+
+def options_for(task: Task, given: dict[str, Any], counts: list[int]) -> dict[str, Any]:
+    """The options of `train` that the task chooses, since the user has not."""
+    needed = {name: value for name, value in task.options().items() if value and name not in given}
+    if "adapter" in given:
+        needed.pop("head", None)  # An adapter brings its own.
+    return needed | defaults_for(
+        task.recipe,
+        task.job.model,
+        given | needed,
+        examples=counts[0],
+        held_out=sum(counts[1:]),
+        is_text=task.job.takes_text,
+        writes=task.job.writes,
+    )
+
+
+def split(path: Path, job: Job, *, holds_out_unasked: bool = False) -> Splits:
+    options = job.options
+    table = job.read(path)
+    if options.like:
+        names, notes = read_notes(Path(options.like))
+        task = task_of_notes(notes, names, job, Path(options.like))
+    else:
+        task = find_task(table, job).for_data(table, job)
+    table = task.rows_of(table)
+    held_out = None
+    if options.eval_data:
+        held_out = task.rows_of(job.read(Path(options.eval_data)))
+    elif options.holdout or (options.holdout is None and holds_out_unasked):
+        count = (
+            max(1, round(table.size * options.holdout)) if options.holdout else held_out_count(table.size, task.classes)
+        )
+        if count >= table.size:
+            raise UserError(f"{path}: --holdout {options.holdout} leaves none of its {table.size} examples to train on")
+        if count:
+            apart = task.held_out(table, count)
+            table, held_out = table.where(~apart), table.where(apart)
+    if not options.like:
+        task.calibrate(table)
+        # A tuned model that keeps its last layer needs its numbers and pixels as it has had them.
+        earlier = task_of_tuned(job) if not job.takes_text and not task.head else None
+        if earlier and type(earlier.inputs) is type(task.inputs) and table.has(*earlier.inputs.columns):
+            task.inputs = earlier.inputs
+    return Splits(task, table, held_out)

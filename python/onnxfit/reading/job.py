@@ -1,0 +1,97 @@
+"""A model, and how the user wants data read for it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .columns import ColumnChooser
+from .errors import UserError
+from .folder import locate
+from .model import Model
+from .numerals import NumberReader
+from .options import AnyPath, Options
+from .sources import IMAGE_SUFFIXES, IMAGES_AT_ONCE, TABLE_SUFFIXES, read_image_folder, read_table, suffix_of
+from .table import Table
+from .tokens import TextModel
+
+DOCUMENT = "document"
+
+
+class Job:
+    def __init__(self, model: Model, options: Options, running: Mapping[str, Any], scratch: Path) -> None:
+        self.running = running  # The engine's options.
+        self.scratch = scratch
+        self.model = model
+        self.options = options
+        self.readers: dict[Path, NumberReader] = {}
+
+    @cached_property
+    def text_model(self) -> TextModel:
+        text_model = TextModel(self.model, self.options.tokenizer)
+        self.options.notice(f"Tokenizer: {text_model.path}")
+        return text_model
+
+    @cached_property
+    def takes_text(self) -> bool:
+        """Whole numbers in rows may also be a recommender's ids, so one more sign is needed."""
+        if self.options.text or self.options.tokenizer or self.options.loss in ("contrastive", "next-token"):
+            return True
+        ids = [port for port in self.model.inputs if port.role == "ids"]
+        has_mask = any(port.role == "mask" for port in self.model.inputs)
+        if self.options.features or not ids:
+            return False
+        return has_mask or ids[0].name == "input_ids" or self.model.folder.companion("tokenizer.json") is not None
+
+    @property
+    def writes(self) -> bool:
+        return self.takes_text and self.text_model.writes
+
+    @property
+    def reads(self) -> bool:
+        """Whether it is a model of text that writes none."""
+        return self.takes_text and not self.text_model.writes and not self.model.has_encoder
+
+    def is_plain_text(self, path: Path) -> bool:
+        options = self.options
+        if suffix_of(path) in TABLE_SUFFIXES or options.text or options.labels or not self.takes_text:
+            return False
+        if options.task or options.loss:
+            return options.task == "language-model" or (not options.task and options.loss == "next-token")
+        return self.text_model.predicts_tokens and not self.model.has_encoder
+
+    def has_images(self, table: Table) -> bool:
+        cells = table.start.rows[0]
+        found = any(str(cell).lower().endswith(IMAGE_SUFFIXES) or isinstance(cell, bytes | dict) for cell in cells)
+        return found and len(self.model.inputs[0].shape) > 2
+
+    def read(self, path: Path) -> Table:
+        """Plain text has no columns, and its task makes the rows."""
+        if self.is_plain_text(path):
+            return Table(path, [], list, DOCUMENT)
+        if path.is_dir() and self.takes_text:
+            raise UserError(f"{path}: this is a folder. Give a table, or --task language-model for plain text.")
+        table = read_image_folder(path, self.options) if path.is_dir() else read_table(path, self.options)
+        return replace(table, part_size=IMAGES_AT_ONCE) if self.has_images(table) else table
+
+    def chooser(self, table: Table) -> ColumnChooser:
+        return ColumnChooser(table, self.options)
+
+    def numbers_of(self, table: Table) -> NumberReader:
+        if table.path not in self.readers:
+            self.readers[table.path] = NumberReader(table, self.options.decimal)
+        return self.readers[table.path]
+
+
+@contextmanager
+def open_job(
+    model: AnyPath, options: Options, running: Mapping[str, Any] | None = None, *, alone: bool = False
+) -> Iterator[Job]:
+    folder = locate(model, alone=alone)
+    with tempfile.TemporaryDirectory(prefix="onnxfit-") as scratch:
+        yield Job(Model(folder.as_one_file(Path(scratch)), folder), options, running or {}, Path(scratch))

@@ -1,0 +1,97 @@
+"""Runs a model on a task's examples."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxfit import _commands
+from onnxfit._model import Model
+from onnxfit._options import options_of
+from onnxfit._results import Evaluation
+from onnxfit.reading.archive import write_archive
+from onnxfit.reading.examples import Examples, Sequences
+from onnxfit.reading.job import Job
+
+ANSWERING = ("adapter", "head", "pool", "seed", "model_output", "threads", "device", "precision")
+EXAMPLES_AT_ONCE = 32
+TOKENS_AT_ONCE = 4096
+
+
+def rounded_up(length: int) -> int:
+    """8, 16, 24, 32, 48, 64, 96 and so on, since each new shape compiles."""
+    step = max(8, 1 << max(0, (length - 1).bit_length() - 2))
+    return max(8, -(-length // step) * step)
+
+
+class Runner:
+    def __init__(self, job: Job, path: Path, options: Mapping[str, Any], *, has_new_head: bool = False) -> None:
+        """`path` is the job's model or one that was tuned from it, and `options` are the engine's."""
+        self.path, self.options = path, {name: value for name, value in options.items() if value is not None}
+        self.longest = job.text_model.position_limit() if job.takes_text else None
+        self.output: str = "logits" if has_new_head else self.options.get("model_output", job.model.output.name)
+        self.role = None if has_new_head or "model_output" in self.options else job.model.output.role
+
+    @cached_property
+    def model(self) -> Model:
+        options = {name: value for name, value in self.options.items() if name in ANSWERING}
+        return Model(self.path, **options)
+
+    def width_for(self, length: int) -> int:
+        return max(length, min(rounded_up(length), self.longest or 1 << 30))
+
+    def outputs(self, examples: Examples, tensors: Sequence[str] = ()) -> list[list[NDArray[Any]]]:
+        """For each example, its rows of the tensors, or of the scores. Texts of like length share a batch."""
+        count = len(next(iter(examples.values())))
+        sequences = [array for array in examples.values() if isinstance(array, Sequences)]
+        lengths = [len(row) for row in sequences[0].rows] if sequences else [0] * count
+        waiting = sorted(range(count), key=lengths.__getitem__, reverse=True)
+        results: dict[int, list[NDArray[Any]]] = {}
+        while waiting:
+            width = self.width_for(lengths[waiting[0]])
+            size = max(1, min(EXAMPLES_AT_ONCE, TOKENS_AT_ONCE // width))
+            chosen, waiting = waiting[:size], waiting[size:]
+            batch = {
+                name: x.padded(chosen, width) if isinstance(x, Sequences) else x[chosen] for name, x in examples.items()
+            }
+            outputs = self.model.predict(batch, tensors or self.output)
+            for row, example in enumerate(chosen):
+                results[example] = [outputs[name][row] for name in tensors or [self.output]]
+        return [results[example] for example in range(count)]
+
+    def as_logits(self, scores: NDArray[Any], *, are_exclusive: bool) -> NDArray[Any]:
+        """Of classes that exclude each other, or each of its own."""
+        if not self.role or "probabilities" not in self.role:
+            return scores
+        shares = np.clip(np.exp(scores) if self.role.startswith("log") else scores.astype(float), 1e-30, 1 - 1e-15)
+        return np.asarray(np.log(shares if are_exclusive else shares / (1 - shares)))
+
+    @contextmanager
+    def as_file(self, parts: Iterable[Examples], loss: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """With the options for evaluating it."""
+        options = {name: value for name, value in self.options.items() if name in options_of("eval")}
+        if loss != options.get("loss"):
+            options = {
+                name: value for name, value in options.items() if name in (*ANSWERING, "batch_size", "assume_causal")
+            }
+        with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
+            write_archive(path := Path(folder, "examples.npz"), parts, [], {})
+            yield path, options | {"loss": loss}
+
+    def evaluate(self, parts: Iterable[Examples], loss: str) -> Evaluation:
+        with self.as_file(parts, loss) as (path, options):
+            return _commands.evaluate(self.path, path, **options)
+
+    def evaluate_each(self, parts: Iterable[Examples], loss: str) -> dict[str, NDArray[Any]]:
+        """Each example's "loss_sum", its "count" of labels, and how many of those are "correct"."""
+        with self.as_file(parts, loss) as (path, options):
+            for reweighing in ("label_smoothing", "class_weights"):
+                options.pop(reweighing, None)
+            return _commands.evaluate_each(self.path, path, **options)
