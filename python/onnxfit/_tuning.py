@@ -58,6 +58,7 @@ def set_up(job: Job, data: StrPath) -> Setup:
             raise UserError(f"{options.eval_data} has arrays, but {data} is raw. Give both in one form.")
         splits = split(Path(data), job, holds_out_unasked=True)
         paths = [job.scratch / "training.npz", job.scratch / "held-out.npz"][: len(splits.tables)]
+        job.stand_ins |= dict(zip(map(str, paths), map(str, (data, options.eval_data or data)), strict=False))
         task, counts = splits.task, splits.write(paths)
         setup = Setup(paths[0], given | {"eval_data": paths[1] if paths[1:] else None}, splits)
         if not options.eval_data:
@@ -167,13 +168,7 @@ def tune(
                     {name: float(value) for name, value in each.metrics.items()} for each in (before, after)
                 )
                 if options.get("report"):
-                    shown = {
-                        setup.data: data,
-                        options["eval_data"]: job.options.eval_data or data,
-                        tuned: out,
-                        job.model.path: job.model.folder.shown,
-                    }
-                    paths = {str(used): str(name) for used, name in shown.items() if used}
+                    paths = job.stand_ins | {str(tuned): str(out)}
                     add_findings(
                         Path(options["report"]), before, after, data=scored[1], unit=scored[0].unit, paths=paths
                     )

@@ -205,7 +205,8 @@ Dataset Module::check(const ArrayFile& file, const Observer& observer) const {
   if (!file.advice.empty()) notify(observer, "{}", file.advice);
   NamedTensors arrays = inputs.arraysOf(file);
   const std::string implied = describeImpliedInputs(inputs.records, inputs.roles, arrays);
-  if (!implied.empty()) notify(observer, "{}: {}", file.path, implied);
+  // Prepared data leaves those arrays out on purpose.
+  if (!implied.empty() && Provenance::of(file, {}).preparation.empty()) notify(observer, "{}: {}", file.path, implied);
   objective->addInputs(arrays, file);
 
   // The targets' dtypes depend on the model's output, so the loss is added to the imported graph afterwards.

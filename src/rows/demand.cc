@@ -21,6 +21,12 @@ int64_t countSequences(const Graph& graph, int64_t examples) {
     const int64_t count = node->types[0].shape[0];
     return count > 0 && count % examples == 0 ? count : examples;
   }
+  // Without attention, the lookup of the tokens shows it.
+  for (const Node* node : graph.nodes()) {
+    if (node->op != Op::Gather || node->operands[0].rank() != 2 || node->operands[1].rank() != 2) continue;
+    const int64_t count = node->operands[1].dim(0);
+    if (count > 0 && count % examples == 0) return count;
+  }
   return examples;
 }
 

@@ -108,9 +108,9 @@ def test_conversations_that_teach_nothing_are_refused(command):
 @pytest.mark.parametrize("template", [TEMPLATE, None])
 def test_chat(command, template):
     save_chat_model(template=template)
-    scores = command.train(
-        [{"prompt": prompt, "completion": answer} for prompt, answer in ANSWERS.items()], epochs=600, lr=0.01
-    )
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in ANSWERS.items()]
+    # Left to itself, the one head of attention would soon look only at the template.
+    scores = command.train(rows, epochs=600, lr=0.01, train=["value", "out"])
     assert scores["exact_match"] == (0, 1)
     assert command("predict", "tuned", *ANSWERS).splitlines() == list(ANSWERS.values())
     assert [answer["text"] for answer in command.predict(data="data.jsonl")] == list(ANSWERS.values())

@@ -52,7 +52,9 @@ EXPORTS = {
         ["-m", "onnxruntime.transformers.optimizer", "--input", "../reranker/model.onnx", "--output", "model.onnx"],
     ),
     "squad": optimum("distilbert/distilbert-base-cased-distilled-squad", "question-answering"),
+    "distilbert": optimum("distilbert/distilbert-base-uncased", "feature-extraction"),
     "t5": optimum("google-t5/t5-small", "text2text-generation"),
+    "t5_cached": optimum("google-t5/t5-small", "text2text-generation-with-past"),
     "whisper": optimum("openai/whisper-tiny", "automatic-speech-recognition"),
     "smol": optimum(SMOL, "text-generation-with-past"),
     "genai": (

@@ -27,6 +27,7 @@ class Job:
     def __init__(self, model: Model, options: Options, running: Mapping[str, Any], scratch: Path) -> None:
         self.running = running  # The engine's options.
         self.scratch = scratch
+        self.stand_ins = {str(model.path): model.folder.shown}  # The user's name for each file that stands for one.
         self.model = model
         self.options = options
         self.readers: dict[Path, NumberReader] = {}
@@ -94,4 +95,11 @@ def open_job(
 ) -> Iterator[Job]:
     folder = locate(model, alone=alone)
     with tempfile.TemporaryDirectory(prefix="onnxfit-") as scratch:
-        yield Job(Model(folder.as_one_file(Path(scratch)), folder), options, running or {}, Path(scratch))
+        job = Job(Model(folder.as_one_file(Path(scratch)), folder), options, running or {}, Path(scratch))
+        try:
+            yield job
+        except UserError as error:
+            for used, shown in job.stand_ins.items():
+                if used.startswith(scratch):
+                    error.args = (error.args[0].replace(used, shown),)
+            raise
