@@ -222,7 +222,7 @@ bool balanceReplicas(StepPlan& plan, const Dataset& data) {
   return true;
 }
 
-StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& options, const Dataset& data,
+StepPlan planTraining(const std::shared_ptr<const Module>& module, const TrainOptions& options, const Dataset& data,
                       bool shapesVary, const StepPlan* earlier, const Observer& observer) {
   if (options.accumulate > options.batch_size)
     reject("--accumulate must be from 1 to the --batch-size, {}", options.batch_size);

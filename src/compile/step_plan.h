@@ -51,7 +51,7 @@ bool balanceReplicas(StepPlan& plan, const Dataset& data);
 
 /// Chooses the micro-batches, the split of the model and the layouts, judging by the first examples. The last two are
 /// inherited from an `earlier` plan of the same module, so that its States can stay. Every process calls this.
-StepPlan planTraining(std::shared_ptr<const Module> module, const TrainOptions& options, const Dataset& data,
+StepPlan planTraining(const std::shared_ptr<const Module>& module, const TrainOptions& options, const Dataset& data,
                       bool shapesVary, const StepPlan* earlier, const Observer& observer);
 
 }  // namespace onnxfit

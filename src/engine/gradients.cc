@@ -41,7 +41,7 @@ Tensor joinParts(const StepPlan& plan, const std::string& weight, const std::vec
   Tensor whole(plan.states.at(weight).type);
   for (int64_t device = 0; device < plan.mesh().devices; ++device) {
     const ShardSpec spec = plan.states.specOf(weight, device);
-    const Tensor part = spec.layout.unpack(outputs[device].at(GraphSpec::gradientOutput(weight)));
+    Tensor part = spec.layout.unpack(outputs[device].at(GraphSpec::gradientOutput(weight)));
     if (!spec.split) return part;
     spec.split->putPart(whole, part, device);
   }

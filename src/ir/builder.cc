@@ -22,9 +22,9 @@ Value strided(Op op, Value x, const Ints& start, const Ints& step, const Shape& 
 
 }  // namespace
 
-Value apply(Op op, const Values& operands, Attributes attributes, const Types& declared) {
+Value apply(Op op, const Values& operands, const Attributes& attributes, const Types& declared) {
   if (operands.empty() || !operands[0]) fail("{}: an operand is missing", nameOf(op));
-  return operands[0].graph().add(op, operands, std::move(attributes), declared).result();
+  return operands[0].graph().add(op, operands, attributes, declared).result();
 }
 
 Value input(Graph& graph, const std::string& name, const TensorType& type) {

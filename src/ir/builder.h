@@ -18,7 +18,7 @@ struct Operand {
 };
 
 /// Any primitive with one result.
-Value apply(Op op, const Values& operands, Attributes attributes = {}, const Types& declared = {});
+Value apply(Op op, const Values& operands, const Attributes& attributes = {}, const Types& declared = {});
 
 Value input(Graph& graph, const std::string& name, const TensorType& type);
 Value state(Graph& graph, const std::string& name, const TensorType& type);

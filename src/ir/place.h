@@ -26,7 +26,7 @@ inline PlaceMode placeModeOf(const Node& place) {
 
 inline Value placed(Value x, PlaceMode mode, Attributes attributes = {}) {
   attributes.set("as", kPlaceModeNames.at(static_cast<size_t>(mode)));
-  return apply(Op::Place, {x}, std::move(attributes));
+  return apply(Op::Place, {x}, attributes);
 }
 
 inline Value staged(Value x, int64_t from, int64_t to) {

@@ -1,5 +1,7 @@
 #include "model/lora_nodes.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 

@@ -11,7 +11,7 @@ using onnx::ValueRecord;
 
 bool mentions(const ValueRecord& input, std::string_view word) {
   const auto matches = [](unsigned char a, unsigned char b) { return std::tolower(a) == b; };
-  return !std::ranges::search(input.name, word, matches).empty();
+  return std::search(input.name.begin(), input.name.end(), word.begin(), word.end(), matches) != input.name.end();
 }
 
 bool holdsFloats(const ValueRecord& input) { return input.dtype && isFloat(*input.dtype); }

@@ -74,8 +74,8 @@ class LookupFuser {
 
   static bool isAlongRows(Value x, Op op) { return x && x.op() == op && x.node().attributes.integer("axis") == 0; }
 
-  Values ifRunnable(const Node& old, Op op, const Values& operands, Attributes attributes = {}) {
-    const Node& fused = result_.add(op, operands, std::move(attributes));
+  Values ifRunnable(const Node& old, Op op, const Values& operands, const Attributes& attributes = {}) {
+    const Node& fused = result_.add(op, operands, attributes);
     if (!hasKernel_(fused)) return {};
     Values results;
     for (Value result : fused.results()) results.push_back(reshape(result, old.types[result.index()].shape));

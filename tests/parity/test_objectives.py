@@ -123,24 +123,101 @@ def test_smoothing_and_class_weights(onnxfit, exported, builder, classes, smooth
     assert_same(onnxfit, losses, tuned, subject.model, places)
 
 
-@pytest.mark.parametrize("plan", [{}, {"replicas": 3}, {"accumulate": 4}, SPREAD], ids=str)
-@pytest.mark.parametrize("pool", ["mean", "first"])
-def test_contrastive(onnxfit, exported, pool, plan):
-    subject, path, places = exported(encoder)
-    seconds = tokens()
+SGD = {"optimizer": "sgd", "lr": 0.02, "momentum": 0.9}
 
-    def embed(texts, rows):
-        hidden, mask = subject.model(*(x[rows] for x in texts.values())), texts["attention_mask"][rows, :, None]
-        return functional.normalize((hidden * mask).sum(1) / mask.sum(1) if pool == "mean" else hidden[:, 0])
+
+def check_loss(onnxfit, exported, loss_of, arrays, **options):
+    subject, path, places = exported
+    losses = train_in_torch(torch.optim.SGD(subject.model.parameters(), lr=0.02, momentum=0.9), loss_of)
+    tuned = onnxfit.train(path, subject.arrays() | arrays, **RUN, **SGD, **options)
+    assert_same(onnxfit, losses, tuned, subject.model, places)
+
+
+def named(texts, suffix):
+    return {name + suffix: array.numpy() for name, array in texts.items()}
+
+
+def embed(model, texts, rows, pool="mean"):
+    hidden, mask = model(*(x[rows] for x in texts.values())), texts["attention_mask"][rows, :, None]
+    return functional.normalize((hidden * mask).sum(1) / mask.sum(1) if pool == "mean" else hidden[:, 0])
+
+
+@pytest.mark.parametrize("plan", [{}, {"replicas": 3}, {"accumulate": 4}, SPREAD], ids=str)
+@pytest.mark.parametrize(("pool", "suffixes"), [("first", ["_pair"]), ("mean", ["_pair", "_negative", "_negative2"])])
+def test_contrastive(onnxfit, exported, pool, suffixes, plan):
+    subject = (export := exported(encoder))[0]
+    others = {suffix: tokens() for suffix in suffixes}
 
     def loss_of(rows):
-        scores = embed(subject.data, rows) @ embed(seconds, rows).T / 0.05
-        return functional.cross_entropy(scores, torch.arange(len(scores)))
+        firsts, *candidates = (embed(subject.model, texts, rows, pool) for texts in (subject.data, *others.values()))
+        return functional.cross_entropy(firsts @ torch.cat(candidates).T / 0.05, torch.arange(len(firsts)))
 
-    losses = train_in_torch(torch.optim.SGD(subject.model.parameters(), lr=0.02, momentum=0.9), loss_of)
-    arrays = subject.arrays() | {f"{name}_pair": array.numpy() for name, array in seconds.items()}
-    options = RUN | plan | {"optimizer": "sgd", "lr": 0.02, "momentum": 0.9, "pool": pool}
-    assert_same(onnxfit, losses, onnxfit.train(path, arrays, loss="contrastive", **options), subject.model, places)
+    arrays = {name: array for suffix, texts in others.items() for name, array in named(texts, suffix).items()}
+    check_loss(onnxfit, export, loss_of, arrays, loss="contrastive", pool=pool, **plan)
+
+
+@pytest.mark.parametrize("plan", [{}, SPREAD], ids=["whole", "spread"])
+def test_cosine(onnxfit, exported, plan):
+    subject = (export := exported(encoder))[0]
+    seconds, scores = tokens(), torch.rand(EXAMPLES, dtype=torch.float64)
+
+    def loss_of(rows):
+        vectors = (embed(subject.model, texts, rows) for texts in (subject.data, seconds))
+        return functional.mse_loss(functional.cosine_similarity(*vectors), scores[rows])
+
+    check_loss(onnxfit, export, loss_of, named(seconds, "_pair") | {"labels": scores.numpy()}, loss="cosine", **plan)
+
+
+@pytest.mark.parametrize("plan", [{}, SPREAD], ids=["whole", "spread"])
+def test_dpo(onnxfit, exported, plan):
+    subject = (export := exported(gpt2))[0]
+    pair = [tokens(), tokens()]
+    pair[1]["input_ids"][:, :2] = pair[0]["input_ids"][:, :2]  # The prompt.
+    for texts in pair:
+        texts["labels"] = texts["input_ids"].masked_fill((texts["attention_mask"] == 0) | (torch.arange(9) < 2), -100)
+
+    def log_probabilities(rows):
+        logits = [subject.model(texts["input_ids"][rows], texts["attention_mask"][rows]) for texts in pair]
+        surprises = [
+            functional.cross_entropy(own[:, :-1].mT, texts["labels"][rows, 1:], reduction="none").sum(1)
+            for own, texts in zip(logits, pair, strict=True)
+        ]
+        return -torch.stack(surprises, 1)
+
+    reference = log_probabilities(slice(None)).detach()
+
+    def loss_of(rows):
+        gains = log_probabilities(rows) - reference[rows]
+        return -functional.logsigmoid(0.3 * (gains[:, 0] - gains[:, 1])).mean()
+
+    arrays = named(pair[0], "") | named(pair[1], "_pair") | {"reference": reference.numpy()}
+    check_loss(onnxfit, export, loss_of, arrays, loss="dpo", dpo_beta=0.3, **plan)
+
+
+class Ends(Tokens):
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids=input_ids, attention_mask=attention_mask)[:2]
+
+
+def reader():
+    return Ends(transformers.BertForQuestionAnswering(encoder()[0].model.config)).eval(), tokens(), "span"
+
+
+@pytest.mark.parametrize("plan", [{}, SPREAD], ids=["whole", "spread"])
+def test_span(onnxfit, exported, plan):
+    subject = (export := exported(reader))[0]
+    places = torch.randint(3, (EXAMPLES, 2)).sort().values
+
+    def loss_of(rows):
+        """Transformers' own loss, on each text without its padding."""
+        texts = zip(subject.data["input_ids"][rows], subject.data["attention_mask"][rows], places[rows], strict=True)
+        losses = [
+            subject.model.model(ids[None, mask == 1], start_positions=own[:1], end_positions=own[1:]).loss
+            for ids, mask, own in texts
+        ]
+        return torch.stack(losses).mean()
+
+    check_loss(onnxfit, export, loss_of, {"labels": places.numpy()}, loss="span", **plan)
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
