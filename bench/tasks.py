@@ -113,7 +113,7 @@ def tagging(data: Path) -> Trial:
 def question_answering(data: Path) -> Trial:
     paragraphs = read_squad(data / "xquad/xquad.en.json")
     models = (str(BUILD / "wild/squad"), "distilbert/distilbert-base-cased-distilled-squad")
-    return Trial("spans", *models, joined(paragraphs[:60]), joined(paragraphs[140:]), "F1", word_f1)
+    return Trial("spans", *models, joined(paragraphs[:30]), joined(paragraphs[160:]), "F1", word_f1)
 
 
 def retrieval(data: Path) -> Trial:
@@ -129,7 +129,7 @@ def chat(data: Path) -> Trial:
     trial = classification(data)
     training, test = (
         [{"prompt": row["text"], "completion": row["category"]} for row in rows]
-        for rows in (trial.training[:700], trial.test[:800])
+        for rows in (trial.training[:700], trial.test[:500])
     )
     models = (str(BUILD / "wild/smol"), "HuggingFaceTB/SmolLM2-135M-Instruct")
     return Trial("chat", *models, training, test, "exact match", accuracy_on("completion"))
@@ -140,7 +140,7 @@ def seq2seq(data: Path) -> Trial:
     for row in read_csv(data / "e2e/devset.csv"):
         references.setdefault(row["mr"], []).append(row["ref"])
     meanings = shuffled(list(references))
-    training = shuffled([{"mr": mr, "ref": ref} for mr in meanings[:300] for ref in references[mr]])[:700]
+    training = shuffled([{"mr": mr, "ref": ref} for mr in meanings[:300] for ref in references[mr]])[:500]
     test = [{"mr": mr, "refs": references[mr]} for mr in meanings[300:]]
 
     def bleu(rows: Rows, texts: list[Any]) -> float:
