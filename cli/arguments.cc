@@ -50,12 +50,12 @@ void refuseWorkOfPackage(const std::vector<std::string>& words) {
   if (!words.empty() && (words[0] == "prepare" || words[0] == "predict")) refuse("`" + words[0] + "`");
   std::error_code ignored;
   if (words.size() > 1 && (words[1].starts_with("hf://") || std::filesystem::is_directory(words[1], ignored)))
-    refuse("reading a model's folder");
+    refuse("reading a model from a folder");
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string flag = words[i].substr(0, words[i].find('='));
     const std::string& value = flag == words[i] && i + 1 < words.size() ? words[i + 1] : words[i];
     if (flag == "--task") refuse("--task");
-    if (flag == "--out" && words[0] == "train" && value.ends_with('/')) refuse("writing a model's folder");
+    if (flag == "--out" && words[0] == "train" && value.ends_with('/')) refuse("writing a model to a folder");
     if (flag == "--data" && std::filesystem::is_directory(value, ignored)) refuse("reading a folder of data");
   }
 }

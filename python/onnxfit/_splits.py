@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,17 @@ class Splits:
     def write(self, paths: list[Path]) -> list[int]:
         """Returns the numbers of examples."""
         task, notice, counts = self.task, self.task.job.options.notice, []
+        cut: Counter[tuple[Path, int]] = Counter()
         for line in (f"Task: {task.name}.", *task.describe()):
             notice(line)
         for path, table in zip(paths, self.tables, strict=True):
             counts.append(write_archive(path, task.examples(table), task.names, task.notes()))
             if isinstance(task.inputs, TextEncoder) and task.inputs.cut:
-                notice(
-                    f"{table.path}: {task.inputs.cut} of its texts are cut to {task.inputs.max_length} tokens "
-                    "(--max-length)."
-                )
+                # A held-out share comes from the same file.
+                cut[table.path, task.inputs.max_length] += task.inputs.cut
                 task.inputs.cut = 0
+        for (source, length), count in cut.items():
+            notice(f"{source}: {count} of its texts are cut to {length} tokens (--max-length).")
         return counts
 
 

@@ -15,7 +15,7 @@ include_directories(${root}/src ${root}/include)
 include_directories(SYSTEM ${ARM_ROOT}/usr/include)
 
 set(sources ${root}/src/compile/passes.cc)
-foreach(folder base ir reference autodiff passes layout parallel plan comm runtime backends)
+foreach(folder base options ir reference autodiff passes layout parallel plan comm runtime backends)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cc)
   list(APPEND sources ${found})
 endforeach()

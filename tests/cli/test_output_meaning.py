@@ -167,7 +167,7 @@ def test_what_cannot_learn_is_refused(onnxfit, rng):
     with pytest.raises(Refused, match="--pool first cannot learn"):
         onnxfit.train(causal, {"ids": ids, "labels": np.arange(4) % 3}, head="classifier:3", pool="first")
     scorer = sketch("(int64[n,t] ids) => (float y) { y = Gather(table, ids) }", table=table[:, :1])
-    with pytest.raises(Refused, match="contrastive cannot learn on one number"):
+    with pytest.raises(Refused, match="a loss on embeddings cannot learn on one number"):
         onnxfit.train(scorer, {"ids": ids, "ids_pair": ids}, loss="contrastive")
     with pytest.raises(Refused, match="one averaged channel"):
         onnxfit.train(scorer, {"ids": ids, "labels": np.arange(4) % 3}, head="classifier:3")

@@ -222,6 +222,8 @@ def test_texts_are_cut_to_the_models_positions(prepare, rng):
     prepare.use(text_model(rng, **{"embeddings.position_embeddings.weight": floats(rng, 8, 5)}))
     assert prepare(f"{CLEAN}{'red ' * 20},warm\n")["input_ids"][-1].tolist() == [CLS, *[RED] * 6, SEP]
     assert "1 of its texts are cut to 8 tokens" in prepare.stderr
+    prepare(CLEAN + "".join(f"{'red ' * length},warm\n" for length in range(20, 40)), holdout=0.5)
+    assert "20 of its texts are cut to 8 tokens" in prepare.stderr
     with pytest.raises(Refused, match="takes at most 8 tokens"):
         prepare(CLEAN, max_length=9)
 

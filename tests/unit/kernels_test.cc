@@ -40,6 +40,19 @@ TEST(MatMulKernel, AnySizeTranspositionAndEpilogue) {
   }
 }
 
+// Threads cut a narrow block by its columns, and its epilogue then takes several rows that are not contiguous.
+TEST(MatMulKernel, NarrowResultsThatThreadsShare) {
+  for (const int64_t rows : {40, 97, 160}) {
+    for (int64_t columns = 32; columns <= 256; columns += 32) {
+      TestGraph t;
+      const int64_t depth = ceilDiv(int64_t{1} << 18, rows * columns);
+      t.out(maximum(matmul(t.in({rows, depth}), t.in({depth, columns})), t.in({columns})));
+      SCOPED_TRACE(toText(t.graph));
+      expectCpuMatchesOracle(t.graph);
+    }
+  }
+}
+
 TEST(MatMulKernel, BatchesThatBroadcastAndTallMatrices) {
   TestGraph t;
   outWithGradients(t, matmul(t.in({3, 1, 20, 50}), transpose(t.in({50, 4, 30}), {1, 0, 2})));

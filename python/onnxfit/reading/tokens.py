@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -30,7 +31,13 @@ def find_tokenizer(model: Model, given: AnyPath | None) -> Path:
     )
 
 
+def is_about_more_than_pytorch(record: logging.LogRecord) -> bool:
+    return "PyTorch was not found" not in record.getMessage()
+
+
 def load_tokenizer(path: Path) -> Any:  # noqa: ANN401
+    # Transformers laments on import that it has no PyTorch, which a tokenizer does not need.
+    logging.getLogger("transformers").addFilter(is_about_more_than_pytorch)
     transformers = import_extra("transformers", "text", "text")
     read_json(path)
     try:

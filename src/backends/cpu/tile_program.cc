@@ -249,10 +249,10 @@ void TileProgram::Frame::run(int64_t rows, int64_t columns, bool fetchAhead) {
     const bool inPlace = stream.isScalar || isContiguous(window, rows, columns);
     slots_[stream.slot] = inPlace ? window.data : registerOf(stream.slot);
     Loaded& loaded = loaded_[i];
-    if (inPlace || stream.isResult ||
-        (loaded.data == window.data && loaded.columns == columns && loaded.rows >= rows)) {
-      continue;
-    }
+    if (inPlace || stream.isResult) continue;
+    // Any other window may be scratch memory, which has new values at the same address for each tile.
+    const bool isBroadcast = window.columnStride == 0 || (window.rowStride == 0 && rows > 1);
+    if (isBroadcast && loaded.data == window.data && loaded.columns == columns && loaded.rows >= rows) continue;
     copyTile({slots_[stream.slot], columns, 1}, window, stream.width, rows, columns);
     loaded = {window.data, rows, columns};
   }
