@@ -1,6 +1,7 @@
 #include "model/adaptation.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <cmath>
 
 #include "base/checksum.h"
@@ -121,6 +122,8 @@ void Adaptation::mergeInto(onnx::Model& tuned, const Observer& observer) const {
 }
 
 Adapter readAdapterFor(onnx::Model& model, const std::string& path) {
+  if (std::error_code ignored; PeftAdapter::isFolder(path) && !std::filesystem::exists(adapterFileOf(path), ignored))
+    reject("{}: this is not a folder with PEFT's adapter_model.safetensors. Check the path.", path);
   const auto file = model.files.emplace_back(adapterFileOf(path), MappedFile::open(adapterFileOf(path))).second;
   if (PeftAdapter::isFolder(path)) {
     const PeftAdapter peft = PeftAdapter::read(path, file);

@@ -35,7 +35,12 @@ class TensorSplitter {
         group_(mesh.tensorGroups()),
         device_(device),
         dependence_(graph),
-        forms_(graph.valueCount()) {}
+        forms_(graph.valueCount()) {
+    for (const Node* node : graph.nodes()) {
+      if (node->op == Op::MatMul && isSplitWeight(storageOf(node->operands[1]).node()))
+        feedsSplitLayer_.insert(storageOf(node->operands[0]).id());
+    }
+  }
 
   Graph run() {
     for (const Node* node : graph_.nodes()) {
@@ -54,6 +59,9 @@ class TensorSplitter {
     Value local;
   };
 
+  bool isSplitWeight(const Node& node) const {
+    return node.op == Op::State && splits_.contains(node.attributes.text("name"));
+  }
   const Form& formOf(Value value) const { return forms_[value.id()][0]; }
   Value record(Value value, const Placement& placement, Value local) {
     forms_[value.id()].push_back({placement, local});
@@ -65,7 +73,7 @@ class TensorSplitter {
   }
 
   void add(const Node& node) {
-    if (node.op == Op::State && splits_.contains(node.attributes.text("name"))) {
+    if (isSplitWeight(node)) {
       const Placement placement = Placement::split(splits_.at(node.attributes.text("name")));
       record(node.result(), placement,
              state(local_, node.attributes.text("name"), placement.localType(node.types[0], device_)));
@@ -127,6 +135,9 @@ class TensorSplitter {
     if (isView(value.op()) && value.op() != Op::Slice && !formOf(value).placement.isSplit()) {
       return local_.addLike(value.node(), {opened(value.operand(0))}).result();
     }
+    // So do some rows of a value, such as the queries that count, if its keys need the all-reduce of all rows anyway.
+    if (value.op() == Op::Gather && feedsSplitLayer_.contains(storageOf(value.operand(0)).id()))
+      return local_.addLike(value.node(), {opened(value.operand(0)), whole(value.operand(1))}).result();
     return straightThrough(local, allReduce(local, group_));
   }
 
@@ -205,6 +216,7 @@ class TensorSplitter {
   int64_t device_;
   Dependence dependence_;
   std::vector<std::vector<Form>> forms_;  // By value id. The first is the one that its node gave.
+  std::set<int> feedsSplitLayer_;         // Value ids.
   Graph local_;
   int narrowing_ = 0;
 };
