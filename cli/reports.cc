@@ -32,6 +32,9 @@ Json signatureOf(const Inspection::Port& port) {
           {"optional", port.optional},
           {"marks_padding", port.marks_padding},
           {"only_counted", port.only_counted},
+          {"fills_missing", port.fills_missing},
+          {"scale", port.scale},
+          {"offset", port.offset},
           {"mask", port.mask.empty() ? Json() : Json(port.mask)},
           {"independent", orNull(port.independent)},
           {"causal", orNull(port.causal)}};
@@ -47,7 +50,8 @@ Json signatureOf(const Inspection& inspection) {
   Json signature = {{"inputs", Json::object()},
                     {"outputs", Json::object()},
                     {"scores", toJson(inspection.scores)},
-                    {"classes", inspection.classes}};
+                    {"classes", inspection.classes},
+                    {"class_names", inspection.class_names}};
   for (const Inspection::Port& port : inspection.inputs) signature["inputs"][port.name] = signatureOf(port);
   for (const Inspection::Port& port : inspection.outputs) signature["outputs"][port.name] = signatureOf(port);
   signature["scores"].update(signatureOf(inspection.scores));
@@ -102,6 +106,9 @@ std::string factsOf(const Inspection::Port& port) {
   if (port.class_axis)
     text += fmt::format("; {} on axis {}", port.role == "features" || port.role == "pixels" ? "channels" : "classes",
                         *port.class_axis);
+  if (port.scale != 1 || port.offset != 0)
+    text += fmt::format("; the graph scales x to {:.3g}x{:+.3g}", port.scale, port.offset);
+  if (port.fills_missing) text += "; NaN is a missing value";
   if (port.independent) text += *port.independent ? "; examples are independent" : "; examples are coupled";
   if (port.causal) text += *port.causal ? "; no position sees a later one" : "; positions see later ones";
   return port.optional ? text + "; data may leave it out" : text;

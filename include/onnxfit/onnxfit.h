@@ -64,7 +64,10 @@ struct Inspection {
     bool optional = false;              ///< An input that data may leave out.
     bool marks_padding = false;         ///< A mask that is 1 where there is no token.
     bool only_counted = false;          ///< A mask of which the model reads only the number of tokens.
-    std::string mask;                   ///< Of an output: the input that says which of its positions are real.
+    bool fills_missing = false;         ///< An input in which NaN stands for a missing value.
+    double scale = 1;                   ///< Before any layer, an input's x becomes x * scale + offset, on average.
+    double offset = 0;
+    std::string mask;  ///< Of an output: the input that says which of its positions are real.
     /// Of an output, where the graph shows it: whether each element depends on one example alone, and whether no
     /// position depends on a later one.
     std::optional<bool> independent;
@@ -86,6 +89,7 @@ struct Inspection {
   std::vector<Port> outputs;
   Port scores;  ///< What a loss or a head reads by default: the first output, or the scores behind a decision.
   std::vector<int64_t> classes;  ///< The numbers by which the model names those scores, unless they count from 0.
+  std::vector<std::string> class_names;  ///< Or the strings.
   std::vector<Tensor> tensors;
   int64_t trainable_parameters = 0;
   std::map<std::string, int> unsupported;  ///< Operators, each with the number of its nodes.

@@ -47,7 +47,8 @@
     "The axis of the classes (the last, or 1 if only that fits)") \
   X(double, label_smoothing, 0, "X", NewMetric, Same, Module, "The share of each label that goes to all classes", \
     .range = between(0, 1)) \
-  X(std::vector<double>, class_weights, {}, "X,X,...", NewMetric, Same, Module, "A weight for each class (1)", \
+  X(std::vector<double>, class_weights, {}, "X,X,...", NewMetric, Same, Module, \
+    "A weight for each class, or with bce for each output's 1s (1)", \
     .range = atLeast(0)) \
   X(std::string, pool, "mean", "NAME", OtherModel, Same, Module, "How a head or a loss makes one vector of tokens", \
     .choices = "mean first last") \
@@ -56,7 +57,10 @@
     "The examples are consecutive chunks of one sequence: pass recurrent states from each to the next") \
   X(double, temperature, 0.05, "X", NewMetric, Same, Module, "Divides the similarities of pairs", .range = above(0)) \
   X(double, dpo_beta, 0.1, "X", NewMetric, Same, Module, "How closely dpo holds the model to its reference", \
-    .range = above(0))
+    .range = above(0)) \
+  X(double, huber_delta, 1, "X", NewMetric, Same, Module, "The error at which huber turns from squared to linear", \
+    .range = above(0)) \
+  X(int64_t, ctc_blank, 0, "N", NewMetric, Same, Module, "The class that ctc takes for no symbol; -1 is the last")
 
 #define ONNXFIT_BATCH_OPTIONS(X) \
   X(int64_t, batch_size, 32, "N", NewHolds, Same, Run, "Examples in a batch, and so in an optimizer step", \

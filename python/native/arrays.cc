@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <array>
@@ -48,12 +49,16 @@ nb::object quickestView(nb::handle value) {
 
 Array toArray(nb::handle name, nb::handle value) {
   const auto array = shared(Contiguous());
+  bool holdsStrings = false;
   if (!nb::try_cast(quickestView(value), *array, /*convert=*/false)) {
     const nb::object plain = nb::module_::import_("onnxfit._data").attr("as_contiguous")(name, value);
     // One that is not numeric is a fault only if the model asks for it.
     if (!nb::try_cast(plain, *array, /*convert=*/false)) return {.dtype = nb::str("{0.dtype}").format(plain).c_str()};
+    holdsStrings = nb::hasattr(plain, "stands_for_strings");
   }
-  return {nameOf(array->dtype()), {array->shape_ptr(), array->shape_ptr() + array->ndim()}, {array, array->data()}};
+  return {holdsStrings ? kCodesOfStrings : nameOf(array->dtype()),
+          {array->shape_ptr(), array->shape_ptr() + array->ndim()},
+          {array, array->data()}};
 }
 
 std::optional<Arrays> nextOf(nb::handle iterator) {
@@ -61,6 +66,21 @@ std::optional<Arrays> nextOf(nb::handle iterator) {
   if (batch.is_valid()) return toArrays(nb::cast<nb::dict>(batch));
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return std::nullopt;
+}
+
+Catalog toCatalog(const std::string& path, nb::handle given) {
+  const auto call = [catalog = shared(nb::borrow(given))](const char* method, const Catalog::Request& request) {
+    return catalog->attr(method)(request.examples, request.epoch, request.needsInputs);
+  };
+  const auto make = [=](const Catalog::Request& request) {
+    return asArrayFile(path, withGil([&] { return toArrays(nb::cast<nb::dict>(call("make", request))); }));
+  };
+  return {.sample = asArrayFile(path, toArrays(nb::cast<nb::dict>(given.attr("sample")()))),
+          .size = nb::cast<int64_t>(given.attr("size")),
+          .fingerprint = nb::cast<std::string>(given.attr("fingerprint")),
+          .variation = nb::cast<std::string>(given.attr("variation")),
+          .make = make,
+          .expect = [=](const Catalog::Request& request) { withGil([&] { call("expect", request); }); }};
 }
 
 }  // namespace
@@ -82,6 +102,17 @@ Data toData(nb::handle data) {
     return [iterator] { return withGil([&] { return nextOf(*iterator); }); };
   };
   return Batches{start, nb::cast<std::optional<int64_t>>(data[1])};
+}
+
+Opener toOpener(const nb::dict& catalogs) {
+  std::map<std::string, Catalog> known;
+  for (const auto& [key, catalog] : catalogs) {
+    const std::string path = toString(nb::cast<nb::bytes>(key));
+    known.emplace(path, toCatalog(path, catalog));
+  }
+  return [known](const std::string& path) {
+    return known.contains(path) ? Source(known.at(path)) : ArrayFile::read(path);
+  };
 }
 
 nb::dict fromArrays(const Arrays& arrays) {

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "onnxfit/model.h"
+#include "api/conversion.h"
 
 namespace onnxfit::python {
 
@@ -14,6 +14,9 @@ Arrays toArrays(const nb::dict& arrays);
 
 /// From a path in bytes, a dict of arrays, or a function that starts a pass over such dicts and the pass's length.
 Data toData(nb::handle data);
+
+/// Opens the paths that are keys of the dict as the `Catalog`s of onnxfit._catalog that are its values.
+Opener toOpener(const nb::dict& catalogs);
 
 /// NumPy arrays, which take the memory over.
 nb::dict fromArrays(const Arrays& arrays);

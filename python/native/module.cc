@@ -5,6 +5,7 @@
 
 #include "api/task_support.h"
 #include "arrays.h"
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/printable.h"
 #include "gil.h"
@@ -17,10 +18,11 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-nb::object trainFiles(const nb::dict& keywords, nb::handle onStep, bool showsProgress) {
+nb::object trainFiles(const nb::dict& keywords, const nb::dict& catalogs, nb::handle onStep, bool showsProgress) {
   const auto options = fromKeywords<TrainOptions>(keywords);
+  const Opener open = toOpener(catalogs);
   Listener listener;
-  return listener.follow([&] { return train(options, listener.observer()); }, onStep, showsProgress);
+  return listener.follow([&] { return trainOn(open, options, listener.observer()); }, onStep, showsProgress);
 }
 
 /// Calls one of the other commands, without the GIL.
@@ -31,6 +33,21 @@ Result execute(Result (*command)(const Command&, const Observer&), const nb::dic
   return withoutGil([&] { return command(options, listener.observer()); });
 }
 
+template <class Command, class Result>
+Result execute(Result (*command)(const Opener&, const Command&, const Observer&), const nb::dict& keywords,
+               const nb::dict& catalogs) {
+  const auto options = fromKeywords<Command>(keywords);
+  const Opener open = toOpener(catalogs);
+  Listener listener;
+  return withoutGil([&] { return command(open, options, listener.observer()); });
+}
+
+nb::object stringCodes(const std::vector<nb::bytes>& strings) {
+  Names texts;
+  for (const nb::bytes& text : strings) texts.push_back(toString(text));
+  return fromArrays(asArrays({{"codes", codesOfStrings(texts, {std::ssize(texts)})}}))["codes"];
+}
+
 /// Calls a function of paths, without the GIL.
 template <class... Paths>
 auto onPaths(auto function) {
@@ -39,10 +56,10 @@ auto onPaths(auto function) {
 
 Inspection inspectFile(const InspectOptions& options, const Observer& /*observer*/) { return inspect(options); }
 
-/// The reports that have many parts come back as the command's JSON.
+/// The reports that have many parts come back as the command prints them.
 template <class Report>
-nb::object asJson(const Report& report) {
-  return fromString(cli::report(report, /*json=*/true));
+nb::object asPrinted(const Report& report, bool asJson = true) {
+  return fromString(cli::report(report, asJson));
 }
 
 /// Python's Model lets one thread in at a time.
@@ -121,17 +138,21 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   spellOptions = spellAsKeywords;
   prepareForForks();
-  module.def("train", trainFiles, nb::arg(), maybeNone, nb::arg())
-      .def("evaluate", [](const nb::dict& keywords) { return fromResult(execute(evaluate, keywords)); })
+  module.def("train", trainFiles, nb::arg(), nb::arg(), maybeNone, nb::arg())
+      .def("evaluate", [](const nb::dict& keywords,
+                          const nb::dict& catalogs) { return fromResult(execute(evaluateOn, keywords, catalogs)); })
       .def("evaluate_each", [](const nb::dict& keywords) { return fromArrays(execute(evaluateEach, keywords)); })
       .def("join_files", onPaths<nb::bytes, nb::bytes, nb::bytes>(joinFiles))
       .def("transfer_weights", onPaths<nb::bytes, nb::bytes, nb::bytes, nb::bytes>(transferWeights))
+      .def("read_layers", [](const nb::bytes& path) { return fromArrays(readLayers(toString(path))); })
+      .def("string_codes", stringCodes)
       .def("is_launched", isLaunched)
       .def("spell_as_flags", [] { spellOptions = [](std::string_view text) { return std::string(text); }; })
       .def("run", [](const nb::dict& keywords) { execute(run, keywords); })
       .def("merge", [](const nb::dict& keywords) { execute(merge, keywords); })
-      .def("plan", [](const nb::dict& keywords) { return asJson(execute(plan, keywords)); })
-      .def("inspect", [](const nb::dict& keywords) { return asJson(execute(inspectFile, keywords)); })
+      .def("plan", [](const nb::dict& keywords, const nb::dict& catalogs,
+                      bool asJson) { return asPrinted(execute(planOn, keywords, catalogs), asJson); })
+      .def("inspect", [](const nb::dict& keywords) { return asPrinted(execute(inspectFile, keywords)); })
       .def("options_of", describeOptions)
       .def("operators", supportedOperators)
       .def("printable", [](const nb::bytes& text) { return printable(toString(text)); })

@@ -14,8 +14,9 @@ from typing import Any
 
 from onnxfit import _jobs, _messages, _native
 from onnxfit._arguments import DESCRIPTIONS, parse
+from onnxfit._commands import printed_plan
 from onnxfit._messages import UserError, printable, tell
-from onnxfit._options import as_flags, options_of
+from onnxfit._options import options_of
 from onnxfit._results import Evaluation
 from onnxfit._shipment import names_folder
 from onnxfit._tuning import describe_metrics, set_up
@@ -88,7 +89,8 @@ def execute(command: str, options: dict[str, Any]) -> None:
         with _jobs.job_for("train", model, data, options) as job:
             job.options.notice = tell
             setup = set_up(job, data)
-            delegate("plan", job.model.path, "--data", setup.data, *as_flags(setup.options), *["--json"] * as_json)
+            for line in printed_plan(job.model.path, setup.data, setup.options, as_json=as_json).splitlines():
+                show(line)
     elif command == "merge":
         _jobs.merge(**options)
         tell(f"Wrote {options['out']}")

@@ -13,7 +13,7 @@ from onnxfit.tasks._runner import ANSWERING
 # The table of options that each has.
 TABLES = {"train": "train", "plan": "train", "eval": "eval", "predict": "run", "merge": "merge"}
 DESCRIPTIONS = {
-    "prepare": "Turn a table, text or a folder of images into the arrays that a model takes",
+    "prepare": "Turn a table, text, images or sound into the arrays that a model takes",
     "train": "Fine-tune a model and write the result",
     "plan": "Show the memory, collectives and layouts of `train` with the same options",
     "eval": "Measure a model's loss, its accuracy and its task's metrics",
@@ -29,7 +29,7 @@ EXAMPLES = {
     "merge": "model/ --adapter adapter/ --out tuned/",
 }
 RAW_HELP = {
-    "data": "CSV, TSV, JSON, Parquet, xlsx, CoNLL, text or a folder of images; or arrays, as .npz or .safetensors",
+    "data": "CSV, TSV, JSON, Parquet, xlsx, CoNLL, text, or a folder of images or sound; or .npz or .safetensors",
     "out": "A folder such as tuned/, laid out like the model's; or one .onnx file",
     "labels": "The column to predict (guessed; repeatable), or the array of targets (labels)",
 }
@@ -42,6 +42,10 @@ class Parser(argparse.ArgumentParser):
 
 def numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
+
+
+def sides(text: str) -> list[int]:
+    return [int(number) for number in text.replace("x", ",").split(",")]
 
 
 def add_engine_options(parser: Parser, command: str) -> None:
@@ -90,10 +94,15 @@ def add_data_options(parser: Parser, command: str) -> None:
         usual = "0" if command == "prepare" else "a tenth, of enough data"
         add("--holdout", metavar="X", type=float, help=f"Keep this share of the examples apart, such as 0.1 ({usual})")
         add("--like", metavar="FILE", help="Use the columns, class numbers and scaling of this prepared file")
-        add("--standardize", action="store_true", help="Scale each feature to mean 0 and deviation 1")
+        add(
+            "--standardize",
+            action=argparse.BooleanOptionalAction,
+            help="Have the model scale each feature to mean 0 and deviation 1 "
+            + ("(no)" if command == "prepare" else "(unless it has learned them as they are)"),
+        )
     add("--text", metavar="COLUMN", help="The text (guessed)")
     add("--text-pair", metavar="COLUMN", help="The second text of a pair (guessed from usual names)")
-    add("--features", metavar="COLUMN", action="append", help="The numbers to feed, in order (all; repeatable)")
+    add("--features", metavar="COLUMN", action="append", help="The columns to feed, in order (all; repeatable)")
     add("--ignore", metavar="COLUMN", action="append", help="Leave this column out (repeatable)")
     add("--no-header", action="store_true", help="The first row is an example, and the columns are 1, 2, 3...")
     add("--sheet", metavar="NAME", help="Of a workbook (its only one)")
@@ -110,9 +119,21 @@ def add_data_options(parser: Parser, command: str) -> None:
 
     add = parser.add_argument_group("Images").add_argument
     add("--preprocessor", metavar="FILE", help="(preprocessor_config.json beside the model, or one folder up)")
-    add("--image-size", metavar="N", type=int, help="Pixels on each side (the model's, or the preprocessor's)")
+    add("--image-size", metavar="N|H,W", type=sides, help="In pixels (the model's, or the preprocessor's)")
+    add("--image-scale", metavar="X", type=float, help="Multiplies pixels of 0 to 255 first (1/255)")
     add("--image-mean", metavar="R,G,B", type=numbers, help="Subtracted from pixels of 0 to 1 (the preprocessor's)")
     add("--image-std", metavar="R,G,B", type=numbers, help="What they are then divided by (the preprocessor's)")
+    add("--bgr", action="store_true", help="The model takes blue first and red last")
+    if command in ("train", "plan"):
+        add("--augment", metavar="KINDS", help="Some of crop,flip,colour; or none (the task's)")
+    if command == "predict":
+        add("--mask-out", metavar="DIR", help="Write each image's mask there, as PNG")
+
+    add = parser.add_argument_group("Sound and transcription").add_argument
+    add("--sample-rate", metavar="HZ", type=int, help="What the model takes (the preprocessor's)")
+    add("--max-seconds", metavar="X", type=float, help="Cut each recording to this length")
+    add("--language", metavar="CODE", help="Such as en, for Whisper (the one that it hears)")
+    add("--alphabet", metavar="FILE", help="The symbols of a CTC model, or new for the data's own (the model's)")
 
 
 def parse(command: str, words: list[str]) -> dict[str, Any]:
@@ -131,7 +152,11 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
     )
     if command == "predict":
         parser.add_argument(
-            "inputs", metavar="INPUT", nargs="*", default=[], help="A text or an image's path. A pair takes two"
+            "inputs",
+            metavar="INPUT",
+            nargs="*",
+            default=[],
+            help="A text, a file's path, or a row's values. A pair takes two",
         )
     if command in ("plan", "eval", "predict"):
         parser.add_argument("--json", action="store_true", help="Print JSON")

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from onnxfit import _native
 from onnxfit._messages import UserError
 from onnxfit._options import StrPath, encode
 
@@ -32,6 +34,15 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__array__")
 
 
+def codes_of(strings: Iterable[str]) -> NDArray[np.uint64]:
+    """The numbers that the engine computes with in their place."""
+    return _native.string_codes([text.encode(errors="replace") for text in strings])
+
+
+class Codes(np.ndarray[Any, Any]):
+    stands_for_strings = True
+
+
 def as_contiguous(name: str, value: Any) -> object:  # noqa: ANN401
     """The native module's second try at a value whose memory it cannot share. The result has a `dtype`."""
     if hasattr(value, "detach") and hasattr(value, "contiguous"):
@@ -48,6 +59,8 @@ def as_contiguous(name: str, value: Any) -> object:  # noqa: ANN401
     if name in ("label_names", "preparation") and array.dtype.kind == "U":
         text = json.dumps(array.tolist()) if name == "label_names" else "".join(map(str, array.flat))
         return np.frombuffer(text.encode(), np.uint8)
+    if array.dtype.kind in "UO" and array.size and all(isinstance(item, str) for item in array.flat):
+        return codes_of(map(str, array.flat)).reshape(array.shape).view(Codes)
     if array.dtype.kind not in "biuf":
         return np.empty(0, array.dtype)
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxfit import _commands, _messages, _native
+from onnxfit._catalog import Catalog
 from onnxfit._keywords import CommonOptions, EvalOptions, RunOptions, TrainOptions, WeightOptions
 from onnxfit._options import StrPath, for_native
 from onnxfit._results import Evaluation, StepReport, TrainResult
@@ -21,6 +22,7 @@ from onnxfit.reading.errors import UserError, quoted
 from onnxfit.reading.folder import is_one_file, locate
 from onnxfit.reading.job import Job, open_job
 from onnxfit.reading.lines import read_lines
+from onnxfit.reading.media import FILES_AT_ONCE, MediaEncoder
 from onnxfit.reading.model import Model
 from onnxfit.reading.options import DataOptions, Options
 from onnxfit.reading.sources import holds_arrays
@@ -32,7 +34,7 @@ from onnxfit.tasks._task import Answer
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Query = str | Sequence[Any] | Mapping[str, Any]
+Query = StrPath | Sequence[Any] | Mapping[str, Any]
 
 
 class TaskTrainOptions(TrainOptions, DataOptions, total=False):
@@ -145,7 +147,15 @@ def with_adapter(job: Job) -> Job:
 
 def runner_for(task: Task) -> Runner:
     own = {"loss": task.loss} if task.head else task.options()
-    return Runner(task.job, task.job.model.path, own | dict(task.job.running))
+    return task.runner(task.job.model.path, own | task.job.running)
+
+
+def mean_loss(task: Task, table: Table, runner: Runner) -> Evaluation:
+    if not isinstance(task.inputs, MediaEncoder):
+        return runner.evaluate(task.examples(table), task.loss)
+    options: dict[str, Any] = {"batch_size": task.recipe.batch_size} | runner.options_for(task.loss)
+    with closing(Catalog(task, table, options["batch_size"])) as catalog:
+        return _commands.evaluate(runner.path, _commands.Decoded(str(table.path), catalog), **options)
 
 
 def evaluate(model: StrPath, data: StrPath, **options: Unpack[TaskEvalOptions]) -> Evaluation:
@@ -169,11 +179,7 @@ def evaluate(model: StrPath, data: StrPath, **options: Unpack[TaskEvalOptions]) 
         table, runner = task.rows_of(table), runner_for(task)
         scores = task.score(table, runner)
         metrics = {name: float(value) for name, value in scores.metrics.items()}
-        result = (
-            runner.evaluate(task.examples(table), task.loss)
-            if scores.loss is None
-            else Evaluation(scores.loss, None, 0)
-        )
+        result = mean_loss(task, table, runner) if scores.loss is None else Evaluation(scores.loss, None, 0)
         return replace(result, accuracy=metrics.pop("accuracy", result.accuracy), examples=table.size, metrics=metrics)
 
 
@@ -182,14 +188,13 @@ def table_of(queries: Iterable[Query], columns: list[str]) -> Table:
     listed = list(queries)
     if listed and isinstance(listed[0], Mapping):
         columns = list(dict.fromkeys(name for query in listed for name in query))
-    rows = [
-        [query.get(name) for name in columns]
-        if isinstance(query, Mapping)
-        else list(query)
-        if columns[1:] and not isinstance(query, str)
-        else [query]
-        for query in listed
-    ]
+
+    def row_of(query: Query) -> list[Any]:
+        if isinstance(query, Mapping):
+            return [query.get(name) for name in columns]
+        return list(query) if columns[1:] and isinstance(query, Iterable) and not isinstance(query, str) else [query]
+
+    rows = list(map(row_of, listed))
     for number, row in enumerate(rows, 1):
         if len(row) != len(columns):
             raise UserError(f"input {number}: this model takes {len(columns)} values for each: {quoted(columns)}")
@@ -224,7 +229,7 @@ def answers(task: Task, queries: Iterable[Query] | None, data: StrPath | None) -
     else:
         task.adapt(table, needs_labels=False)
     runner = runner_for(task)
-    for rows in replace(table, part_size=min(table.part_size, 256)).parts():
+    for rows in replace(table, part_size=FILES_AT_ONCE if isinstance(task.inputs, MediaEncoder) else 256).parts():
         yield from task.answer(rows, runner)
 
 
@@ -237,12 +242,12 @@ def predict(
 ) -> list[Answer]:
     """An answer for each of `inputs`, or for each row of the file `data`, as `onnxfit predict --json` gives them.
 
-    An input is a text or an image's path, a tuple for a pair, or a dict by column.
+    An input is a text or a file's path, a tuple for a pair or a row, or a dict by column.
     """
     if (inputs is None) == (data is None):
         raise TypeError("give either `inputs` or `data`")
     with answering(model, data, options) as task:
-        return list(answers(task, [inputs] if isinstance(inputs, str | Mapping) else inputs, data))
+        return list(answers(task, [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs, data))
 
 
 def run(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[RunOptions]) -> None:

@@ -35,6 +35,8 @@ class EvalOptions(CommonOptions, total=False):
     carry_state: bool | None
     temperature: float | None
     dpo_beta: float | None
+    huber_delta: float | None
+    ctc_blank: int | None
     keep_padding: bool | None
 
 

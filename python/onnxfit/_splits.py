@@ -12,7 +12,7 @@ from onnxfit.reading.errors import UserError
 from onnxfit.reading.job import Job
 from onnxfit.reading.table import Table
 from onnxfit.reading.text import TextEncoder
-from onnxfit.tasks import Task, find_task, task_of_notes, task_of_tuned
+from onnxfit.tasks import Task, find_task, task_of_notes
 from onnxfit.tasks._defaults import defaults_for, held_out_count
 
 
@@ -26,12 +26,14 @@ class Splits:
     def tables(self) -> list[Table]:
         return [self.training, *filter(None, [self.held_out])]
 
+    def describe(self) -> None:
+        for line in (f"Task: {self.task.name}.", *self.task.describe()):
+            self.task.job.options.notice(line)
+
     def write(self, paths: list[Path]) -> list[int]:
         """Returns the numbers of examples."""
-        task, notice, counts = self.task, self.task.job.options.notice, []
+        task, counts = self.task, []
         cut: Counter[tuple[Path, int]] = Counter()
-        for line in (f"Task: {task.name}.", *task.describe()):
-            notice(line)
         for path, table in zip(paths, self.tables, strict=True):
             counts.append(write_archive(path, task.examples(table), task.names, task.notes()))
             if isinstance(task.inputs, TextEncoder) and task.inputs.cut:
@@ -39,7 +41,7 @@ class Splits:
                 cut[table.path, task.inputs.max_length] += task.inputs.cut
                 task.inputs.cut = 0
         for (source, length), count in cut.items():
-            notice(f"{source}: {count} of its texts are cut to {length} tokens (--max-length).")
+            task.job.options.notice(f"{source}: {count} of its texts are cut to {length} tokens (--max-length).")
         return counts
 
 
@@ -49,7 +51,7 @@ def options_for(task: Task, given: dict[str, Any], counts: list[int]) -> dict[st
     if "adapter" in given:
         needed.pop("head", None)  # An adapter brings its own.
     return needed | defaults_for(
-        task.recipe,
+        task.recipe_for_model(),
         task.job.model,
         given | needed,
         examples=counts[0],
@@ -59,7 +61,8 @@ def options_for(task: Task, given: dict[str, Any], counts: list[int]) -> dict[st
     )
 
 
-def split(path: Path, job: Job, *, holds_out_unasked: bool = False) -> Splits:
+def split(path: Path, job: Job, *, is_for_training: bool = False) -> Splits:
+    """For training at once, rows are held out and features are scaled unasked."""
     options = job.options
     table = job.read(path)
     if options.like:
@@ -71,7 +74,7 @@ def split(path: Path, job: Job, *, holds_out_unasked: bool = False) -> Splits:
     held_out = None
     if options.eval_data:
         held_out = task.rows_of(job.read(Path(options.eval_data)))
-    elif options.holdout or (options.holdout is None and holds_out_unasked):
+    elif options.holdout or (options.holdout is None and is_for_training):
         count = (
             max(1, round(table.size * options.holdout)) if options.holdout else held_out_count(table.size, task.classes)
         )
@@ -81,9 +84,9 @@ def split(path: Path, job: Job, *, holds_out_unasked: bool = False) -> Splits:
             apart = task.held_out(table, count)
             table, held_out = table.where(~apart), table.where(apart)
     if not options.like:
-        task.calibrate(table)
-        # A tuned model that keeps its last layer needs its numbers and pixels as it has had them.
-        earlier = task_of_tuned(job) if not job.takes_text and not task.head else None
-        if earlier and type(earlier.inputs) is type(task.inputs) and table.has(*earlier.inputs.columns):
-            task.inputs = earlier.inputs
-    return Splits(task, table, held_out)
+        task.calibrate(table, may_standardize=is_for_training)
+    splits = Splits(task, table, held_out)
+    for each in splits.tables:
+        task.check(each)
+    splits.describe()
+    return splits

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit import _commands, _native
+from onnxfit._catalog import Catalog
 from onnxfit._findings import add_findings
 from onnxfit._options import StrPath, as_flags
 from onnxfit._results import StepReport, TrainResult
@@ -21,12 +22,12 @@ from onnxfit._splits import Splits, options_for, split
 from onnxfit.reading.archive import count_examples, read_notes
 from onnxfit.reading.errors import UserError
 from onnxfit.reading.job import Job
+from onnxfit.reading.media import IMAGE, MediaEncoder
 from onnxfit.reading.model import Model
 from onnxfit.reading.sources import holds_arrays
 from onnxfit.reading.table import Table
 from onnxfit.tasks import Task, allowed_tasks, task_of_notes
 from onnxfit.tasks._defaults import MOST_HELD_OUT
-from onnxfit.tasks._runner import Runner
 from onnxfit.tasks._scores import Scores
 from onnxfit.tasks._task import describe_head
 
@@ -40,6 +41,27 @@ class Setup:
     data: StrPath
     options: dict[str, Any]  # With `eval_data`.
     splits: Splits | None = None  # If the data was raw.
+
+
+def decoded(splits: Splits, data: StrPath) -> list[StrPath]:
+    """The training and the held-out data, as files that are decoded while the engine trains."""
+    task, job = splits.task, splits.task.job
+    recipe, kinds = task.recipe_for_model(), job.options.augmentations
+    if kinds and task.media.medium != IMAGE:
+        raise UserError("--augment is for images")
+    if kinds is None:
+        # The results of a frozen part can only be kept for images that stay the same.
+        is_whole = task.media.medium == IMAGE and not job.running.keys() & {"freeze", "train"}
+        kinds = list(recipe.augmentations) if is_whole else []
+    if kinds:
+        job.options.notice(f"Augmentation: {','.join(kinds)} (--augment).")
+    names = [str(data), str(job.options.eval_data or "")]
+    names[1] = names[1] if names[1] not in ("", names[0]) else f"{data} (held out)"
+    size = job.running.get("batch_size", max(recipe.batch_size, job.running.get("accumulate", 1)))
+    return [
+        _commands.Decoded(name, job.resources.enter_context(closing(Catalog(task, table, size, own))))
+        for name, table, own in zip(names, splits.tables, (kinds, []), strict=False)
+    ]
 
 
 def set_up(job: Job, data: StrPath) -> Setup:
@@ -56,11 +78,15 @@ def set_up(job: Job, data: StrPath) -> Setup:
     else:
         if options.eval_data and holds_arrays(options.eval_data):
             raise UserError(f"{options.eval_data} has arrays, but {data} is raw. Give both in one form.")
-        splits = split(Path(data), job, holds_out_unasked=True)
-        paths = [job.scratch / "training.npz", job.scratch / "held-out.npz"][: len(splits.tables)]
-        job.stand_ins |= dict(zip(map(str, paths), map(str, (data, options.eval_data or data)), strict=False))
-        task, counts = splits.task, splits.write(paths)
-        setup = Setup(paths[0], given | {"eval_data": paths[1] if paths[1:] else None}, splits)
+        splits = split(Path(data), job, is_for_training=True)
+        task = splits.task
+        if isinstance(task.inputs, MediaEncoder):
+            sources, counts = decoded(splits, data), [table.size for table in splits.tables]
+        else:
+            paths = [job.scratch / "training.npz", job.scratch / "held-out.npz"][: len(splits.tables)]
+            job.stand_ins |= dict(zip(map(str, paths), map(str, (data, options.eval_data or data)), strict=False))
+            sources, counts = list(paths), splits.write(paths)
+        setup = Setup(sources[0], given | {"eval_data": sources[1] if sources[1:] else None}, splits)
         if not options.eval_data:
             options.notice(
                 f"{counts[1]} examples are held out (--holdout)."
@@ -126,7 +152,7 @@ def scored_part(splits: Splits) -> tuple[Table, str]:
 
 
 def score(task: Task, table: Table, path: Path, options: dict[str, Any], *, has_new_head: bool) -> Scores:
-    return task.score(table, Runner(task.job, path, options, has_new_head=has_new_head))
+    return task.score(table, task.runner(path, options, has_new_head=has_new_head))
 
 
 def tune(

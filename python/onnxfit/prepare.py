@@ -1,4 +1,4 @@
-"""Turns tables, text and folders of images into data files for `onnxfit train`. See docs/data.md."""
+"""Turns tables, text, images and sound into data files for `onnxfit train`. See docs/data.md."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def next_command(model: AnyPath, splits: Splits, outputs: list[Path], counts: li
 
 
 def prepare(model: AnyPath, data: AnyPath, out: AnyPath, **options: Unpack[PrepareOptions]) -> Prepared:
-    """Turns a table, plain text or a folder of images into the arrays that a model takes, and writes them to `out`.
+    """Turns a table, plain text, images or sound into the arrays that a model takes, and writes them to `out`.
 
     Each keyword is the flag of the same name, and `notice` is told what was guessed and written. Raises UserError
     for a fault in the options, the model or the data, and then writes nothing.

@@ -1,4 +1,5 @@
 // The commands that go from files to files.
+#include "api/task_support.h"
 #include "base/error.h"
 #include "comm/job.h"
 #include "data/npz.h"
@@ -35,10 +36,14 @@ void writeOutputs(const onnx::Model& model, NamedTensors outputs, const std::str
 }  // namespace
 
 TrainResult train(const TrainOptions& options, const Observer& observer) {
+  return trainOn(ArrayFile::read, options, observer);
+}
+
+TrainResult trainOn(const Opener& open, const TrainOptions& options, const Observer& observer) {
   RunEnd end;
   runJob(options, observer, [&] {
     std::optional<Engine> engine(std::in_place, options, observer);
-    std::optional<Run> run(std::in_place, *engine, ArrayFile::read(options.data), heldOutOf(options));
+    std::optional<Run> run(std::in_place, *engine, open(options.data), heldOutOf(options, open));
     if (rank() == 0) {
       if (mainOutputOf(options).empty()) reject("--out is missing: give the path of the tuned model");
       if (!options.out.empty()) onnx::checkOutputPath(run->module->model, options.out);
@@ -66,15 +71,19 @@ TrainResult train(const TrainOptions& options, const Observer& observer) {
   return end.result;
 }
 
-Evaluation evaluate(const EvalOptions& given, const Observer& observer) {
+Evaluation evaluate(const EvalOptions& options, const Observer& observer) {
+  return evaluateOn(ArrayFile::read, options, observer);
+}
+
+Evaluation evaluateOn(const Opener& open, const EvalOptions& given, const Observer& observer) {
   Evaluation result;
   runJob(given, observer, [&] {
     EvalOptions options = given;
     Engine engine(asTrainOptions(options), observer);
-    Loader data(ArrayFile::read(options.data));
+    Loader data(open(options.data));
     const std::shared_ptr<const Module> module = engine.moduleFor(Use::Evaluate, &data.peek());
     checkForEvaluation(engine, module, data);
-    requireSameJob("eval", optionsOf(options), module->model, data.data()->arrays());
+    requireSameJob("eval", optionsOf(options), module->model, data.contents());
     StepPlan plan(module, engine.options());
     balanceReplicas(plan, *data.data());
     engine.adopt(std::move(plan));
@@ -88,6 +97,8 @@ void run(const RunOptions& given, const Observer& observer) {
     RunOptions options = given;
     checkValues(optionsOf(options));
     Engine engine(asTrainOptions<CommonOptions>(options), observer);
+    const ArrayFile file = ArrayFile::read(options.data);
+    engine.encodeFor(file);
     const std::shared_ptr<const Module> module = engine.moduleFor(Use::Predict, nullptr);
     refuseOverwrite(options.out, module->model.paths());
     refuseOverwrite(options.out, {options.data});
@@ -95,7 +106,6 @@ void run(const RunOptions& given, const Observer& observer) {
     const onnx::Names tensors = options.model_output.empty()
                                     ? module->model.graph.outputNames()
                                     : onnx::Names{chooseOutput(module->model, options.model_output)};
-    const ArrayFile file = ArrayFile::read(options.data);
     Provenance::of(module->model, module->metadata).checkForPrediction(Provenance::of(file, {}), engine.observer());
     requireSameJob("run", optionsOf(options), module->model, file.arrays);
     engine.adopt({module, engine.options()});

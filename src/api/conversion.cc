@@ -13,7 +13,7 @@ DType dtypeNamed(const std::string& name) {
 }
 
 Tensor asTensor(const Array& array) {
-  const TensorType type{dtypeNamed(array.dtype), array.shape};
+  const TensorType type{array.dtype == kCodesOfStrings ? DType::U64 : dtypeNamed(array.dtype), array.shape};
   if (type.size() == 0) return Tensor(type);
   if (array.data == nullptr) reject("its data is a null pointer");
   return {type, static_cast<const std::byte*>(array.data.get()), array.data};
@@ -26,6 +26,7 @@ ArrayFile asArrayFile(std::string name, const Arrays& arrays) {
   for (const auto& [key, array] : arrays) {
     try {
       file.arrays.emplace(key, asTensor(array));
+      if (array.dtype == kCodesOfStrings) reject("it holds strings, but must hold bools, integers or floats");
     } catch (const UserError& error) {
       file.unreadable[key] = error.what();
     }

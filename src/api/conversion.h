@@ -6,6 +6,9 @@
 
 namespace onnxfit {
 
+/// The dtype under which Python passes an array of strings, as their codes.
+inline constexpr const char* kCodesOfStrings = "codes of strings";
+
 /// `name` stands in messages where a file's path would.
 ArrayFile asArrayFile(std::string name, const Arrays& arrays);
 

@@ -227,12 +227,14 @@ class Model::Impl {
 
   /// Only labels can make another module that trains, so one that does stays.
   void preparePrediction(const ArrayFile& sample) {
+    engine_.encodeFor(sample);
     if (trains() || (engine_.isCurrent() && (options_.head.empty() || engine_.module().hasHead))) return;
     loadForPredicting(&sample);
   }
 
   /// Checks the data, and makes sure of a plan that trains under the present options.
   void prepareLoss(Loader& data, bool takesAnyShape = false) {
+    engine_.encodeFor(data.peek());
     const bool hasPlan = trains() && engine_.isCurrent() && (!takesAnyShape || engine_.plan().shapesVary);
     if (!hasPlan) requireOutermost("be set up");
     const auto module = hasPlan ? engine_.plan().module : engine_.moduleFor(Use::Train, &data.peek());

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "api/savings_report.h"
+#include "api/task_support.h"
 #include "comm/job.h"
 #include "compile/footprint.h"
 #include "engine/run.h"
@@ -62,7 +63,8 @@ void describeSteps(const StepPrograms& step, const Mesh& mesh, int64_t stage, Pl
   }
 }
 
-Plan describePlan(const StepPlan& chosen, const Dataset& data) {
+Plan describePlan(const StepPlan& chosen, const Loader& loader) {
+  const Dataset& data = *loader.data();
   const Mesh& mesh = chosen.mesh();
   Plan plan{.replicas = mesh.replicas,
             .tensor_parallel = chosen.options.tensor_parallel,
@@ -71,7 +73,7 @@ Plan describePlan(const StepPlan& chosen, const Dataset& data) {
             .accumulate = chosen.options.accumulate,
             .recompute = chosen.options.recompute,
             .trainable_parameters = chosen.trainedParameters()};
-  plan.savings = describeSavings(chosen, data);
+  plan.savings = describeSavings(chosen, loader);
   const Selection fullest = fullestStep(chosen, data);
   for (int64_t stage = 0; stage < mesh.stages; ++stage) {
     const StepPrograms step(withSureSavings(chosen, data), fullest, stage);
@@ -91,12 +93,14 @@ Plan describePlan(const StepPlan& chosen, const Dataset& data) {
 
 }  // namespace
 
-Plan plan(const TrainOptions& options, const Observer& observer) {
+Plan plan(const TrainOptions& options, const Observer& observer) { return planOn(ArrayFile::read, options, observer); }
+
+Plan planOn(const Opener& open, const TrainOptions& options, const Observer& observer) {
   Plan result;
   runJob(options, observer, [&] {
     Engine engine(options, observer);
-    const Run run(engine, ArrayFile::read(options.data), heldOutOf(options));
-    result = describePlan(run.plan(), *run.data.data());
+    const Run run(engine, open(options.data), heldOutOf(options, open));
+    result = describePlan(run.plan(), run.data);
   });
   return result;
 }

@@ -35,7 +35,8 @@ void describeRows(const ForwardGraph& forward, const RowLayout& layout, std::vec
 
 }  // namespace
 
-std::vector<Plan::Saving> describeSavings(const StepPlan& plan, const Dataset& data) {
+std::vector<Plan::Saving> describeSavings(const StepPlan& plan, const Loader& loader) {
+  const Dataset& data = *loader.data();
   std::vector<Plan::Saving> savings;
   const std::unique_ptr<Backend> backend = makeBackend(plan.options, plan.options.threads);
   Compiler compiler(0, *backend, plan.options.threads);
@@ -52,14 +53,14 @@ std::vector<Plan::Saving> describeSavings(const StepPlan& plan, const Dataset& d
   }
 
   const FrozenPart& part = plan.frozenPart;
-  if (const std::string obstacle = findCacheObstacle(plan, data.size()); !obstacle.empty()) {
+  if (const std::string obstacle = findCacheObstacle(plan, loader); !obstacle.empty()) {
     savings.push_back({"frozen", false, obstacle});
   } else if (!part.tensors.empty()) {
     savings.push_back(
         {"frozen", true,
          fmt::format("over several epochs, {:.0f}% of the forward pass is computed once: {}, in {:.1f} MB",
                      100 * part.share, quotedList(part.tensors),
-                     static_cast<double>(data.size() * part.row.bytes()) / 1e6)});
+                     static_cast<double>(loader.size() * part.row.bytes()) / 1e6)});
   }
   return savings;
 }

@@ -3,13 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "model/input_scaling.h"
 #include "onnx/importer.h"
 
 namespace onnxfit {
 namespace {
 
 Inspection::Port portOf(const onnx::ValueRecord& value) {
-  return {value.name, std::string(value.dtype ? nameOf(*value.dtype) : "unsupported"), value.describeShape()};
+  const std::string_view dtype = !value.dtype ? "unsupported" : value.isString ? "string" : nameOf(*value.dtype);
+  return {value.name, std::string(dtype), value.describeShape()};
 }
 
 std::optional<bool> asBool(Answer answer) {
@@ -25,6 +27,12 @@ void describe(const InputFacts& facts, Inspection::Port& port) {
   port.optional = facts.isOptional;
   port.marks_padding = facts.marksPadding;
   port.only_counted = facts.isOnlyCounted;
+}
+
+void describe(const InputScaling& scaling, Inspection::Port& port) {
+  port.scale = scaling.factor;
+  port.offset = scaling.offset;
+  port.fills_missing = scaling.fillsMissing;
 }
 
 void describe(const TensorFacts& facts, Inspection::Port& port) {
@@ -62,9 +70,12 @@ void describeSignature(const onnx::Model& model, Inspection& inspection) {
   const std::string scores = chooseOutput(model, "");
   const InputRoles declared = findRoles(model);
   const std::optional<Signature> signature = study(model, scores, declared);
+  const std::map<std::string, InputScaling> scalings = findInputScalings(model);
   for (const onnx::ValueRecord& input : model.graph.requiredInputs()) {
-    describe((signature ? signature->inputs.roles : declared).at(input.name),
-             inspection.inputs.emplace_back(portOf(input)));
+    Inspection::Port& port = inspection.inputs.emplace_back(portOf(input));
+    describe((signature ? signature->inputs.roles : declared).at(input.name), port);
+    if (port.role == nameOf(InputRole::Values) || port.role == nameOf(InputRole::Pixels))
+      describe(scalings.at(input.name), port);
   }
   const auto isKnown = [&](const std::string& name) {
     return signature && signature->failure.empty() && signature->tensors.contains(name);
@@ -88,6 +99,7 @@ void describeSignature(const onnx::Model& model, Inspection& inspection) {
     inspection.scores = inspection.outputs.at(0);
   }
   inspection.classes = findClassNumbers(model);
+  inspection.class_names = findClassNames(model);
 }
 
 }  // namespace onnxfit

@@ -26,6 +26,16 @@ Arrays evaluateEach(const EvalOptions& given, const Observer& observer) {
   return asArrays(terms);
 }
 
+Arrays readLayers(const std::string& path) {
+  const onnx::Model model = onnx::readModel(path);
+  NamedTensors layers;
+  for (const StoredTensor& tensor : findWeights(model, model.graph.outputNames())) {
+    if (tensor.role == StoredTensor::Role::Trained && tensor.value.rank() > 1)
+      layers[tensor.name] = tensor.value.dtype() == DType::BF16 ? tensor.value.converted(DType::F32) : tensor.value;
+  }
+  return asArrays(layers);
+}
+
 void joinFiles(const std::string& encoder, const std::string& decoder, const std::string& out) {
   const onnx::Model joined = joinEncoderAndDecoder(onnx::readModel(encoder), onnx::readModel(decoder));
   onnx::writeModel(joined, out);

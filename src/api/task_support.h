@@ -1,13 +1,22 @@
 // What the Python package's tasks need of the library, besides its public API.
 #pragma once
 
+#include "data/loader.h"
 #include "onnxfit/array.h"
 #include "onnxfit/onnxfit.h"
 
 namespace onnxfit {
 
+/// The commands of these names, on data that need not be a file of arrays.
+TrainResult trainOn(const Opener& open, const TrainOptions& options, const Observer& observer);
+Evaluation evaluateOn(const Opener& open, const EvalOptions& given, const Observer& observer);
+Plan planOn(const Opener& open, const TrainOptions& options, const Observer& observer);
+
 /// As `evaluate`, but with each example's "loss_sum", "count" and, if the loss has an accuracy, "correct".
 Arrays evaluateEach(const EvalOptions& options, const Observer& observer);
+
+/// The weights of two or more axes that would train.
+Arrays readLayers(const std::string& path);
 
 /// Writes an encoder and its decoder as the one model that trains.
 void joinFiles(const std::string& encoder, const std::string& decoder, const std::string& out);

@@ -251,6 +251,7 @@ Value operandGradient(const Node& node, size_t position, const Values& dResults)
     case Op::Conv:
     case Op::ConvInputGrad:
     case Op::ConvWeightGrad: return convolutionGradient(node, position, dy);
+    case Op::Ctc: return -(unsqueeze(dy, 2) * node.result(1));
     case Op::MaxPool: return apply(Op::MaxPoolGrad, {dy, node.result(1)}, attributes, {x.type()});
     case Op::SumPool: return apply(Op::SumPoolGrad, {dy}, attributes, {x.type()});
     default: return compositeGradient(node, position, dy);

@@ -82,6 +82,10 @@ FrozenPart findFrozenPart(const StepPlan& plan, const Imported& loss, int64_t ex
   }
   Reach reach(graph, sources, Reach::Question::Latest);
   FrozenPart part{.row = {border.begin()->second.dtype(), {0}}, .share = spared / all};
+  part.takesAllInputs = std::ranges::none_of(graph.nodes(), [&](const Node* node) {
+    return node->op == Op::Input && isLeft[node->id] &&
+           module.objective->inputs().roles.contains(node->attributes.text("name"));
+  });
   for (const auto& [name, value] : border) {
     if (value.dtype() != part.row.dtype || (examples > 1 && !hasExamplesInTurn(reach, value, examples)))
       return {.obstacle = fmt::format("\"{}\" does not have the examples on its first axis", name)};

@@ -12,10 +12,11 @@ struct StepPlan;
 inline constexpr const char* kFrozenInput = "onnxfit::frozen";
 
 struct FrozenPart {
-  onnx::Names tensors;   ///< Those that the rest of the model reads. Empty if keeping them would not pay.
-  TensorType row;        ///< Of them all, for one example.
-  double share = 0;      ///< Of the forward pass's operations.
-  std::string obstacle;  ///< Why a frozen part that is worth it cannot be kept.
+  onnx::Names tensors;          ///< Those that the rest of the model reads. Empty if keeping them would not pay.
+  TensorType row;               ///< Of them all, for one example.
+  double share = 0;             ///< Of the forward pass's operations.
+  bool takesAllInputs = false;  ///< The rest reads none of the model's.
+  std::string obstacle;         ///< Why a frozen part that is worth it cannot be kept.
 };
 
 /// `loss` is that of a training step's first micro-batch.

@@ -6,6 +6,7 @@
 #include "compile/distribution.h"
 #include "data/batcher.h"
 #include "model/dropout.h"
+#include "model/encoding.h"
 #include "model/head_site.h"
 #include "model/masks.h"
 #include "model/separate.h"
@@ -27,6 +28,7 @@ TrainOptions withLossFor(const std::string& head, TrainOptions options) {
 Shape labelShapeIn(const ArrayFile& file, const TrainOptions& options) {
   const std::string labels = chooseLabels(withLossFor(options.head, options), file);
   if (labels.empty()) return {};
+  if (readsEveryPosition(withLossFor(options.head, options))) return {1, 1, 1};
   return file.arrays.contains(labels) ? file.arrays.at(labels).shape() : Shape{1};
 }
 
@@ -59,6 +61,9 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
   if (use == Use::Train || !options.adapter.empty()) separateMergedParameters(model);
   if (!options.adapter.empty()) adapter = readAdapterFor(model, options.adapter);
   if (adapter) metadata = adapter->modelMetadata;
+  if (const std::string preparation = Provenance::of(model, metadata).preparation;
+      adapter && lacksEncoding(model, preparation))
+    within(options.adapter, [&] { addEncoding(model, preparation); });
 
   std::optional<SavedHead> head = adapter ? adapter->head : std::nullopt;
   onnx::Names added;  // These train whatever the globs say.
@@ -118,6 +123,7 @@ void Module::makeLoss(const ArrayFile& sample, std::optional<Signature> ofHead, 
   objective = makeObjective({.model = model,
                              .options = options_,
                              .hasNewHead = !options_.head.empty(),
+                             .sample = sample,
                              .signatureOf = signatureOf,
                              .observer = observer});
   if (!hasHead && options_.pool == "first") firstTokenMask_ = objective->mask();

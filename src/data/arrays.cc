@@ -48,6 +48,14 @@ const Tensor& ArrayFile::get(const std::string& name, const std::string& purpose
   return arrays.at(name);
 }
 
+const Tensor& ArrayFile::getCodes(const std::string& name, const std::string& purpose) const {
+  const auto found = arrays.find(name);
+  if (found != arrays.end() && found->second.dtype() == DType::U64) return found->second;
+  if (!contains(name)) return get(name, purpose);
+  reject("{}: the model takes strings there. Save it with NumPy's dtype str, in up to 8 MiB, or use `onnxfit prepare`.",
+         describeArray(path, name));
+}
+
 std::string describeArray(const std::string& path, const std::string& name) {
   return fmt::format("{}: array \"{}\"", path, name);
 }

@@ -13,9 +13,11 @@ class ArrayFile {
   bool contains(const std::string& name) const { return arrays.contains(name) || unreadable.contains(name); }
   /// `purpose` says in the error who wanted it.
   const Tensor& get(const std::string& name, const std::string& purpose) const;
+  /// The codes of an array of strings. Prepared data has them in its place.
+  const Tensor& getCodes(const std::string& name, const std::string& purpose) const;
 
   std::string path;
-  NamedTensors arrays;
+  NamedTensors arrays;                            ///< One of strings is unreadable, but has its codes here.
   std::map<std::string, std::string> unreadable;  ///< The reason for each.
   /// The arrays of strings in an .npz file, or each entry of a safetensors file's metadata as a list of one.
   std::map<std::string, std::vector<std::string>> texts;

@@ -95,8 +95,11 @@ std::variant<Tensor, UnsupportedArray> parseNpy(const Tensor& file) {
   code = code.substr(0, code.find_first_of("'\""));
   const std::optional<DType> dtype = code.empty() ? std::nullopt : dtypeWithCode(code.substr(1));
   if (!dtype) {
-    return UnsupportedArray{fmt::format("its dtype \"{}\" is not a plain number. Save it as integers or floats.", code),
-                            parseTexts(code, file.bytes().subspan(headerStart + headerSize))};
+    UnsupportedArray other{fmt::format("its dtype \"{}\" is not a plain number. Save it as integers or floats.", code),
+                           parseTexts(code, file.bytes().subspan(headerStart + headerSize))};
+    if (!other.texts.empty() && !valueOf(header, "fortran_order").starts_with("True"))
+      other.shape = parseShape(valueOf(header, "shape"));
+    return other;
   }
   const TensorType type{*dtype, parseShape(valueOf(header, "shape"))};
   if (type.bytes() != file.size() - headerStart - headerSize) rejectDamage();

@@ -11,6 +11,7 @@ namespace onnxfit {
 struct UnsupportedArray {
   std::string reason;
   std::vector<std::string> texts;  ///< In UTF-8, if it is a short list of Unicode strings.
+  Shape shape;                     ///< Of those, if they are in row-major order.
 };
 
 /// `file` is a vector of uint8. The result shares its memory unless the elements have to be rearranged.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "data/npy.h"
@@ -139,6 +140,8 @@ void readNpz(const std::shared_ptr<const MappedFile>& file, ArrayFile& arrays) {
     auto parsed = within(fmt::format("array \"{}\"", name), [&] { return parseNpy(reader.read(entry)); });
     if (auto* other = std::get_if<UnsupportedArray>(&parsed)) {
       arrays.unreadable[name] = other->reason;
+      if (!other->shape.empty() && elementCount(other->shape) == std::ssize(other->texts))
+        arrays.arrays[name] = codesOfStrings(other->texts, other->shape);
       if (!other->texts.empty()) arrays.texts[name] = std::move(other->texts);
     } else {
       arrays.arrays[name] = std::get<Tensor>(parsed);

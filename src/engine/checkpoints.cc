@@ -118,7 +118,7 @@ void Checkpoints::continueFrom(const Checkpoint& saved) {
 
   if (run_.data.isStream()) position.example = 0;
   const bool isSameData = findSaved(saved, "data", "checksum") == contents_.settings["data"]["checksum"];
-  if (isSameData && position.example < run_.data.data()->size()) return;
+  if (isSameData && position.example < run_.data.size()) return;
   warn(observer, "{} is not the data that the checkpoint was saved with, so its epoch starts again.", run_.data.name());
   position.example = 0;
 }

@@ -7,6 +7,7 @@
 #include "backends/cpu/bf16_matmul.h"
 #include "base/notice.h"
 #include "comm/job.h"
+#include "model/encoding.h"
 #include "onnx/reader.h"
 
 namespace onnxfit {
@@ -79,9 +80,22 @@ std::vector<const StoredTensor*> Engine::changedTensors() const {
   return tensors;
 }
 
+void Engine::encodeFor(const ArrayFile& sample) {
+  const std::string preparation = Provenance::of(sample, {}).preparation;
+  if (!lacksEncoding(source_, preparation)) return;
+  if (!changed_.empty())
+    reject("{}: its columns are not encoded like those that the model has just been trained on", sample.path);
+  onnx::Model encoded = source_;
+  within(sample.path, [&] { addEncoding(encoded, preparation); });
+  source_ = std::move(encoded);
+  isCurrent_ = false;
+  isSourceAhead_ = true;
+}
+
 std::shared_ptr<const Module> Engine::moduleFor(Use use, const ArrayFile* sample) {
+  if (sample != nullptr) encodeFor(*sample);
   if (use == Use::Train) checkNeeds(optionsOf(options_), Scope::Step);
-  if (hasPlan() && module().key == Module::keyOf(options_, use, sample)) return plan_->module;
+  if (hasPlan() && !isSourceAhead_ && module().key == Module::keyOf(options_, use, sample)) return plan_->module;
   const auto make = [&] { return std::make_shared<const Module>(source_, options_, use, sample, observer_); };
   std::shared_ptr<const Module> next = make();
   // A changed weight that the next module does not take for one, since its loss does not need it, goes into the source.
@@ -120,6 +134,7 @@ void Engine::replaceRanks(const StepPlan& next) {
 
 void Engine::adopt(StepPlan plan) {
   const auto next = std::make_shared<const StepPlan>(std::move(plan));
+  isSourceAhead_ = false;
   if (hasPlan() && plan_->compilesAlike(*next)) {
     for (const auto& each : ranks_) each->follow(plan_ = next);
     isCurrent_ = true;

@@ -21,6 +21,8 @@ class Engine {
   /// They hold from the next plan on.
   void setOptions(const TrainOptions& options);
 
+  /// Gives the source the nodes that these examples' preparation asks for. The plan is then no longer current.
+  void encodeFor(const ArrayFile& sample);
   /// The plan's module if the options allow, or else a new one. Rejects one that would lose what has been learned.
   std::shared_ptr<const Module> moduleFor(Use use, const ArrayFile* sample);
   /// The plan from which the next one should inherit its layouts, if any.
@@ -83,6 +85,7 @@ class Engine {
   onnx::Model source_;
   std::shared_ptr<const StepPlan> plan_;
   bool isCurrent_ = false;
+  bool isSourceAhead_ = false;  // Of the plan's module.
   std::unique_ptr<Team> team_;
   std::vector<std::unique_ptr<Rank>> ranks_;
   std::set<std::string> changed_;

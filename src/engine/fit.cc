@@ -24,9 +24,9 @@ void announce(const Run& run) {
     return warn(observer, "The run has had {} steps already. For more, raise --steps or --epochs.", run.position.step);
   const StepPlan& plan = run.engine.plan();
   const Mesh& mesh = plan.mesh();
-  std::string rest = run.data.isStream() ? ""
-                                         : fmt::format(" on {} examples for {} steps", run.data.data()->size(),
-                                                       run.lastStep - run.origin.step);
+  std::string rest = run.data.isStream()
+                         ? ""
+                         : fmt::format(" on {} examples for {} steps", run.data.size(), run.lastStep - run.origin.step);
   if (mesh.replicas > 1) rest += fmt::format(", on {} replicas", mesh.replicas);
   if (mesh.stages > 1)
     rest += formatMessage(", in {} stages with --accumulate {}", mesh.stages, plan.options.accumulate);

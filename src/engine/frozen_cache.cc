@@ -39,12 +39,12 @@ Tensor computeRows(Engine& engine, const Selection& examples, const BatchRules& 
 
 }  // namespace
 
-std::string findCacheObstacle(const StepPlan& plan, int64_t examples) {
+std::string findCacheObstacle(const StepPlan& plan, const Loader& data) {
   const FrozenPart& part = plan.frozenPart;
   if (part.tensors.empty()) return part.obstacle;
   if (plan.options.keep_padding) return spellOptions("--keep-padding is given");
-  if (plan.shapesVary) return "the batches come one by one";
-  const int64_t bytes = examples * part.row.bytes();
+  if (!data.variation().empty()) return data.variation();
+  const int64_t bytes = data.size() * part.row.bytes();
   const bool fits = bytes <= kLargestHeldBytes || bytes <= std::min(kMostCachedBytes, temporarySpace() / 2);
   if (largestOnAnyRank(fits ? 0 : 1) == 0) return "";
   return fmt::format("they would take {} MB, and the limit is {} MB or half of what is free in TMPDIR",
@@ -66,25 +66,24 @@ bool FrozenCache::fill(const std::function<bool()>& goesOn) {
 bool FrozenCache::fill(Loader& loader, const std::function<bool()>& goesOn) {
   Engine& engine = run_.engine;
   const StepPlan& plan = engine.plan();
-  const std::shared_ptr<const Dataset> data = loader.data();
-  if (!findCacheObstacle(plan, data->size()).empty()) return true;
+  if (!findCacheObstacle(plan, loader).empty()) return true;
   const BatchRules rules{.replicas = plan.batching.isPerReplica ? 1 : plan.batching.replicas,
                          .fixedSize = plan.batching.fixedSize};
   const int64_t size = rules.fixedSize.value_or(ceilDiv(plan.options.batch_size, plan.batching.microBatches));
-  notify(engine.observer(), "Computing the model's frozen part once, for the {} examples of {}.", data->size(),
-         data->path());
+  notify(engine.observer(), "Computing the model's frozen part once, for the {} examples of {}.", loader.size(),
+         loader.name());
 
   // Held-out examples may be padded to another length, so the first batch shows a row's width.
-  int64_t done = std::min(size, data->size());
-  Tensor pending = computeRows(engine, {data, range(0, done)}, rules);
-  const TensorType type{pending.dtype(), {data->size(), pending.size() / done}};
+  int64_t done = std::min(size, loader.size());
+  Tensor pending = computeRows(engine, loader.slice(0, size), rules);
+  const TensorType type{pending.dtype(), {loader.size(), pending.size() / done}};
   const auto nextElements = [&](int64_t /*first*/, int64_t count) {
     std::vector<Tensor> parts;
     for (int64_t missing = count; missing > 0; missing -= parts.back().size()) {
       if (pending.size() == 0 && !goesOn()) throw Stopped();
       if (pending.size() == 0) {
-        const int64_t first = std::exchange(done, std::min(done + size, data->size()));
-        pending = computeRows(engine, {data, range(first, done)}, rules);
+        const int64_t first = std::exchange(done, std::min(done + size, loader.size()));
+        pending = computeRows(engine, loader.slice(first, size), rules);
       }
       const int64_t taken = parts.emplace_back(chunkOf(pending, {0, std::min(missing, pending.size())})).size();
       pending = chunkOf(pending, {taken, pending.size() - taken});
@@ -92,9 +91,10 @@ bool FrozenCache::fill(Loader& loader, const std::function<bool()>& goesOn) {
     return joinRows(parts);
   };
   try {
-    loader.setDerived(kFrozenInput, type.bytes() <= kLargestHeldBytes
-                                        ? nextElements(0, type.size()).reshaped(type.shape)
-                                        : makeStreamed(type, nextElements));
+    loader.setDerived(kFrozenInput,
+                      type.bytes() <= kLargestHeldBytes ? nextElements(0, type.size()).reshaped(type.shape)
+                                                        : makeStreamed(type, nextElements),
+                      plan.frozenPart.takesAllInputs);
   } catch (const Stopped&) {
     return false;
   }

@@ -23,6 +23,6 @@ class FrozenCache : public Callback {
 };
 
 /// Why the frozen part's results are not kept for so many examples. Empty if they are. Every process calls this.
-std::string findCacheObstacle(const StepPlan& plan, int64_t examples);
+std::string findCacheObstacle(const StepPlan& plan, const Loader& data);
 
 }  // namespace onnxfit

@@ -80,10 +80,10 @@ CheckpointContents describeRun(const Run& run, const StepPlan& plan) {
   for (const Option& option : optionsOf(options)) {
     if (const char* topic = topicOf(option.onResume)) contents.settings[topic][option.flag()] = option.text();
   }
-  const Dataset& data = *run.data.data();
-  contents.settings["data"] = {{"checksum", fingerprint(data.arrays())}, {"examples", std::to_string(data.size())}};
+  contents.settings["data"] = {{"checksum", fingerprint(run.data.contents())},
+                               {"examples", std::to_string(run.data.size())}};
   contents.settings["model"]["checksum"] = fingerprint(run.module->model);
-  contents.settings["evaluation"]["checksum"] = run.heldOut ? fingerprint(run.heldOut->data()->arrays()) : "";
+  contents.settings["evaluation"]["checksum"] = run.heldOut ? fingerprint(run.heldOut->contents()) : "";
   return contents;
 }
 

@@ -33,6 +33,9 @@ Run::Run(Engine& trained, Source examples, std::optional<Source> heldOutExamples
     reject("--loss {} has no accuracy to monitor. Use --monitor loss.", options.loss);
   }
 
+  if (data.isCatalog() && module->carry != Carry::None)
+    reject("a state cannot be carried from one file of {} to the next. Give the chunks as arrays.", data.name());
+
   provenance = Provenance::of(data.peek(), options);
   if (heldOut) heldOutProvenance = Provenance::of(heldOut->peek(), options);
   inheritMetadata(engine.metadataOf(*module));
@@ -49,8 +52,8 @@ Run::Run(Engine& trained, Source examples, std::optional<Source> heldOutExamples
     checkAgainst(engine, module, *heldOut);
     checkFinite(*this, *heldOut, /*canSkip=*/false);
   }
-  requireSameJob("train", optionsOf(options), module->model, data.data()->arrays(),
-                 heldOut ? heldOut->data()->arrays() : NamedTensors());
+  requireSameJob("train", optionsOf(options), module->model, data.contents(),
+                 heldOut ? heldOut->contents() : NamedTensors());
 }
 
 void Run::inheritMetadata(onnx::Metadata earlier) {

@@ -80,9 +80,9 @@ struct Run {
   RunEnd end;
 };
 
-/// The file that `--eval-data` names, if any.
-inline std::optional<Source> heldOutOf(const TrainOptions& options) {
-  return options.eval_data.empty() ? std::nullopt : std::optional<Source>(ArrayFile::read(options.eval_data));
+/// The data that `--eval-data` names, if any.
+inline std::optional<Source> heldOutOf(const TrainOptions& options, const Opener& open = ArrayFile::read) {
+  return options.eval_data.empty() ? std::nullopt : std::optional(open(options.eval_data));
 }
 
 /// Something that happens around the steps of a run.

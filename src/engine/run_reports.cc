@@ -32,11 +32,11 @@ Scalars scalarsOf(const StepReport& report) {
 ReportPage::Rows factsOf(const Run& run) {
   const StepPlan& plan = run.engine.plan();
   const auto count = [](int64_t number) { return shortNumber(static_cast<double>(number)); };
-  const auto describeData = [&](const Dataset& data) {
-    return fmt::format("{} ({} examples)", data.path(), count(data.size()));
+  const auto describeData = [&](const Loader& data) {
+    return fmt::format("{} ({} examples)", data.name(), count(data.size()));
   };
-  ReportPage::Rows facts = {{"Model", run.module->model.path}, {"Data", describeData(*run.data.data())}};
-  if (run.heldOut) facts.emplace_back("Held-out data", describeData(*run.heldOut->data()));
+  ReportPage::Rows facts = {{"Model", run.module->model.path}, {"Data", describeData(run.data)}};
+  if (run.heldOut) facts.emplace_back("Held-out data", describeData(*run.heldOut));
   facts.insert(facts.end(), {{"Tuned model", run.options.out},
                              {"Trained parameters",
                               fmt::format("{} in {} tensors", count(plan.trainedParameters()), plan.weights.size())},

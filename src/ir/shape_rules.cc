@@ -278,6 +278,12 @@ Types crossEntropyGrad(const Candidate& c) {
   return {c[0].type()};
 }
 
+Types ctc(const Candidate& c) {
+  c.require(isFloat(c[0].dtype()) && c[0].rank() == 3 && c[0].dim(2) > 0, "floats for each frame and symbol");
+  c.requireTypes(1, {{DType::I64, {c[0].dim(0), c[0].dim(2) - 1}}, {DType::I64, {c[0].dim(0), 1}}});
+  return {{c[0].dtype(), {c[0].dim(0), 1}}, c[0].type()};
+}
+
 Types layerNorm(const Candidate& c) {
   const TensorType row = perRow(c);
   const TensorType column = withDim(c[0].type(), 0, 1);
@@ -466,6 +472,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::SumPool, "sum_pool", 1, pool, kDeclared},
     {Op::SumPoolGrad, "sum_pool_grad", 1, pool, kDeclared},
     {Op::Random, "random", kAny, random, kDeclared},
+    {Op::Ctc, "ctc", 3, ctc},
     {Op::AllReduce, "all_reduce", kAny, collective},
     {Op::ReduceScatter, "reduce_scatter", kAny, collective, kDeclared},
     {Op::AllGather, "all_gather", kAny, collective, kDeclared},

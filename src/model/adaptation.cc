@@ -1,8 +1,8 @@
 #include "model/adaptation.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <cmath>
+#include <filesystem>
 
 #include "base/checksum.h"
 #include "base/notice.h"

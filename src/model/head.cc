@@ -258,7 +258,8 @@ const NodeRecord* findLastLayer(Definition tensor) {
     if (tensor.is({"Add"}) && isStored(tensor.operand(0))) {
       tensor = tensor.operand(1);
     } else if ((tensor.is({"Add"}) && isStored(tensor.operand(1))) ||
-               tensor.is({"Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"})) {
+               tensor.is({"Softmax", "LogSoftmax", "Sigmoid", "Scaler", "Identity", "Cast", "Reshape", "Flatten",
+                          "Squeeze"})) {
       tensor = tensor.operand(0);
     } else {
       break;

@@ -9,6 +9,7 @@
 #include "model/ragged_inputs.h"
 #include "onnx/importer.h"
 #include "onnx/name_index.h"
+#include "onnx/strings.h"
 
 namespace onnxfit {
 namespace {
@@ -145,7 +146,8 @@ NamedTensors ModelInputs::arraysOf(const ArrayFile& file) const {
   for (const onnx::ValueRecord& input : records) {
     const InputFacts& facts = roles.at(input.name);
     if (!file.contains(input.name) && facts.isOptional) continue;
-    const Tensor& array = file.get(input.name, "the model's input of that name");
+    constexpr const char* kPurpose = "the model's input of that name";
+    const Tensor& array = input.isString ? file.getCodes(input.name, kPurpose) : file.get(input.name, kPurpose);
     within(describeArray(file.path, input.name), [&] {
       const bool isSwitch = facts.role == InputRole::CacheSwitch;
       if (!isSwitch && !fitsDeclaredShape(input, array.shape(), facts.exampleAxis.value_or(0))) {
@@ -192,6 +194,23 @@ Ints findClassNumbers(const onnx::Model& model) {
     if (table != nullptr && !isFloat(table->value.dtype())) numbers = table->value.integers();
   }
   return numbers == range(0, std::ssize(numbers)) ? Ints() : numbers;
+}
+
+onnx::Names findClassNames(const onnx::Model& model) {
+  onnx::Names names;
+  for (const onnx::NodeRecord& node : model.graph.nodes) {
+    if (const onnx::AttributeRecord* listed = node.attribute("classlabels_strings")) names = listed->texts;
+    // A linear classifier is expanded into a mapper of its decision.
+    if (const onnx::AttributeRecord* listed = node.attribute("cats_strings");
+        listed != nullptr && !node.inputs.empty()) {
+      const onnx::NodeRecord* source = model.graph.producerOf(node.inputs[0]);
+      if (source != nullptr && source->type == "ArgMax") names = listed->texts;
+    }
+    if (node.type != "ArrayFeatureExtractor" || node.inputs.empty()) continue;
+    const onnx::TensorRecord* table = model.graph.storedTensor(node.inputs[0]);
+    if (table != nullptr && !table->unsupported.empty()) names = onnx::stringsIn(*table);
+  }
+  return names;
 }
 
 bool fitsDeclaredShape(const onnx::ValueRecord& input, const Shape& shape, int64_t exampleAxis) {

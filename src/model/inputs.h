@@ -38,6 +38,9 @@ std::string chooseOutput(const onnx::Model& model, const std::string& requested)
 /// or if it gives none.
 Ints findClassNumbers(const onnx::Model& model);
 
+/// The same for a classifier that names them by strings.
+onnx::Names findClassNames(const onnx::Model& model);
+
 /// On every axis but the one that runs over the examples.
 bool fitsDeclaredShape(const onnx::ValueRecord& input, const Shape& shape, int64_t exampleAxis = 0);
 

@@ -110,6 +110,7 @@ InputFacts factsOf(const ValueRecord& input, const Readers& readers, bool hasIds
   const int64_t rank = rankOf(input);
   if (auto cache = asCache(input, readers)) return *cache;
   if (rank == 0) return {Setting, "it is a scalar", std::nullopt};
+  if (input.isString) return {Values, "it holds strings"};
   if (holdsFloats(input)) {
     if (rank != 4) return {Values, "it holds floats"};
     const auto holdsColours = [&](size_t axis) { return contains({1, 3, 4}, (*input.shape)[axis].size.value_or(0)); };

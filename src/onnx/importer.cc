@@ -7,8 +7,8 @@
 #include "ir/builder.h"
 #include "onnx/bag_pooling.h"
 #include "onnx/functions.h"
-#include "onnx/labels.h"
 #include "onnx/lowering.h"
+#include "onnx/strings.h"
 #include "onnx/validation.h"
 
 namespace onnxfit::onnx {
@@ -89,7 +89,11 @@ Importer::Importer(const Model& model, Graph& graph, ImportSettings settings)
       main_{model.graph, model.opsets, nullptr, "", 0, {}},
       evaluator_(settings_.leafValue) {}
 
-void Importer::bind(const std::string& name, Value value) { main_.values[name] = Item{widened(value)}; }
+void Importer::bind(const std::string& name, Value value) {
+  const auto holdsThem = [&](const ValueRecord& input) { return input.isString && input.name == name; };
+  const bool areCodes = value.dtype() == DType::U64 && std::ranges::any_of(model_.graph.inputs, holdsThem);
+  main_.values[name] = Item{.tensor = widened(value), .strings = areCodes ? Item::Strings::AsCodes : Item::Strings::No};
+}
 
 std::map<std::string, Value> Importer::tensors() const {
   std::map<std::string, Value> named;
@@ -124,7 +128,7 @@ Items Importer::lowerIn(Scope& scope, const Names& names) {
 void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
   Items inputs;
   for (const std::string& name : record.inputs) inputs.push_back(name.empty() ? Item() : lookUp(scope, name));
-  const bool hasLabels = passesLabelsOn(record, inputs);
+  const Item::Strings strings = passStringsOn(record, inputs);
   std::vector<std::optional<Item>> results;
   if (const FunctionRecord* function = model_.functionCalledBy(record)) {
     std::ranges::move(call(scope, record, *function, std::move(inputs)), back_inserter(results));
@@ -143,7 +147,7 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
   results.resize(record.outputs.size());
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i] && results[i]->tensor) {
-      results[i]->isLabels |= hasLabels;
+      if (strings != Item::Strings::No) results[i]->strings = strings;
       const Value tensor = results[i]->tensor = widened(results[i]->tensor);
       if (isVast(tensor, settings_.examples) && isConstant(tensor)) {
         reject("it makes a constant {}, of more than {} elements for each example. Export it with smaller sizes.",
@@ -206,7 +210,7 @@ Item Importer::lookUp(Scope& scope, const std::string& name) {
   }
   const auto stored = std::ranges::find(scope.record.initializers, name, &TensorRecord::name);
   if (stored != scope.record.initializers.end()) {
-    if (const std::optional<Item> labels = storedLabels(graph_, *stored)) return *labels;
+    if (const std::optional<Item> strings = storedStrings(graph_, *stored)) return *strings;
     if (!stored->unsupported.empty()) reject("{}", stored->unsupported);
     Item item = {constant(graph_, stored->value.converted(computeType(stored->value.dtype())))};
     scope.values[name] = item;

@@ -34,9 +34,13 @@ struct ImportSettings {
 /// What a name stands for: a tensor, a sequence of a length known at compile time, or nothing. Nothing is an input
 /// left out or an empty optional. An optional that holds something is just that thing.
 struct Item {
+  /// How the tensor stands for strings, if it does. See strings.h.
+  enum class Strings { No, AsPlaces, AsCodes };
+
   Value tensor;
   std::optional<Values> sequence;
-  bool isLabels = false;  ///< The tensor holds class numbers, in the place of strings. See labels.h.
+  Strings strings = Strings::No;
+  Value codes;  ///< Of stored strings.
 
   bool isNothing() const { return !tensor && !sequence; }
   Value asTensor() const;

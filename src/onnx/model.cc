@@ -30,6 +30,14 @@ AttributeRecord intsAttribute(std::string name, Ints values) {
   return {.name = std::move(name), .kind = AttributeRecord::kInts, .ints = std::move(values)};
 }
 
+AttributeRecord realsAttribute(std::string name, std::vector<double> values) {
+  return {.name = std::move(name), .kind = AttributeRecord::kFloats, .reals = std::move(values)};
+}
+
+AttributeRecord textsAttribute(std::string name, Names values) {
+  return {.name = std::move(name), .kind = AttributeRecord::kTexts, .texts = std::move(values)};
+}
+
 const AttributeRecord* NodeRecord::attribute(std::string_view attributeName) const {
   const auto found = std::ranges::find(attributes, attributeName, &AttributeRecord::name);
   return found == attributes.end() ? nullptr : &*found;

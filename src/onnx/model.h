@@ -44,6 +44,8 @@ struct AttributeRecord {
 
 AttributeRecord intAttribute(std::string name, int64_t value);
 AttributeRecord intsAttribute(std::string name, Ints values);
+AttributeRecord realsAttribute(std::string name, std::vector<double> values);
+AttributeRecord textsAttribute(std::string name, Names values);
 
 struct NodeRecord {
   std::string name;
@@ -79,6 +81,7 @@ struct ValueRecord {
   std::optional<DType> dtype;  ///< Absent for anything but a tensor of a dtype that we have.
   std::optional<std::vector<Dimension>> shape;
   Bytes source;
+  bool isString = false;  ///< An input of strings has the dtype of their codes.
 
   /// "[batch,3,224,224]"
   std::string describeShape() const;
@@ -136,5 +139,6 @@ struct Model {
 /// TensorProto.DataType, both ways.
 std::optional<DType> dtypeOfCode(int64_t code);
 int codeOf(DType dtype);
+inline constexpr int kCodeOfStrings = 8;
 
 }  // namespace onnxfit::onnx

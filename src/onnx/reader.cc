@@ -55,6 +55,7 @@ ValueRecord readValue(Bytes message) {
       if (kind.number != TypeField::kTensor) continue;
       for (const Field& part : fieldsOf(kind.message())) {
         if (part.number == TensorTypeField::kDType) value.dtype = dtypeOfCode(part.integer());
+        if (part.number == TensorTypeField::kDType) value.isString = part.integer() == kCodeOfStrings;
         if (part.number == TensorTypeField::kShape) value.shape = readShape(part.message());
       }
     }
@@ -97,6 +98,7 @@ class Reader {
     if (model_.graph.outputs.empty() || model_.opsets.empty()) {
       reject("this is not a whole ONNX model: it lacks a graph, outputs or an opset. Copy or download it again.");
     }
+    for (ValueRecord& input : model_.graph.inputs) input.dtype = input.isString ? DType::U64 : input.dtype;
     checkCalls(model_);
   }
 

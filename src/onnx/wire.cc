@@ -104,6 +104,12 @@ Message& Message::integer(uint32_t number, int64_t value) {
   return *this;
 }
 
+Message& Message::real(uint32_t number, float value) {
+  appendVarint(number << 3 | static_cast<uint32_t>(protozero::pbf_wire_type::fixed32));
+  append(asText(std::as_bytes(std::span(&value, 1))));
+  return *this;
+}
+
 Message& Message::text(uint32_t number, std::string_view value) {
   beginPayload(number, value.size());
   append(value);

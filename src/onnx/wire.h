@@ -51,6 +51,7 @@ using Sink = std::function<void(Bytes)>;
 class Message {
  public:
   Message& integer(uint32_t number, int64_t value);
+  Message& real(uint32_t number, float value);
   Message& text(uint32_t number, std::string_view value);
   Message& tensorData(uint32_t number, const Tensor& value);
   Message& message(uint32_t number, const Message& value);

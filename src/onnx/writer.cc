@@ -24,9 +24,9 @@ Message entry(std::string_view key, std::string_view value) {
   return Message().text(EntryField::kKey, key).text(EntryField::kValue, value);
 }
 
-Message encodeType(DType dtype, const std::optional<std::vector<Dimension>>& dimensions) {
+Message encodeType(int code, const std::optional<std::vector<Dimension>>& dimensions) {
   Message tensor;
-  tensor.integer(TensorTypeField::kDType, codeOf(dtype));
+  tensor.integer(TensorTypeField::kDType, code);
   if (dimensions) {
     Message shape;
     for (const auto& [size, name] : *dimensions) {
@@ -43,7 +43,8 @@ Message encodeType(DType dtype, const std::optional<std::vector<Dimension>>& dim
 Message encodeValue(const ValueRecord& value) {
   Message message;
   message.text(ValueField::kName, value.name).fieldsFrom(value.source, {ValueField::kName});
-  if (value.source.empty() && value.dtype) message.message(ValueField::kType, encodeType(*value.dtype, value.shape));
+  if (value.source.empty() && value.dtype)
+    message.message(ValueField::kType, encodeType(value.isString ? kCodeOfStrings : codeOf(*value.dtype), value.shape));
   return message;
 }
 
@@ -142,6 +143,8 @@ class Encoder {
       message.text(F::kName, record.name).integer(F::kKind, record.kind);
       for (int64_t value : record.ints)
         message.integer(record.kind == AttributeRecord::kInt ? F::kInt : F::kInts, value);
+      for (const double value : record.reals)
+        message.real(record.kind == AttributeRecord::kFloat ? F::kFloat : F::kFloats, static_cast<float>(value));
       for (const std::string& text : record.texts)
         message.text(record.kind == AttributeRecord::kText ? F::kText : F::kTexts, text);
     }

@@ -11,7 +11,10 @@
   X(makeNextToken, "next-token", "labels input_ids", "label_smoothing class_weights assume_causal") \
   X(makeMeanSquared, "mse", "labels", "") \
   X(makeMeanAbsolute, "l1", "labels", "") \
-  X(makeBinaryCrossEntropy, "bce", "labels", "") \
+  X(makeHuber, "huber", "labels", "huber_delta") \
+  X(makeBinaryCrossEntropy, "bce", "labels", "class_weights") \
+  X(makeDice, "dice", "labels", "") \
+  X(makeCtc, "ctc", "labels", "ctc_blank", /*readsEveryPosition=*/true) \
   X(makeContrastive, "contrastive", "", "pool temperature") \
   X(makeCosine, "cosine", "labels", "pool") \
   X(makeDirectPreference, "dpo", "labels", "dpo_beta assume_causal") \

@@ -130,6 +130,7 @@ std::vector<AxisRule> axisRules(const Node& node) {
     case Op::AttentionGrad: return sharedAxes(node, {0, 1});
     case Op::PackedAttention:
     case Op::PackedAttentionGrad: return packedAttentionRules(node);
+    case Op::Ctc: return sharedAxes(node, {0});
     case Op::Random: return randomRules(node);
     case Op::GatherAlong:
     case Op::Softmax:

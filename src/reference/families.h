@@ -14,6 +14,7 @@ Tensor evaluateAlongAxes(const Node& node, const Tensor& x);
 Tensor evaluateMatMul(const Node& node, const Tensor& a, const Tensor& b);
 Tensor evaluateConvolution(const Node& node, const Tensors& operands);
 Tensors evaluatePool(const Node& node, const Tensors& operands);
+Tensors evaluateCtc(const Node& node, const Tensors& operands);
 
 /// Running results, held in double or int64 until they are all done.
 class Accumulators {

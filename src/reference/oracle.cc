@@ -130,6 +130,7 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
     case Op::MaxPoolGrad:
     case Op::SumPool:
     case Op::SumPoolGrad: return evaluatePool(node, operands);
+    case Op::Ctc: return evaluateCtc(node, operands);
     case Op::Random: return {random(node, operands)};
     default: return {evaluateMovement(node, operands)};
   }

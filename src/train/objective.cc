@@ -19,6 +19,7 @@ struct LossRow {
   std::string_view name;
   std::string_view labels;
   std::string_view options;
+  bool readsEveryPosition = false;
 };
 
 #define ROW(...) {__VA_ARGS__},
@@ -114,5 +115,7 @@ std::string chooseLabels(const EvalOptions& options, const ArrayFile& file) {
   const auto found = std::ranges::find_if(usual, [&](const std::string& name) { return file.contains(name); });
   return found != usual.end() ? *found : usual[0];
 }
+
+bool readsEveryPosition(const EvalOptions& options) { return lossNamed(options.loss).readsEveryPosition; }
 
 }  // namespace onnxfit

@@ -13,6 +13,7 @@ struct ObjectiveContext {
   const EvalOptions& options;
   std::string argument;  ///< What follows the colon in `--loss`.
   bool hasNewHead;
+  const ArrayFile& sample;
   std::function<Signature(const onnx::Names&)> signatureOf;
   const Observer& observer;
 };
@@ -86,5 +87,7 @@ std::unique_ptr<Objective> makeObjective(ObjectiveContext context);
 
 /// The name of the labels' array in a file. Empty for a loss that takes none.
 std::string chooseLabels(const EvalOptions& options, const ArrayFile& file);
+/// Whether the loss needs scores for each position, though its labels are not for positions.
+bool readsEveryPosition(const EvalOptions& options);
 
 }  // namespace onnxfit

@@ -61,3 +61,12 @@ def test_refusals(onnxfit, rng, tmp_path):
     ]:
         with pytest.raises(Refused, match=message):
             onnxfit.train(model, arrays, loss=squared_error(tmp_path, *loss), **options)
+
+
+def test_it_reads_an_inner_tensor_unless_the_data_has_that_name(onnxfit, rng, tmp_path):
+    model, data = linear(rng), {"x": floats(rng, 10, 4), "labels": floats(rng, 10, 3)}
+    loss = squared_error(tmp_path, "product")
+    error = data["x"] @ weights_of(model)["w"] - data["labels"]
+    np.testing.assert_allclose(onnxfit.gradients(model, data, loss=loss)["w"], data["x"].T @ error / 15, atol=1e-5)
+    with pytest.raises(Refused, match="reads none of the model's outputs"):
+        onnxfit.eval(model, data | {"product": data["labels"]}, loss=loss)

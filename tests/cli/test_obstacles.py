@@ -29,7 +29,7 @@ def after_layer(nodes, opset=17):
         (after_layer("y = Dropout(h)", opset=6), "opset 6 is too old"),
         (after_layer('y = Gelu<approximate="cubic">(h)', opset=20), '"cubic" is not none or tanh'),
         (after_layer("t = Cast<to=17>(h) y = Cast<to=1>(t)"), "element type 17"),
-        (parsed("(string[n,4] x) => (float[n,4] y) { y = Cast<to=1>(x) }"), 'input "x" is not a tensor'),
+        (parsed("(string[n,4] x) => (float[n,4] y) { y = Cast<to=1>(x) }"), '"x" holds strings'),
         (after_layer("y = Floor(h)"), "weight that trains"),
     ],
 )

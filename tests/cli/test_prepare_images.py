@@ -79,7 +79,7 @@ def test_faults_are_named(prepare, rng, photos):
     prepare.use(image_model(rng, [3, "h", "w"]))
     with pytest.raises(Refused, match="--image-size"):
         prepare(PHOTOS)
-    with pytest.raises(Refused, match="the images have no labels"):
+    with pytest.raises(Refused, match="the files have no labels"):
         prepare(PHOTOS / "cat", image_size=4)
     (PHOTOS / "dog/cut.png").write_bytes((PHOTOS / "cat/a.png").read_bytes()[:100])
     with pytest.raises(Refused, match=r"photos/dog/cut\.png: cannot read the image"):

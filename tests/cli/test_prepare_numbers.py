@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
-from harness import Refused, declare, make_model, node
+from harness import Refused, declare, make_model, node, run_onnxruntime
 from models import linear
 
 X = [[1.5, -2, 1200.25, 0.125], [2.5, 3, 14000, 1.25]]
@@ -21,8 +22,10 @@ SAME_CONTENT = {
     "lists": "\n".join(json.dumps({"x": x, "label": label}) for x, label in zip(X, "xy", strict=True)),
 }
 FAULTS = {
-    'line 2, column "a": "n/a" is not a plain, finite number': CLEAN.replace("1.5", "n/a"),
-    '"NaN" is not a plain': CLEAN.replace("1.5", "NaN"),
+    'line 2, column "a": "1.5 kg" is not a plain, finite number': CLEAN.replace("1.5", "1.5 kg"),
+    '"2.5kg" is not a plain': CLEAN.replace("1.5", "2.5kg").replace("\n2.5,", "\n3kg,"),
+    "not clear which column has the labels.*--labels": "x,y,z,t,activity\n1,2,3,4,0\n1,2,3,4,1\n",
+    'not clear.*"colour"': "a,b,c,colour,kind\n1,2,3,red,x\n1,2,3,blue,y\n",
     '"1e99" is not a plain': CLEAN.replace("1.5", "1e99"),
     r'"\(2\)" is not a plain': CLEAN.replace("-2", "(2)"),
     '"1,200" may be 1200 or 1.2.*--decimal': 'a,b,c,d,kind\n1,2,"1,200",4,x\n1,2,3,4,y\n',
@@ -60,6 +63,8 @@ def test_the_decimal_mark_can_be_given(prepare, mark, value):
     ("cells", "options", "labels", "advice"),
     [
         ("2 0 2.0", {}, [2, 0, 2], "--data train.npz --loss cross-entropy --lr"),
+        ("2.000 0.000 1.000", {}, [2, 0, 1], "--loss cross-entropy"),
+        ("2.000000000000000000e+00 0.0e+00 1.0e+00", {}, [2, 0, 1], "--loss cross-entropy"),
         ("10 9 10", {}, [1, 0, 1], "--head classifier:2"),
         ("TRUE false true", {"loss": "bce"}, [[1], [0], [1]], "--head classifier:1 --loss bce"),
         ("0.25 0.75 0.25", {"loss": "bce"}, [[0.25], [0.75], [0.25]], "--head classifier:1 --loss bce"),
@@ -89,13 +94,14 @@ def test_the_scaling_comes_from_the_training_rows_alone(prepare, onnxfit, rng):
     held_out = prepare.load("train.eval.npz")
     kept, others = (part["labels"].ravel().astype(int) for part in (arrays, held_out))
     assert sorted([*kept, *others]) == list(range(40)) and len(others) == 10
-    expected = (x - x[kept].mean(0)) / [*x[kept].std(0)[:3], 1]
-    np.testing.assert_allclose(arrays["x"], expected[kept], atol=1e-6)
-    np.testing.assert_allclose(held_out["x"], expected[others], atol=1e-6)
-
+    np.testing.assert_allclose(arrays["x"], x[kept], rtol=1e-6)
+    expected = ((x - x[kept].mean(0)) / [*x[kept].std(0)[:3], 1]).astype(np.float32)
     train = prepare.command
+    fed = onnxfit.run(prepare.model, Path("train.eval.npz"))["y"]
+    np.testing.assert_allclose(fed, run_onnxruntime(onnx.load(prepare.model), {"x": expected[others]})["y"], atol=1e-4)
+
     reordered = f"LABEL,d,c,b,a\n0,{','.join(map(str, x[0, ::-1]))}\n"
-    np.testing.assert_allclose(prepare(reordered, like="train.npz", out="like.npz")["x"], expected[:1], atol=1e-6)
+    np.testing.assert_allclose(prepare(reordered, like="train.npz", out="like.npz")["x"], x[:1], rtol=1e-6)
     onnxfit(*train, eval_data="like.npz")
     prepare("p,q,r,s\n1,2,3,4\n", like="train.npz", features=list("pqrs"), out="renamed.npz")
     onnxfit("run", "tuned.onnx", data="renamed.npz", out="outputs.npz")
@@ -106,11 +112,12 @@ def test_the_scaling_comes_from_the_training_rows_alone(prepare, onnxfit, rng):
         onnxfit("eval", "tuned.onnx", data="own.npz", loss="mse")
 
 
-def test_each_of_several_inputs_takes_the_column_of_its_name(prepare):
+def test_each_of_several_inputs_takes_the_column_of_its_name(prepare, onnxfit):
     nodes = [node("Cast", ["user"], ["cast"], to=1), node("Mul", ["cast", "age"], ["y"])]
     prepare.use(make_model(nodes, [declare("user", ["n"], np.int64), declare("age", ["n"])], [declare("y", ["n"])]))
     arrays = prepare("Age,rating,User\n30,4.5,7\n40,1,9\n", standardize=True)
-    assert (arrays["user"].tolist(), arrays["age"].tolist(), arrays["labels"].tolist()) == ([7, 9], [-1, 1], [4.5, 1])
+    assert (arrays["user"].tolist(), arrays["age"].tolist(), arrays["labels"].tolist()) == ([7, 9], [30, 40], [4.5, 1])
+    assert onnxfit.run(prepare.model, Path("train.npz"))["y"].tolist() == [-7, 9]
     with pytest.raises(Refused, match=r'line 2, column "User": 7.5 does not fit'):
         prepare("Age,rating,User\n30,4.5,7.5\n")
 

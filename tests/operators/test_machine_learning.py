@@ -138,7 +138,7 @@ def test_nothing_is_computed_from_class_numbers_in_the_place_of_strings(onnxfit)
     ("op", "inputs", "attributes", "message"),
     [
         ("OneHotEncoder", [CODES], {"cats_int64s": [2, 4, 7], "zeros": 0}, "none of the 3 categories"),
-        ("OneHotEncoder", [CODES], {"cats_strings": ["a"]}, "strings are not supported"),
+        ("OneHotEncoder", [CODES], {"cats_strings": ["a"]}, "cats_int64s"),
         ("Scaler", [X], {"offset": [1.0, 2.0], "scale": [1.0]}, "offset"),
         ("LinearRegressor", [X], {**THREE, "targets": 2}, "do not make 2 scores"),
         ("LinearRegressor", [X], {**ONE, "post_transform": "PROBIT"}, "PROBIT"),

@@ -131,6 +131,11 @@ std::vector<Case> cases() {
        [](Inputs in) {
          return crossEntropy(in({3, 4}), in.indices({2, -100, 0}));
        }},
+      {"ctc",
+       [](Inputs in) {
+         const Value labels = reshape(in.indices({2, 2, 1, 3, -100, -100}), {2, 3});
+         return apply(Op::Ctc, {in({2, 6, 4}), labels, reshape(in.indices({6, 3}), {2, 1})});
+       }},
       {"log_sum_exp",
        [](Inputs in) {
          const Node& node = apply(Op::CrossEntropy, {in({3, 4}), reshape(in.indices({2, -100, 0}), {3, 1})}).node();

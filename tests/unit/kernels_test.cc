@@ -53,6 +53,14 @@ TEST(MatMulKernel, NarrowResultsThatThreadsShare) {
   }
 }
 
+TEST(CtcKernel, RepeatedShortAndEmptyRows) {
+  TestGraph t;
+  const Value labels = reshape(constant(t.graph, Ints{4, 4, 1, 4, 2, 3, -1, -1, -1, -1, -1, -1, 5, 5, 5, 5}), {4, 4});
+  const Value frames = reshape(constant(t.graph, Ints{40, 2, 9, 7}), {4, 1});
+  outWithGradients(t, apply(Op::Ctc, {t.in({4, 40, 5}), labels, frames}));
+  expectCpuMatchesOracle(t.graph);
+}
+
 TEST(MatMulKernel, BatchesThatBroadcastAndTallMatrices) {
   TestGraph t;
   outWithGradients(t, matmul(t.in({3, 1, 20, 50}), transpose(t.in({50, 4, 30}), {1, 0, 2})));

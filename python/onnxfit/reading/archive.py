@@ -126,11 +126,15 @@ def store_arrays(archive: zipfile.ZipFile, spools: dict[str, Spool]) -> dict[str
     return {} if keeps_padding else {"version": 1, "arrays": forms}
 
 
+def preparation_of(notes: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, **notes})
+
+
 def write_archive(
     path: Path, parts: Iterable[Examples], label_names: Sequence[str], preparation: dict[str, Any]
 ) -> int:
     """Without compression, so that `train` can stream it. Returns the number of examples."""
-    notes = {"preparation": np.array(json.dumps({"version": VERSION, **preparation}))}
+    notes = {"preparation": np.array(preparation_of(preparation))}
     if label_names:
         notes["label_names"] = np.array(label_names)
     with ExitStack() as stack:

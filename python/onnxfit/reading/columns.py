@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .errors import UserError, quoted
-from .numerals import is_number
+from .media import medium_of
+from .numerals import holds_words, is_number
 from .options import Options
 from .table import Table, is_blank, plain
 
@@ -57,7 +58,8 @@ class ColumnChooser:
 
     def take(self, *names: str | None, flag: str = "") -> list[str]:
         taken = [self.table.names[self.table.index(name, flag)] for name in names if name is not None]
-        self.free = [name for name in self.free if name not in taken]
+        gone = set(taken)
+        self.free = [name for name in self.free if name not in gone]
         return taken
 
     def named(self, forms: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
@@ -148,18 +150,31 @@ class ColumnChooser:
         if rest:
             self.options.notice(f"{self.table.path}: these columns are not read: {quoted(rest)}.")
 
-    def for_images(self, suffixes: tuple[str, ...]) -> Columns:
-        def has_images(name: str) -> bool:
-            cells = self.sample(name)
-            return any(str(cell).lower().endswith(suffixes) or isinstance(cell, bytes | dict) for cell in cells[:9])
+    def with_files(self) -> list[str]:
+        return [name for name in self.free if any(map(medium_of, self.sample(name)[:9]))]
 
-        candidates = self.take(*self.options.features, flag="--features") or list(filter(has_images, self.free))
-        images = self.only(candidates, "the images' paths", "--features")
-        return self.finish(images, self.free)
+    def files(self) -> list[str]:
+        """The column of images or sound."""
+        given = self.take(*self.options.features, flag="--features")
+        return self.only(given or self.with_files(), "the files' paths", "--features")
 
-    def for_numbers(self, input_names: list[str]) -> Columns:
+    def likely_labels(self, outputs: int | None) -> list[str]:
+        """The columns that could be the labels of a table of numbers and categories."""
+        words = [name for name in self.free if holds_words(self.sample(name))]
+        usual = self.usual(LABEL_NAMES)
+        if not usual:
+            # A model of one output is more likely to give an amount than one of several words.
+            is_odd = outputs == 1 and len(words) == 1 and len(set(map(str, self.sample(words[0])))) > 2
+            return self.free if is_odd else words
+        name = plain(usual[0])
+        is_coordinate = name == "y" and self.table.has("x") and len(self.free) > 2
+        is_amid = usual[0] != self.free[-1] and (usual[0] != self.free[0] or self.free[-1] in words)
+        return self.free if name not in LABEL_NAMES[0] and (is_coordinate or is_amid) else usual
+
+    def for_numbers(self, input_names: list[str], outputs: int | None) -> Columns:
         """`input_names` are those of a model that has an input for each column."""
         features = self.take(*(self.options.features or input_names), flag="--features")
-        words = [name for name in self.free if not any(map(is_number, self.sample(name))) and self.sample(name)]
-        labels = self.finish(features, self.free if features else words).labels
+        if not features and not self.labels:
+            self.labels = self.only(self.likely_labels(outputs), "the labels", "--labels")
+        labels = self.finish(features, self.free).labels
         return Columns(features or self.take(*(name for name in self.free if self.sample(name))), labels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,3 +23,13 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:  # noqa: ANN401
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{purpose} needs a package that is missing. Run: pip install 'onnxfit[{extra}]'") from error
+
+
+def is_about_more_than_pytorch(record: logging.LogRecord) -> bool:
+    return "PyTorch was not found" not in record.getMessage()
+
+
+def import_transformers(extra: str, purpose: str) -> Any:  # noqa: ANN401
+    # It laments on import that it has no PyTorch, which its preprocessing does not need.
+    logging.getLogger("transformers").addFilter(is_about_more_than_pytorch)
+    return import_extra("transformers", extra, purpose)

@@ -14,6 +14,12 @@ Ids = Sequence[int]
 IGNORED_LABEL = -100
 
 
+def rounded_up(length: int) -> int:
+    """8, 16, 24, 32, 48, 64, 96 and so on, since each new shape compiles."""
+    step = max(8, 1 << max(0, (length - 1).bit_length() - 2))
+    return max(8, -(-length // step) * step)
+
+
 @dataclass(frozen=True)
 class Sequences:
     """An array whose rows differ in length, and are padded on the right."""

@@ -38,7 +38,16 @@ COMPANIONS = (
         "processor_config.json",
     ),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "*.spm"),
+    *(
+        "vocab.txt",
+        "vocab.json",
+        "tokens.txt",
+        "merges.txt",
+        "tokenizer.model",
+        "spiece.model",
+        "sentencepiece.bpe.model",
+        "*.spm",
+    ),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
     *SENTENCE_TRANSFORMERS,
 )
@@ -85,7 +94,8 @@ class Folder:
         if self.encoder is None:
             return self.main
         joined = scratch / f"{self.encoder.stem}+{self.main.name}"
-        _native.join_files(encode(self.encoder), encode(self.main), encode(joined))
+        if not joined.exists():
+            _native.join_files(encode(self.encoder), encode(self.main), encode(joined))
         return joined
 
 

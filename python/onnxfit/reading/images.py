@@ -1,26 +1,25 @@
-"""From image files to a model's input, as its preprocessor_config.json describes."""
+"""From image files to a model's input."""
 
 from __future__ import annotations
 
 import io
-import os
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import UserError, import_extra
-from .examples import Examples
-from .folder import read_json
+from . import pictures
+from .augmentation import Augmentation
+from .errors import UserError
+from .media import IMAGE, Arrays, MediaEncoder, opened
 from .model import Model, Port
 from .options import Options
-from .table import Rows
-
-MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-BILINEAR, BICUBIC = 2, 3  # Pillow's numbers, which the configurations use too.
+from .pixel_settings import BILINEAR, Settings, pixel_settings
+from .processors import family_of, image_processor
+from .table import Rows, Table
 
 
 def has_channels_last(port: Port) -> bool:
@@ -31,27 +30,12 @@ def image_shape(port: Port) -> tuple[int, int | None, int | None]:
     """Channels, height and width. An input of three axes is grey."""
     if len(port.shape) == 3:
         return 1, port.shape[1], port.shape[2]
-    axes = port.shape[1:] or (3, None, None)
+    axes = port.shape[-3:] or (3, None, None)
     channels, height, width = (axes[2], *axes[:2]) if has_channels_last(port) else axes
     return channels or 3, height, width
 
 
-def read_settings(model: Model, options: Options) -> tuple[Path | None, dict[str, Any]]:
-    """In the words of Transformers' preprocessor_config.json, also if they come from timm's config.json."""
-    path = Path(options.preprocessor) if options.preprocessor else model.folder.companion("preprocessor_config.json")
-    path = path or model.folder.companion("config.json")
-    if path is None:
-        return None, {}
-    path = path / "preprocessor_config.json" if path.is_dir() else path
-    settings = read_json(path)
-    if timm := settings.get("pretrained_cfg"):
-        resample = BICUBIC if timm.get("interpolation") == "bicubic" else BILINEAR
-        own = {"image_mean": timm["mean"], "image_std": timm["std"], "resample": resample}
-        return path, own | {"size": timm["input_size"][-1], "crop_pct": timm.get("crop_pct", 1)}
-    return (None, {}) if path.name == "config.json" and not options.preprocessor else (path, settings)
-
-
-def geometry(settings: dict[str, Any]) -> tuple[list[int] | None, float | None]:
+def geometry(settings: Settings) -> tuple[list[int] | None, float | None]:
     """The height and width, and the share of the shorter side that a central crop keeps, or None to stretch."""
 
     def sides(size: Any) -> list[int]:  # noqa: ANN401
@@ -59,9 +43,12 @@ def geometry(settings: dict[str, Any]) -> tuple[list[int] | None, float | None]:
             return [int(size.get(side) or size["shortest_edge"]) for side in ("height", "width")]
         return [int(side) for side in size] if isinstance(size, list) else [int(size)] * 2
 
-    size, crop = settings.get("size"), settings.get("crop_size")
+    size, crop = (
+        each if not isinstance(each, dict) or each.get("height") or each.get("shortest_edge") else None
+        for each in (settings.get("size"), settings.get("crop_size"))
+    )
     if crop and settings.get("do_center_crop", True):
-        return sides(crop), min(sides(crop)) / min(sides(size or crop))
+        return sides(crop), min(1, min(sides(crop)) / min(sides(size or crop)))
     if not size:
         return None, None
     if settings.get("crop_pct"):
@@ -77,10 +64,11 @@ def per_channel(values: Any, channels: int, flag: str) -> list[float]:  # noqa: 
 
 
 @dataclass
-class ImageEncoder:
+class ImageEncoder(MediaEncoder):
     kind: ClassVar[str] = "images"
+    medium: ClassVar[str] = IMAGE
+    noun: ClassVar[str] = "image"
 
-    columns: list[str]
     size: list[int]  # Height and width.
     crop: float | None  # See `geometry`.
     resample: int
@@ -88,96 +76,155 @@ class ImageEncoder:
     scale: float  # The model sees (pixel * scale - mean) / std.
     mean: list[float]
     std: list[float]
+    processor: Settings | None = None  # If Transformers' does the scaling, and the rest if `is_resized_by_it`.
+    is_resized_by_it: bool | None = None
+    levels: list[float] | None = None  # Black and white, in files of more than 8 bits.
+    is_line_of_text: bool | None = None  # It keeps its proportions, and `size` has its least width.
 
     @staticmethod
-    def fit(columns: list[str], model: Model, options: Options) -> ImageEncoder:
-        port = model.inputs[0]
-        if len(model.inputs) > 1 or len(port.shape) not in (0, 3, 4) or image_shape(port)[0] not in MODES:
+    def examine(file: io.BytesIO) -> Sequence[float]:
+        return pictures.examine(file)
+
+    @staticmethod
+    def fit(
+        columns: list[str], table: Table | None, model: Model, options: Options, *, is_whole: bool = False
+    ) -> ImageEncoder:
+        """With `is_whole`, each picture is stretched to the size, so that it lines up with its mask."""
+        port = model.medium_port
+        if not port or len(port.shape) in (1, 2) or image_shape(port)[0] not in pictures.MODES:
             inputs = ", ".join(map(str, model.inputs))
-            raise UserError(f"{model.path}: images need a model with one input of pixels, but it takes {inputs}")
-        channels, height, width = image_shape(port)
+            raise UserError(f"{model.path}: images need a model with an input of pixels, but it takes {inputs}")
+        channels, *fixed = image_shape(port)
         try:
-            path, settings = read_settings(model, options)
+            settings = pixel_settings(model, port, options)
             size, crop = geometry(settings)
-            scale = float(settings.get("rescale_factor", 1 / 255)) if settings.get("do_rescale", True) else 1.0
-            resample = range(6)[settings.get("resample", BILINEAR)]
-        except (LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+            scale = float(settings.get("rescale_factor") or 1 / 255) if settings.get("do_rescale", True) else 1.0
+            resample = range(6)[BILINEAR if settings.get("resample") is None else settings["resample"]]
+        except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise UserError(f"{model.path}: its preprocessor's settings are not understood ({error!r})") from error
-        if not port.is_float or not settings.get("do_normalize", True):
-            settings = settings | {"image_mean": 0, "image_std": 1}
-        if options.image_size:
-            size = [options.image_size] * 2
-            if (height or size[0], width or size[1]) != tuple(size):
-                raise UserError(f"--image-size is {size[0]}, but {model.path} takes {port}")
-        size = [height, width] if height and width else size
-        if size is None:
-            raise UserError(f"{model.path} takes images of any size. Choose one with --image-size.")
-        if path:
-            options.notice(f"Preprocessor: {path}")
-        elif port.is_float and not options.image_mean and not options.image_std:
-            options.notice(
-                "There is no preprocessor_config.json, so pixels go from 0 to 1. A pretrained model may need "
-                "--image-mean and --image-std."
-            )
-        return ImageEncoder(
+        normal = settings if settings.get("do_normalize", True) else {}
+        encoder = ImageEncoder(
             columns,
-            size,
-            crop,
+            size or [0, 0],
+            None if is_whole else crop,
             resample,
             is_bgr=bool(settings.get("do_flip_channel_order")),
-            scale=scale if port.is_float else 1.0,
-            mean=per_channel(options.image_mean or settings.get("image_mean", 0), channels, "--image-mean"),
-            std=per_channel(options.image_std or settings.get("image_std", 1), channels, "--image-std"),
+            scale=scale,
+            mean=per_channel(normal.get("image_mean") or 0, channels, "--image-mean"),
+            std=per_channel(normal.get("image_std") or 1, channels, "--image-std"),
+            is_line_of_text=settings.get("is_line_of_text"),
         )
+        facts = ImageEncoder.survey(table, columns).facts if table else np.zeros((0, 4))
+        if len(deep := facts[~np.isnan(facts[:, 2])]):
+            encoder.levels = pictures.levels_for(float(deep[:, 2].min()), float(deep[:, 3].max()))
+        asked = options.image_sides
+        if asked and any(side not in (None, wanted) for side, wanted in zip(fixed, asked, strict=True)):
+            raise UserError(f"--image-size is {asked[0]},{asked[1]}, but {model.path} takes {port}")
+        wanted = asked or fixed
+        sizes = np.unique(facts[:, :2].astype(int), axis=0).tolist()
+        if family_of(settings):
+            encoder.processor = settings | ({"image_mean": encoder.mean, "image_std": encoder.std} if normal else {})
+            if not is_whole:
+                encoder.follow_processor(wanted, sizes, model)
+        own = encoder.size if all(encoder.size) else sizes[0] if is_whole and len(sizes) == 1 else [0, 0]
+        encoder.size = [side or default for side, default in zip(wanted, own, strict=True)]
+        if not all(encoder.size):
+            raise UserError(f"{model.path} takes images of any size. Choose one with --image-size.")
+        return encoder
 
-    def resize(self, image: Any) -> Any:  # noqa: ANN401
+    def follow_processor(self, wanted: Sequence[int | None], sizes: list[list[int]], model: Model) -> None:
+        """It resizes too, unless that would not give the wanted size."""
+
+        def result_for(height: int, width: int) -> list[int]:
+            blank = pictures.pillow().new(pictures.MODES[len(self.mean)], (width, height))
+            return list(next(iter(self.processed(blank).values())).shape)
+
+        first = result_for(*(sizes or [[480, 640]])[0])
+        if all(result_for(*size) == first for size in ([200, 300], [301, 199])):
+            sizes = []
+        are_alike = all(result_for(*size) == first for size in sizes[1:])
+        if not are_alike and not all(wanted):
+            raise UserError(
+                f"{model.folder.shown}: its preprocessor gives these images several sizes, but a batch needs one. "
+                "Choose it with --image-size."
+            )
+        if are_alike and all(side in (None, found) for side, found in zip(wanted, first[-2:], strict=True)):
+            self.size, self.is_resized_by_it = first[-2:], True
+        elif sizes:
+            self.crop = None
+
+    def stretched(self) -> ImageEncoder:
+        return replace(self, crop=None, is_resized_by_it=None)
+
+    def width_for(self, height: float, width: float) -> int:
+        return math.ceil(self.size[0] * width / height)
+
+    def extents(self, facts: NDArray[np.float64]) -> NDArray[np.float64]:
+        widths = [self.width_for(*size) if self.is_line_of_text else 0 for size in facts[:, :2].tolist()]
+        return np.array(widths, float).clip(self.size[1])
+
+    def resize(self, picture: Any, port: Port) -> Any:  # noqa: ANN401
         height, width = self.size
+        if self.is_line_of_text:
+            width = min(self.width_for(picture.height, picture.width), image_shape(port)[2] or 1 << 16)
         if self.crop is None:
-            return image.resize((width, height), self.resample)
+            return picture.resize((width, height), self.resample)
         # Sizes are rounded down, as Transformers and torchvision do.
-        factor = max(int(height / self.crop + 1e-6) / image.height, int(width / self.crop + 1e-6) / image.width)
-        image = image.resize([int(side * factor + 1e-6) for side in image.size], self.resample)
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        return image.crop((left, top, left + width, top + height))
+        factor = max(int(height / self.crop + 1e-6) / picture.height, int(width / self.crop + 1e-6) / picture.width)
+        picture = picture.resize([int(side * factor + 1e-6) for side in picture.size], self.resample)
+        left, top = (picture.width - width) // 2, (picture.height - height) // 2
+        return picture.crop((left, top, left + width, top + height))
 
-    def pixels(self, source: Path | io.BytesIO) -> NDArray[np.float32]:
-        """With the channels last."""
-        pillow = import_extra("PIL.Image", "images", "reading images")
-        with pillow.open(source) as stored:
-            image = import_extra("PIL.ImageOps", "images", "reading images").exif_transpose(stored)
-        if image.mode.startswith("I"):
-            # Pillow would clip 16 bits to 8.
-            image = pillow.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        if image.mode == "P":
-            image = image.convert("RGBA")
-        pixels = np.atleast_3d(np.asarray(self.resize(image.convert(MODES[len(self.mean)])), np.float32))
-        pixels = (pixels * self.scale - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return np.asarray(pixels[..., ::-1] if self.is_bgr else pixels, np.float32)
+    def processed(self, picture: Any, **changes: object) -> Arrays:  # noqa: ANN401
+        assert self.processor is not None
+        changes |= {} if len(self.mean) == 3 else {"do_convert_rgb": False}
+        try:
+            results = image_processor(self.processor)(picture, return_tensors="np", **changes)
+        except (ValueError, TypeError, LookupError, NameError, ImportError) as error:
+            raise UserError(f"the model's preprocessor fails on an image ({error}). Check --preprocessor.") from error
+        arrays = {name: np.asarray(each)[0] for name, each in results.items() if isinstance(each, np.ndarray)}
+        return {"pixel_values": arrays["pixel_values"]} | arrays if "pixel_values" in arrays else arrays
 
-    def encode(self, rows: Rows, model: Model) -> Examples:
-        pillow = import_extra("PIL.Image", "images", "reading images")
-        port = model.inputs[0]
-        table = rows.table
-        column = table.names[0 if table.path.is_dir() else table.index(self.columns[0], "--features")]
-        cells = rows.cells(column)
-        folder = table.path if table.path.is_dir() else table.path.parent
+    def arrays(self, picture: Any, port: Port) -> Arrays:  # noqa: ANN401
+        """The pixels come first, and have their channels first."""
+        # Transformers would round deep pictures to 8 bits as it resizes them.
+        if self.is_resized_by_it and picture.mode != pictures.DEEP:
+            return self.processed(picture)
+        pixels: NDArray[Any] = np.atleast_3d(np.asarray(self.resize(picture, port), np.float32)).transpose(2, 0, 1)
+        pixels = np.broadcast_to(pixels, (len(self.mean), *pixels.shape[1:]))
+        if self.processor:
+            kept = {name: False for name in ("do_resize", "do_center_crop", "do_pad") if self.processor.get(name)}
+            return self.processed(pixels, input_data_format="channels_first", do_convert_rgb=False, **kept)
+        mean, std = (np.array(each, np.float32)[:, None, None] for each in (self.mean, self.std))
+        pixels = (pixels * np.float32(self.scale) - mean) / std
+        if pixels.shape[2] < self.size[1]:
+            pixels = np.pad(pixels, [(0, 0), (0, 0), (0, self.size[1] - pixels.shape[2])])
+        return {"pixel_values": pixels[::-1] if self.is_bgr else pixels}
 
-        def load(row: int) -> NDArray[np.float32]:
-            # Parquet files from the Hugging Face hub hold each image's bytes.
-            cell = cells[row].get("bytes") or cells[row].get("path") if isinstance(cells[row], dict) else cells[row]
-            source = io.BytesIO(cell) if isinstance(cell, bytes) else folder / str(cell).replace("\\", "/")
-            try:
-                pixels = self.pixels(source)
-            except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-                complaint = f"cannot read the image: {getattr(error, 'strerror', None) or error}. Replace or remove it."
-                if isinstance(source, Path):
-                    raise UserError(f"{source}: {complaint}") from error
-                raise rows.fault(row, column, complaint) from error
-            return pixels if has_channels_last(port) else pixels.transpose(2, 0, 1)
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            pixels = np.stack(list(pool.map(load, range(len(rows))))).astype(port.stored_dtype)
-        return {port.name: pixels.reshape(-1, *self.size) if len(port.shape) == 3 else pixels}
+    def load(self, rows: Rows, row: int, model: Model, augmentation: Augmentation | None = None) -> Arrays:
+        port = model.medium_port
+        assert port is not None
+        with opened(rows, row, self.column_in(rows.table, self.columns), self.noun) as file:
+            picture = pictures.read_picture(file, len(self.mean), self.levels)
+        arrays = self.arrays(augmentation.apply(picture) if augmentation else picture, port)
+        if augmentation and list(next(iter(arrays.values())).shape[-2:]) != self.size and self.is_resized_by_it:
+            arrays = self.arrays(augmentation.apply(picture).resize(picture.size, self.resample), port)
+        pixels = arrays.pop(next(iter(arrays)))
+        pixels = pixels[0] if len(port.shape) == 3 else pixels.transpose(1, 2, 0) if has_channels_last(port) else pixels
+        if not port.is_float:
+            pixels = pixels.round().clip(0, 255)
+        # Such as a mask of the pixels that are no padding, of which there is none unless the processor says so.
+        others = {
+            other.name: np.asarray(arrays.get(other.name, np.ones(self.size)), other.stored_dtype)
+            for other in model.inputs
+            if other is not port and (other.name in arrays or other.name == "pixel_mask")
+        }
+        return {port.name: np.asarray(pixels, port.stored_dtype)} | others
 
     def describe(self) -> str:
-        return f"Images: {'stretched' if self.crop is None else 'scaled and cropped'} to {self.size[1]}x{self.size[0]}."
+        how = "stretched" if self.crop is None else "scaled and cropped"
+        how = "scaled and padded" if self.is_line_of_text else "processed" if self.is_resized_by_it else how
+        mean, std = (",".join(f"{x:g}" for x in dict.fromkeys(each)) for each in (self.mean, self.std))
+        text = f"Images: {how} to {self.size[0]} high and {self.size[1]} wide, from 0 to {255 * self.scale:g}"
+        text += f", less {mean} and over {std}" * ((mean, std) != ("0", "1")) + ", in BGR order" * self.is_bgr
+        return text + (f". Deep files go from {self.levels[0]:g} to {self.levels[1]:g}." if self.levels else ".")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +14,13 @@ from typing import Any
 from .columns import ColumnChooser
 from .errors import UserError
 from .folder import locate
+from .media import FILES_AT_ONCE, IMAGE, SOUND, medium_of
+from .media_folders import read_media_folder
 from .model import Model
 from .numerals import NumberReader
 from .options import AnyPath, Options
-from .sources import IMAGE_SUFFIXES, IMAGES_AT_ONCE, TABLE_SUFFIXES, read_image_folder, read_table, suffix_of
+from .processors import find_settings
+from .sources import TABLE_SUFFIXES, read_table, suffix_of
 from .table import Table
 from .tokens import TextModel
 
@@ -25,11 +29,12 @@ DOCUMENT = "document"
 
 class Job:
     def __init__(self, model: Model, options: Options, running: Mapping[str, Any], scratch: Path) -> None:
-        self.running = running  # The engine's options.
+        self.running = dict(running)  # The engine's options.
         self.scratch = scratch
         self.stand_ins = {str(model.path): model.folder.shown}  # The user's name for each file that stands for one.
         self.model = model
         self.options = options
+        self.resources = ExitStack()  # Closed with the job.
         self.readers: dict[Path, NumberReader] = {}
 
     @cached_property
@@ -39,8 +44,19 @@ class Job:
         return text_model
 
     @cached_property
+    def tuned_notes(self) -> dict[str, Any]:
+        """How the data was read on which onnxfit has tuned the model, if it has."""
+        with suppress(ValueError):
+            if isinstance(notes := json.loads(self.model.metadata.get("onnxfit.preparation", "")), dict):
+                return notes
+        return {}
+
+    @cached_property
     def takes_text(self) -> bool:
         """Whole numbers in rows may also be a recommender's ids, so one more sign is needed."""
+        port = self.model.medium_port
+        if port and len(port.shape) > 1 and (self.model.has_encoder or all(x.role != "ids" for x in self.model.inputs)):
+            return False
         if self.options.text or self.options.tokenizer or self.options.loss in ("contrastive", "next-token"):
             return True
         ids = [port for port in self.model.inputs if port.role == "ids"]
@@ -66,10 +82,22 @@ class Job:
             return options.task == "language-model" or (not options.task and options.loss == "next-token")
         return self.text_model.predicts_tokens and not self.model.has_encoder
 
-    def has_images(self, table: Table) -> bool:
-        cells = table.start.rows[0]
-        found = any(str(cell).lower().endswith(IMAGE_SUFFIXES) or isinstance(cell, bytes | dict) for cell in cells)
-        return found and len(self.model.inputs[0].shape) > 2
+    def medium_of(self, table: Table | None) -> str | None:
+        """Whether its examples are images or sound, or without a table, which the model seems to take."""
+        port = self.model.medium_port
+        if self.takes_text or not port:
+            return None
+        if table is None:
+            if self.options.sample_rate or "sampling_rate" in find_settings(self.model, self.options)[1]:
+                return SOUND
+            return IMAGE if len(port.shape) > 2 else None
+        ignored = {table.index(name, "--ignore") for name in self.options.ignore}
+        named = (
+            {table.index(name, "--features") for name in self.options.features} if not table.path.is_dir() else set()
+        )
+        cells = [cell for i, cell in enumerate(table.start.rows[0]) if i in (named or {i}) - ignored]
+        medium = next(filter(None, map(medium_of, cells)), None)
+        return None if medium == IMAGE and len(port.shape) in (1, 2) and not table.path.is_dir() else medium
 
     def read(self, path: Path) -> Table:
         """Plain text has no columns, and its task makes the rows."""
@@ -77,8 +105,8 @@ class Job:
             return Table(path, [], list, DOCUMENT)
         if path.is_dir() and self.takes_text:
             raise UserError(f"{path}: this is a folder. Give a table, or --task language-model for plain text.")
-        table = read_image_folder(path, self.options) if path.is_dir() else read_table(path, self.options)
-        return replace(table, part_size=IMAGES_AT_ONCE) if self.has_images(table) else table
+        table = read_media_folder(path, self.options) if path.is_dir() else read_table(path, self.options)
+        return replace(table, part_size=FILES_AT_ONCE) if self.medium_of(table) else table
 
     def chooser(self, table: Table) -> ColumnChooser:
         return ColumnChooser(table, self.options)
@@ -97,7 +125,8 @@ def open_job(
     with tempfile.TemporaryDirectory(prefix="onnxfit-") as scratch:
         job = Job(Model(folder.as_one_file(Path(scratch)), folder), options, running or {}, Path(scratch))
         try:
-            yield job
+            with job.resources:
+                yield job
         except UserError as error:
             for used, shown in job.stand_ins.items():
                 if used.startswith(scratch):

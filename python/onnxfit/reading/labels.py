@@ -14,13 +14,13 @@ from typing import Any
 
 from .errors import UserError, quoted
 from .model import Model
-from .numerals import is_number
+from .numerals import MISSING, is_number
 from .options import Options
 from .table import Rows, Table
 
 WHOLE_NUMBER = re.compile(r"\+?(-?(?:0|[1-9]\d{0,17}))(?:[.,]0{1,2})?", re.ASCII)
-# What pandas, R, SQL and spreadsheets write where there is no value.
-MISSING = re.compile(r"(?i:#?n/?a|<na>|-?nan|null|\\n|\?|-|#(?:value|ref|num|div/0|name|null)[!?])|None")
+# As numpy.savetxt writes them.
+PADDED_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,8})\.(0{3,}|\d+[eE][-+]?0\d)", re.ASCII)
 SEPARATORS = "|;,"
 
 
@@ -32,9 +32,16 @@ def class_name(cell: str) -> str:
     return cell.lower() if cell.lower() in ("true", "false") else unicodedata.normalize("NFC", cell)
 
 
+@functools.lru_cache(4096)
+def unpadded(cell: str) -> str:
+    return str(int(float(cell))) if PADDED_NUMBER.fullmatch(cell) and float(cell).is_integer() else cell
+
+
 def class_names(rows: Rows, column: str) -> list[str]:
     rows.table.index(column, "--labels")
-    return [class_name(cell) for cell in rows.strings(column)]
+    # Where cells end in semicolons, a point sets the thousands off.
+    has_points = rows.table.delimiter != ";"
+    return [class_name(unpadded(cell) if has_points else cell) for cell in rows.strings(column)]
 
 
 def as_list(cell: object) -> list[Any] | None:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxfit import _native
 from onnxfit._commands import inspect
+from onnxfit._options import encode
 
 from .errors import UserError, quoted
 from .folder import Folder
+from .freshness import shows_training
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,15 @@ class Port:
         return "float" in self.dtype
 
     @property
+    def is_scaled(self) -> bool:
+        """By the graph itself."""
+        return (self.facts["scale"], self.facts["offset"]) != (1, 0)
+
+    @property
     def stored_dtype(self) -> np.dtype[Any]:
         """The dtype that `train` computes in, so that it need not convert."""
+        if self.dtype == "string":
+            return np.dtype(np.uint64)
         return np.dtype("float32" if self.is_float and self.dtype != "float64" else self.dtype)
 
     def __str__(self) -> str:
@@ -57,7 +68,7 @@ class Model:
         self.inputs = [port for port in self.all_inputs if not port.facts["optional"]]
         self.outputs = [Port.parse(port, signature["outputs"][port["name"]]) for port in inspection["outputs"]]
         self.output = Port.parse(signature["scores"], signature["scores"])
-        self.classes: list[int] = signature["classes"]
+        self.classes: list[str] = signature["class_names"] or list(map(str, signature["classes"]))
         self.metadata: dict[str, str] = inspection["metadata"]
         self.parameters: int = inspection["trainable_parameters"]
         self.is_quantised = any(tensor["reason"] == "quantised values" for tensor in inspection["tensors"])
@@ -73,6 +84,18 @@ class Model:
                 )
         if not self.inputs:
             raise UserError(f"{path}: the model has no inputs, so there is nothing to prepare")
+
+    @cached_property
+    def medium_port(self) -> Port | None:
+        """The input that could take an image or a sound."""
+        return next((x for x in self.inputs if x.role == "pixels" or (x.role == "values" and x.is_float)), None)
+
+    @cached_property
+    def has_learned(self) -> bool:
+        """False if its weights look as they would when they were first drawn."""
+        if self.is_quantised or "onnxfit.preparation" in self.metadata:
+            return True
+        return any(shows_training(weight) for weight in _native.read_layers(encode(self.path)).values())
 
     @property
     def output_width(self) -> int | None:
@@ -92,7 +115,7 @@ class Model:
     def own_names(self, width: int | None) -> list[str]:
         """The classes of a last layer of this width, from the model's graph, metadata or config.json."""
         if self.classes:
-            return [str(number) for number in self.classes]
+            return self.classes
         if names := self.tuned_names:
             return names if width in (len(names), 1) else []
         numbered = self.folder.settings("config.json").get("id2label")

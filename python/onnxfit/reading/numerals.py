@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from .errors import quoted
 from .options import DECIMAL_MARKS
-from .table import Rows, Table
+from .table import Rows, Table, is_blank
 
 TRUTHS = {"true": 1.0, "false": 0.0}
+# What pandas, R, SQL and spreadsheets write where there is no value.
+MISSING = re.compile(r"(?i:#?n/?a|<na>|-?nan|null|\\n|\?|-|#(?:value|ref|num|div/0|name|null)[!?])|None")
 LARGEST = float(np.finfo(np.float32).max)
 MARK_NAMES = {mark: name for name, mark in DECIMAL_MARKS.items()}
 
@@ -39,10 +41,22 @@ def is_number(cell: object) -> bool:
     return hasattr(cell, "__float__") or (isinstance(cell, list) and all(map(is_number, cell)))
 
 
+def is_missing(cell: object) -> bool:
+    return is_blank(cell) or (isinstance(cell, str) and MISSING.fullmatch(cell.strip()) is not None)
+
+
+def holds_words(cells: list[Any]) -> bool:
+    """A few words among numbers are mistakes, and numbers with their units are no categories."""
+    present = [cell for cell in cells if not is_missing(cell)]
+    words = [cell for cell in present if isinstance(cell, str) and not is_number(cell)]
+    are_amounts = len(set(words)) > len(words) / 2 and all(any(map(str.isdigit, word)) for word in words)
+    return 2 * len(words) > len(present) and not are_amounts
+
+
 def mark_shown_by(cells: Iterable[object]) -> str | None:
     """The decimal mark of the first cell that can be read in only one way."""
     for cell in cells:
-        if isinstance(cell, str):
+        if isinstance(cell, str) and ("." in cell or "," in cell):
             marks = [mark for mark, pattern in NUMERALS.items() if pattern.fullmatch(cell.strip())]
             if len(marks) == 1:
                 return marks[0]
@@ -60,23 +74,34 @@ class NumberReader:
 
     def mark_of(self, column: str | None) -> str | None:
         """That of the whole table, for None. It is only looked for once a number has a point or a comma."""
+        if column not in self.marks and column is not None and (mark := mark_shown_by(self.table.start.raw(column))):
+            self.marks[column] = mark
         if column not in self.marks:
-            some = slice(None) if column is None else slice(index := self.table.index(column), index + 1)
-            self.marks[column] = mark_shown_by(cell for _, cells in self.table.read() for cell in cells[some])
+            # One pass serves all columns.
+            found: list[str | None] = [None] * len(self.table.names)
+            for _, cells in self.table.read():
+                found = [mark or mark_shown_by([cell]) for mark, cell in zip(found, cells, strict=True)]
+            self.marks |= dict(zip(self.table.names, found, strict=True)) | {None: next(filter(None, found), None)}
+            self.marks.setdefault(column, found[self.table.index(column)] if column is not None else None)
         return self.given_mark or self.marks[column]
 
-    def column(self, rows: Rows, column: str) -> NDArray[np.float64]:
-        """A row for each of those. It is wider than one if the cells are lists."""
-        cells = rows.cells(column)
-        width = self.widths.setdefault(column, len(cells[0]) if isinstance(cells[0], list) else 1)
+    def column(self, rows: Rows, column: str, *, may_be_missing: bool = False) -> NDArray[np.float64]:
+        """A row for each of those. It is wider than one if the cells are lists. What is missing is NaN."""
+        cells = (
+            [x.strip() if isinstance(x, str) else x for x in rows.raw(column)] if may_be_missing else rows.cells(column)
+        )
+        width = self.widths.setdefault(column, next((len(cell) for cell in cells if isinstance(cell, list)), 1))
         if width == 1 and (at_once := self.read_at_once(cells, column)) is not None:
             return at_once[:, None]
         numbers = np.empty((len(cells), width))
         for row, cell in enumerate(cells):
-            items = cell if isinstance(cell, list) else [cell]
+            items = cell if isinstance(cell, list) else [cell] * (width if is_missing(cell) else 1)
             if len(items) != width:
                 raise rows.fault(row, column, f"it has {len(items)} numbers, but the first row has {width}")
-            numbers[row] = [self.number(item, rows.places[row], column) for item in items]
+            numbers[row] = [
+                np.nan if may_be_missing and is_missing(item) else self.number(item, rows.places[row], column)
+                for item in items
+            ]
         return numbers
 
     def read_at_once(self, cells: list[Any], column: str) -> NDArray[np.float64] | None:

@@ -20,8 +20,6 @@ from .table import Row, Table, is_blank
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *JSON_SUFFIXES, *CONLL_SUFFIXES)
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
-IMAGES_AT_ONCE = 32
 
 
 def suffix_of(path: Path) -> str:
@@ -161,20 +159,3 @@ def files_under(folder: Path, suffixes: Collection[str], options: Options) -> li
     if not files:
         raise UserError(f"{folder}: it has no files that end in {', '.join(suffixes)}")
     return files
-
-
-def read_image_folder(folder: Path, options: Options) -> Table:
-    """The columns "image" and, if the images are in a folder for each class, "label"."""
-    files = [file.relative_to(folder) for file in files_under(folder, IMAGE_SUFFIXES, options)]
-
-    def table_of_files(names: list[str], rows: list[list[str]]) -> Table:
-        return Table(folder, names, lambda: enumerate(rows, 1), "image", part_size=IMAGES_AT_ONCE)
-
-    loose = [file for file in files if len(file.parts) == 1]
-    if len(loose) == len(files):
-        return table_of_files(["image"], [[str(file)] for file in files])
-    if loose:
-        raise UserError(f"{folder}: these images are in no class's folder: {quoted(loose)}. Move them into one.")
-    if split := next((f.parts[0] for f in files if f.parts[0].casefold() == "train" and len(f.parts) > 2), None):
-        raise UserError(f"{folder}: its folders are splits, not classes. Give --data {folder / split}.")
-    return table_of_files(["image", "label"], [[str(file), file.parts[0]] for file in files])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, islice
 from pathlib import Path
@@ -38,6 +38,7 @@ class Table:
     delimiter: str = ""
     part_size: int = 1024
     whole: Table | None = None  # If this is some of its rows.
+    findings: dict[object, Any] = field(default_factory=dict, compare=False)  # Of passes that need not be made again.
 
     def parts(self) -> Iterator[Rows]:
         rows = iter(self.read())
@@ -56,9 +57,17 @@ class Table:
     def where(self, kept: NDArray[np.bool_]) -> Table:
         return replace(self, read=lambda: compress(self.read(), kept), whole=self.whole or self)
 
+    @cached_property
+    def places_of_names(self) -> dict[tuple[str, bool], list[int]]:
+        """By each name, and whether that is its plain form."""
+        places: dict[tuple[str, bool], list[int]] = {}
+        for place, name in enumerate(self.names):
+            for key in ((name, False), (plain(name), True)):
+                places.setdefault(key, []).append(place)
+        return places
+
     def find(self, name: str) -> int | None:
-        found = [i for i, other in enumerate(self.names) if other == name]
-        found = found or [i for i, other in enumerate(self.names) if plain(other) == plain(name)]
+        found = self.places_of_names.get((name, False)) or self.places_of_names.get((plain(name), True), [])
         if len(found) > 1:
             raise UserError(f'{self.path}: {len(found)} columns are called "{name}". Rename all but one.')
         return found[0] if found else None
@@ -72,7 +81,7 @@ class Table:
         return index
 
     def has(self, *names: str) -> bool:
-        return {plain(name) for name in names} <= {plain(name) for name in self.names}
+        return all((plain(name), True) in self.places_of_names for name in names)
 
     def fault(self, place: int, column: str, complaint: str) -> UserError:
         return UserError(f'{self.path}, {self.unit} {place}, column "{self.names[self.index(column)]}": {complaint}')
@@ -88,6 +97,9 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def one(self, row: int) -> Rows:
+        return Rows(self.table, [self.places[row]], [self.rows[row]])
 
     def raw(self, column: str) -> list[Any]:
         index = self.table.index(column)

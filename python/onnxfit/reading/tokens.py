@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError, import_extra
+from .errors import UserError, import_transformers
 from .examples import IGNORED_LABEL, Examples, Ids, Sequences
 from .folder import read_json
 from .model import Model, Port
@@ -31,14 +30,8 @@ def find_tokenizer(model: Model, given: AnyPath | None) -> Path:
     )
 
 
-def is_about_more_than_pytorch(record: logging.LogRecord) -> bool:
-    return "PyTorch was not found" not in record.getMessage()
-
-
 def load_tokenizer(path: Path) -> Any:  # noqa: ANN401
-    # Transformers laments on import that it has no PyTorch, which a tokenizer does not need.
-    logging.getLogger("transformers").addFilter(is_about_more_than_pytorch)
-    transformers = import_extra("transformers", "text", "text")
+    transformers = import_transformers("text", "text")
     read_json(path)
     try:
         if path.name.startswith("tokenizer") and path.with_name("tokenizer_config.json").is_file():
@@ -57,6 +50,8 @@ class TextModel:
         self.ports: dict[str, Port] = {}
         self.decoder_ports: dict[str, Port] = {}
         for port in model.inputs:
+            if model.has_encoder and port is model.medium_port:
+                continue
             ports = self.decoder_ports if model.has_encoder and port.role in self.ports else self.ports
             if port.role not in ("ids", "mask", "token types") or ports.setdefault(port.role, port) is not port:
                 raise UserError(f"{model.path}: text does not fit the input {port}. Save the arrays with numpy.savez.")

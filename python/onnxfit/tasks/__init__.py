@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import json
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,11 +74,9 @@ def task_of_notes(notes: dict[str, Any], names: list[str], job: Job, place: Path
 
 def task_of_tuned(job: Job) -> Task | None:
     """What onnxfit has trained the model for, unless the user asks for another task."""
-    try:
-        notes = json.loads(job.model.metadata.get("onnxfit.preparation", ""))
-    except ValueError:
+    if not job.tuned_notes:
         return None
-    task = task_of_notes(notes, job.model.tuned_names, job, job.model.path)
+    task = task_of_notes(job.tuned_notes, job.model.tuned_names, job, job.model.path)
     return task if type(task) in allowed_tasks(job) else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxfit.reading.model import Model
@@ -13,7 +13,7 @@ LARGE_DECODER = 100_000_000
 FEWEST_TO_HOLD_OUT = 100
 FEWEST_OF_EACH_CLASS = 20
 MOST_HELD_OUT = 500
-MOST_EPOCHS = 20
+MOST_EVALUATIONS = 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,15 @@ class Recipe:
     lora_lr: float = 1e-3
     dropout: float = 0
     monitor: str = "loss"
+    most_epochs: int = 20
+    augmentations: tuple[str, ...] = ()  # Of images.
+
+    def for_tables(self) -> Recipe:
+        """Their networks are small, so that steps cost little."""
+        return replace(self, lr=3e-3, epochs=10, least_steps=1500, most_epochs=300)
+
+    def from_scratch(self) -> Recipe:
+        return replace(self, lr=2e-3, epochs=max(self.epochs, 10), least_steps=1000, most_epochs=100)
 
 
 def held_out_count(examples: int, classes: int) -> int:
@@ -37,8 +46,6 @@ def held_out_count(examples: int, classes: int) -> int:
 def rate_for(recipe: Recipe, model: Model, *, is_text: bool, has_lora: bool) -> float:
     if has_lora:
         return recipe.lora_lr
-    if not is_text and all(len(port.shape) < 3 for port in model.inputs):
-        return 1e-3
     if not is_text or not model.matrices:
         return recipe.lr
     width = min(max(model.matrices, key=lambda matrix: math.prod(matrix["shape"]))["shape"])
@@ -67,8 +74,11 @@ def defaults_for(
 
     steps = math.ceil(examples / choose("batch_size", max(recipe.batch_size, given.get("accumulate", 1))))
     if "steps" not in given:
-        epochs = min(max(recipe.epochs, math.ceil(recipe.least_steps / steps)), MOST_EPOCHS)
-        steps *= choose("epochs", epochs)
+        epochs = min(max(recipe.epochs, math.ceil(recipe.least_steps / steps)), recipe.most_epochs)
+        epochs = choose("epochs", epochs)
+        if held_out and epochs > MOST_EVALUATIONS and "epochs" not in given and "early_stopping" not in given:
+            choose("eval_every", steps * math.ceil(epochs / MOST_EVALUATIONS))
+        steps *= epochs
     choose("schedule", "linear")
     choose("warmup", given.get("steps", steps) // 10)
     choose("weight_decay", 0.01)

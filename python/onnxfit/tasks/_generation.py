@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from onnxfit.reading.examples import Examples, Ids, Sequences
 from onnxfit.reading.job import Job
+from onnxfit.reading.media import Arrays
 
 from ._runner import Runner
 
 PROMPTS_AT_ONCE = 8
 USUAL_NEW_TOKENS = 128
+MOST_TRANSCRIBED_TOKENS = 224
 
 Step = Callable[[list[list[int]]], NDArray[Any]]  # From the texts so far to the logits of their next tokens.
 
@@ -23,14 +25,21 @@ def padded(examples: Examples, width: int) -> dict[str, NDArray[Any]]:
     return {name: x.padded(range(len(x)), width) if isinstance(x, Sequences) else x for name, x in examples.items()}
 
 
-def recomputing(job: Job, runner: Runner, sources: Sequence[Ids] | None) -> Step:
+def recomputing(job: Job, runner: Runner, sources: Arrays | None) -> Step:
     """For a graph that has no cache, or one that cannot be told which entries are empty."""
-    model = job.text_model
-    fixed = padded(model.arrays(sources), runner.width_for(max(map(len, sources)))) if sources else {}
+    model, fixed, halves = job.text_model, sources or {}, runner.halves
+    decoder = halves[1] if halves else runner.model
+    if halves:
+        masks = [fixed[port.name] for port in job.model.inputs if port.role == "mask" and port.name in fixed]
+        fixed = {"encoder_hidden_states": next(iter(halves[0].predict(fixed).values()))}
+        fixed |= {"encoder_attention_mask": masks[0]} if masks else {}
 
     def step(texts: list[list[int]]) -> NDArray[Any]:
-        batch = padded(model.arrays(texts, for_decoder=bool(sources)), runner.width_for(max(map(len, texts))))
-        logits = runner.model.predict(fixed | batch, runner.output)[runner.output]
+        arrays = model.arrays(texts, for_decoder=bool(model.decoder_ports))
+        batch = padded(arrays, runner.width_for(max(map(len, texts))))
+        if halves:
+            batch = {name if name in decoder.inputs else name.removeprefix("decoder_"): x for name, x in batch.items()}
+        logits = decoder.predict(fixed | batch, runner.output)[runner.output]
         return logits[range(len(texts)), [len(text) - 1 for text in texts]]
 
     return step
@@ -98,16 +107,19 @@ def generation_settings(job: Job) -> dict[str, Any]:
     return settings | folder.settings("config.json") | folder.settings("generation_config.json")
 
 
-def generate(job: Job, runner: Runner, prompts: Sequence[Ids], sources: Sequence[Ids] | None = None) -> list[str]:
-    """What follows each prompt. `sources` are for an encoder."""
-    model = job.text_model
-    ends = {model.end, *np.ravel(generation_settings(job).get("eos_token_id") or []).tolist()}
+def generate(
+    job: Job, runner: Runner, prompts: Sequence[Ids], sources: Callable[[slice], Arrays] | None = None
+) -> list[str]:
+    """What follows each prompt. `sources` gives an encoder's inputs for some of them."""
+    model, settings = job.text_model, generation_settings(job)
+    ends = {model.end, *np.ravel(settings.get("eos_token_id") or []).tolist()}
+    never, not_first = (settings.get(key) or [] for key in ("suppress_tokens", "begin_suppress_tokens"))
     written = []
     for first in range(0, len(prompts), PROMPTS_AT_ONCE):
         texts = [list(prompt) for prompt in prompts[first : first + PROMPTS_AT_ONCE]]
         longest = max(map(len, texts))
         count = min(
-            job.options.max_new_tokens or USUAL_NEW_TOKENS,
+            job.options.max_new_tokens or (USUAL_NEW_TOKENS if job.takes_text else MOST_TRANSCRIBED_TOKENS),
             (model.fixed_length or model.position_limit() or 1 << 30) - longest,
         )
         if Cache.suits(job):
@@ -115,11 +127,13 @@ def generate(job: Job, runner: Runner, prompts: Sequence[Ids], sources: Sequence
                 job, runner, texts, min(runner.width_for(longest + count), (runner.longest or 1 << 30) - 1)
             )
         else:
-            step = recomputing(job, runner, sources and sources[first : first + PROMPTS_AT_ONCE])
+            step = recomputing(job, runner, sources(slice(first, first + PROMPTS_AT_ONCE)) if sources else None)
         answers: list[list[int]] = [[] for _ in texts]
         is_done = np.zeros(len(texts), bool)
-        for _ in range(count):
-            for row, token in enumerate(step(texts).argmax(-1).tolist()):
+        for turn in range(count):
+            logits = step(texts).copy()
+            logits[:, never if turn else never + not_first] = -np.inf
+            for row, token in enumerate(logits.argmax(-1).tolist()):
                 is_done[row] |= token in ends
                 texts[row].append(token)
                 answers[row] += [] if is_done[row] else [token]

@@ -9,24 +9,26 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxfit.reading.columns import ColumnChooser, Columns
+from onnxfit.reading.columns import LABEL_NAMES, ColumnChooser, Columns
 from onnxfit.reading.errors import UserError
 from onnxfit.reading.examples import Examples
 from onnxfit.reading.features import NumberEncoder
-from onnxfit.reading.images import ImageEncoder
 from onnxfit.reading.job import Job
 from onnxfit.reading.labels import Census, as_list, class_name
+from onnxfit.reading.media import MediaEncoder, map_rows
 from onnxfit.reading.numerals import is_number
-from onnxfit.reading.sources import IMAGE_SUFFIXES
+from onnxfit.reading.sound import SoundEncoder
 from onnxfit.reading.table import Rows, Table
 from onnxfit.reading.text import TextEncoder
 
 from ._defaults import Recipe
 from ._pooling import declared_pooling
 from ._runner import Runner
-from ._task import Encoder, Task, describe_head
+from ._standardizing import with_best_scaling
+from ._task import Encoder, Task, describe_head, media_encoder
 
 TRUTHS = {"0", "1", "true", "false"}
+TRANSCRIPT_NAMES = (("text", "transcription", "transcript", "sentence"),)
 
 
 def holds_truths(cells: list[Any]) -> bool:
@@ -38,6 +40,10 @@ def kinds_of_labels(table: Table, job: Job) -> set[str]:
     chooser, model = job.chooser(table), job.model
     if not table.names or model.has_encoder or model.finds_spans:
         return set()
+    if job.medium_of(table) and not chooser.labels:
+        has_texts = job.options.text or (chooser.usual(TRANSCRIPT_NAMES) and not chooser.usual(LABEL_NAMES))
+        if has_texts or len(chooser.with_files()) > 1:
+            return set()
     has_pair = job.takes_text and chooser.has_pair()
     try:
         columns = Labelled.choose(chooser, job)
@@ -81,7 +87,15 @@ def kinds_of_labels(table: Table, job: Job) -> set[str]:
 
 
 class Labelled(Task):
-    recipe = Recipe(lr=2e-4, epochs=3, batch_size=32, least_steps=250, dropout=0.1, monitor="accuracy")
+    recipe = Recipe(
+        lr=2e-4,
+        epochs=3,
+        batch_size=32,
+        least_steps=250,
+        dropout=0.1,
+        monitor="accuracy",
+        augmentations=("crop", "colour"),
+    )
     problem_type: ClassVar[str]
 
     @classmethod
@@ -92,7 +106,7 @@ class Labelled(Task):
     def choose(cls, chooser: ColumnChooser, job: Job) -> Columns:
         table = chooser.table
         if table.path.is_dir() and len(table.names) == 1:
-            raise UserError(f"{table.path}: the images have no labels. Put each class's in a folder of its name.")
+            raise UserError(f"{table.path}: the files have no labels. Put each class's in a folder of its name.")
         if job.takes_text:
             texts = chooser.texts()
             rest = [name for name in chooser.free if not chooser.is_prose(name)]
@@ -106,25 +120,46 @@ class Labelled(Task):
             ):
                 return Columns(texts, chooser.take(*rest))
             return chooser.finish(texts, rest)
-        if table.path.is_dir() or job.has_images(table):
-            return chooser.for_images(IMAGE_SUFFIXES)
+        if table.path.is_dir() or job.medium_of(table):
+            return chooser.finish(chooser.files(), chooser.free)
         names = [port.name for port in job.model.inputs]
-        return chooser.for_numbers(names if len(names) > 1 else [])
+        earlier = job.tuned_notes.get("numbers", {})
+        if earlier and (table.has(*earlier["columns"]) or "encoding" in earlier):
+            return chooser.for_numbers(earlier["columns"], job.model.output_width)
+        return chooser.for_numbers(names if len(names) > 1 else [], job.model.output_width)
 
     @classmethod
     def encoder_for(cls, columns: list[str], table: Table | None, job: Job) -> Encoder:
         if job.takes_text:
             return super().encoder_for(columns, table, job)
-        if table.path.is_dir() or job.has_images(table) if table else len(job.model.inputs[0].shape) > 2:
-            return ImageEncoder.fit(columns, job.model, job.options)
+        if job.medium_of(table) or (table and table.path.is_dir()):
+            return media_encoder(columns, table, job)
+        if table is None and job.model.inputs[1:]:
+            return NumberEncoder([port.name for port in job.model.inputs])
         if table is None:
             raise UserError(f"{job.model.path} does not say which columns it takes. Use `onnxfit run` on arrays.")
         return NumberEncoder(columns)
 
-    def calibrate(self, table: Table) -> None:
-        options = self.job.options
+    def calibrate(self, table: Table, *, may_standardize: bool = False) -> None:
+        job, options = self.job, self.job.options
         if isinstance(self.inputs, NumberEncoder):
-            self.inputs = NumberEncoder.fit(table, self.inputs.columns, self.job.model, options)
+            earlier, columns = job.tuned_notes.get("numbers"), self.inputs.columns
+            # A tuned model needs its numbers as it has had them, or has the nodes for that.
+            if (
+                earlier
+                and len(earlier["columns"]) == len(columns)
+                and (
+                    "encoding" in earlier
+                    or (not options.standardize and (not self.head or earlier["columns"] == columns))
+                )
+            ):
+                self.inputs = NumberEncoder(**earlier | {"columns": columns})
+                original = job.tuned_notes.get("original_columns", earlier["columns"])
+                self.original_columns = None if original == columns else original
+            elif may_standardize and options.standardize is not False:
+                self.inputs = with_best_scaling(self, table)
+            else:
+                self.inputs = NumberEncoder.fit(table, columns, job.model, job.numbers_of(table), options)
         elif (
             isinstance(self.inputs, TextEncoder)
             and self.inputs.is_padded_fully
@@ -134,11 +169,21 @@ class Labelled(Task):
             longest = max(len(each) for part in texts for each in self.text.tokenize(part, self.text_model))
             self.inputs.max_length, self.inputs.cut = min(longest + 1, self.inputs.max_length), 0
 
+    def check(self, table: Table) -> None:
+        if isinstance(sound := self.inputs, SoundEncoder):
+            survey = sound.survey(table, sound.columns)
+            if cut := sum(sound.is_cut(survey.at(rows.places)).sum() for rows in table.parts()):
+                self.job.options.notice(f"{table.path}: {cut} recordings are longer than the model takes, and are cut.")
+
+    @property
+    def pads_by_repeating(self) -> bool:
+        """Zeros would thin a recording's features out in a model that cannot be told of them."""
+        return all(port.role != "mask" for port in self.job.model.inputs)
+
     def encode_inputs(self, rows: Rows) -> Examples:
         if isinstance(self.inputs, TextEncoder):
             return self.inputs.encode(rows, self.text_model)
-        if isinstance(self.inputs, ImageEncoder):
-            return self.inputs.encode(rows, self.job.model)
+        assert isinstance(self.inputs, NumberEncoder)
         return self.inputs.encode(rows, self.job.model, self.job.numbers_of(rows.table))
 
     @abstractmethod
@@ -158,12 +203,15 @@ class Labelled(Task):
         options = self.job.options
         return bool(options.like and not options.labels and not any(map(table.has, self.label_columns(table))))
 
-    def encode(self, rows: Rows) -> Examples:
+    def targets(self, rows: Rows) -> Examples:
         if self.lacks_labels(rows.table):
-            return self.encode_inputs(rows)
-        inputs, labels = self.encode_inputs(rows), self.encode_labels(rows)
+            return {}
+        labels = self.encode_labels(rows)
         is_flat = len(self.job.model.output.shape) == 1 and labels.shape[1:] == (1,)
-        return inputs | {"labels": labels.ravel() if is_flat else labels}
+        return {"labels": labels.ravel() if is_flat else labels}
+
+    def encode(self, rows: Rows) -> Examples:
+        return self.encode_inputs(rows) | self.targets(rows)
 
     def options(self) -> dict[str, Any]:
         pool = declared_pooling(self.job) if self.head and self.job.takes_text else None
@@ -178,12 +226,13 @@ class Labelled(Task):
         return self.names
 
     def configure(self, config: dict[str, Any]) -> None:
-        describe_head(
-            config, "SequenceClassification" if self.job.takes_text else "ImageClassification", self.output_names
-        )
+        kind = "Sequence" if self.job.takes_text or isinstance(self.inputs, SoundEncoder) else "Image"
+        describe_head(config, f"{kind}Classification", self.output_names)
         config["problem_type"] = self.problem_type
 
     def outputs(self, rows: Rows, runner: Runner) -> NDArray[Any]:
+        if isinstance(self.inputs, MediaEncoder):
+            return np.stack([output.ravel() for output in runner.each(map_rows(self.decode, rows))])
         return np.stack([outputs[0].ravel() for outputs in runner.outputs(self.encode_inputs(rows))])
 
     def results(self, table: Table, runner: Runner) -> Iterator[tuple[Rows, NDArray[Any], NDArray[Any]]]:
@@ -192,6 +241,6 @@ class Labelled(Task):
             yield rows, self.encode_labels(rows), self.outputs(rows, runner)
 
     def shown(self, rows: Rows, row: int) -> str:
-        columns = rows.table.names[:1] if rows.table.path.is_dir() else self.inputs.columns
-        cells = [rows.rows[row][rows.table.index(column)] for column in columns]
-        return " | ".join(str(cell) for cell in cells if not isinstance(cell, bytes | dict))
+        if isinstance(self.inputs, MediaEncoder):
+            return self.shown_file(rows, row)
+        return " | ".join(str(rows.rows[row][rows.table.index(column)]) for column in self.inputs.columns)

@@ -12,37 +12,54 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxfit import _commands
+from onnxfit import _commands, _native
 from onnxfit._model import Model
-from onnxfit._options import options_of
+from onnxfit._options import encode, options_of
 from onnxfit._results import Evaluation
-from onnxfit.reading.archive import write_archive
-from onnxfit.reading.examples import Examples, Sequences
+from onnxfit.reading.archive import preparation_of, write_archive
+from onnxfit.reading.examples import Examples, Sequences, rounded_up
 from onnxfit.reading.job import Job
+from onnxfit.reading.media import Arrays, stacked
 
 ANSWERING = ("adapter", "head", "pool", "seed", "model_output", "threads", "device", "precision")
 EXAMPLES_AT_ONCE = 32
+FILES_AT_ONCE = 8
 TOKENS_AT_ONCE = 4096
-
-
-def rounded_up(length: int) -> int:
-    """8, 16, 24, 32, 48, 64, 96 and so on, since each new shape compiles."""
-    step = max(8, 1 << max(0, (length - 1).bit_length() - 2))
-    return max(8, -(-length // step) * step)
 
 
 class Runner:
     def __init__(self, job: Job, path: Path, options: Mapping[str, Any], *, has_new_head: bool = False) -> None:
         """`path` is the job's model or one that was tuned from it, and `options` are the engine's."""
         self.path, self.options = path, {name: value for name, value in options.items() if value is not None}
+        self.job, self.has_new_head = job, has_new_head
+        self.notes: dict[str, Any] = {}  # Of the task, if the engine must encode its columns.
         self.longest = job.text_model.position_limit() if job.takes_text else None
         self.output: str = "logits" if has_new_head else self.options.get("model_output", job.model.output.name)
         self.role = None if has_new_head or "model_output" in self.options else job.model.output.role
 
+    def load(self, path: Path, *, has_adapter: bool = True) -> Model:
+        options = {name: value for name, value in self.options.items() if name in ANSWERING}
+        return Model(path, **options | ({} if has_adapter else {"adapter": None}))
+
     @cached_property
     def model(self) -> Model:
-        options = {name: value for name, value in self.options.items() if name in ANSWERING}
-        return Model(self.path, **options)
+        return self.load(self.path)
+
+    @cached_property
+    def halves(self) -> tuple[Model, Model] | None:
+        """The encoder and the decoder by themselves, so that generating a token need not run both."""
+        folder, tuned = self.job.model.folder, self.path
+        if not folder.encoder:
+            return None
+        files, joined = [folder.encoder, folder.main], folder.as_one_file(self.job.scratch)
+        place = Path(tempfile.mkdtemp(dir=self.job.scratch))
+        if "adapter" in self.options:
+            _commands.merge(self.path, self.options["adapter"], tuned := place / "merged.onnx")
+        if tuned != joined:
+            for file in files:
+                _native.transfer_weights(*map(encode, (file, joined, tuned, place / file.name)))
+            files = [place / file.name for file in files]
+        return self.load(files[0], has_adapter=False), self.load(files[1], has_adapter=False)
 
     def width_for(self, length: int) -> int:
         return max(length, min(rounded_up(length), self.longest or 1 << 30))
@@ -61,10 +78,26 @@ class Runner:
             batch = {
                 name: x.padded(chosen, width) if isinstance(x, Sequences) else x[chosen] for name, x in examples.items()
             }
+            batch |= {"preparation": np.array(preparation_of(self.notes))} if self.notes else {}
             outputs = self.model.predict(batch, tensors or self.output)
             for row, example in enumerate(chosen):
                 results[example] = [outputs[name][row] for name in tensors or [self.output]]
         return [results[example] for example in range(count)]
+
+    def each(self, examples: Sequence[Arrays], *, keeps_positions: bool = False) -> list[NDArray[Any]]:
+        """The scores of images or sound. Only those of one size share a batch, since padding could change them."""
+        groups: dict[object, list[int]] = {}
+        for number, example in enumerate(examples):
+            groups.setdefault(tuple(array.shape for array in example.values()), []).append(number)
+        # A new head goes by the labels' axes.
+        labels = {"labels": np.zeros((1, 1, 1))} if keeps_positions else {}
+        axis = 0 if self.has_new_head else self.job.model.output.facts["example_axis"] or 0
+        results: dict[int, NDArray[Any]] = {}
+        for group in groups.values():
+            for chosen in (group[first : first + FILES_AT_ONCE] for first in range(0, len(group), FILES_AT_ONCE)):
+                scores = self.model.predict(stacked([examples[i] for i in chosen]) | labels, self.output)[self.output]
+                results |= zip(chosen, np.moveaxis(scores, axis, 0), strict=True)
+        return [results[number] for number in range(len(examples))]
 
     def as_logits(self, scores: NDArray[Any], *, are_exclusive: bool) -> NDArray[Any]:
         """Of classes that exclude each other, or each of its own."""
@@ -73,17 +106,21 @@ class Runner:
         shares = np.clip(np.exp(scores) if self.role.startswith("log") else scores.astype(float), 1e-30, 1 - 1e-15)
         return np.asarray(np.log(shares if are_exclusive else shares / (1 - shares)))
 
-    @contextmanager
-    def as_file(self, parts: Iterable[Examples], loss: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """With the options for evaluating it."""
+    def options_for(self, loss: str) -> dict[str, Any]:
+        """Those of `eval`."""
         options = {name: value for name, value in self.options.items() if name in options_of("eval")}
         if loss != options.get("loss"):
             options = {
                 name: value for name, value in options.items() if name in (*ANSWERING, "batch_size", "assume_causal")
             }
+        return options | {"loss": loss}
+
+    @contextmanager
+    def as_file(self, parts: Iterable[Examples], loss: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """With the options for evaluating it."""
         with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
-            write_archive(path := Path(folder, "examples.npz"), parts, [], {})
-            yield path, options | {"loss": loss}
+            write_archive(path := Path(folder, "examples.npz"), parts, [], self.notes)
+            yield path, self.options_for(loss)
 
     def evaluate(self, parts: Iterable[Examples], loss: str) -> Evaluation:
         with self.as_file(parts, loss) as (path, options):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,6 +66,16 @@ def rank_of_best(scores: NDArray[Any], is_relevant: NDArray[np.bool_]) -> int:
 def ranking_metrics(ranks: list[int]) -> dict[str, float]:
     places = np.array(ranks)
     return {"mrr": float(np.mean(1 / places)), "recall_at_1": float(np.mean(places == 1))} if ranks else {}
+
+
+def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
+    """The fewest items to change, add or remove."""
+    steps, others = np.arange(len(b) + 1), np.array(list(b), str)
+    row = steps
+    for count, item in enumerate(a, 1):
+        row = np.append(count, np.minimum(row[1:] + 1, row[:-1] + (others != item)))
+        row = np.minimum.accumulate(row - steps) + steps
+    return int(row[-1])
 
 
 def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:

@@ -4,34 +4,48 @@ from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxfit.reading.augmentation import Augmentation
 from onnxfit.reading.columns import ColumnChooser, Columns
 from onnxfit.reading.errors import UserError
 from onnxfit.reading.examples import Examples
 from onnxfit.reading.features import NumberEncoder
 from onnxfit.reading.images import ImageEncoder
 from onnxfit.reading.job import Job
+from onnxfit.reading.media import IMAGE, Arrays, MediaEncoder, content_of, map_rows, stacked
+from onnxfit.reading.options import MEDIA_OPTIONS
+from onnxfit.reading.sound import SoundEncoder
 from onnxfit.reading.table import Rows, Table
 from onnxfit.reading.text import TextEncoder
 from onnxfit.reading.tokens import TextModel
 
 from ._defaults import Recipe
+from ._runner import Runner
 from ._scores import Scores
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ._runner import Runner
-
-Encoder = TextEncoder | NumberEncoder | ImageEncoder
+Encoder = TextEncoder | NumberEncoder | MediaEncoder
 Answer = dict[str, Any]
+
+
+def media_encoder(columns: list[str], table: Table | None, job: Job, *, is_whole: bool = False) -> MediaEncoder:
+    """A model that onnxfit has tuned gets its files as it has had them, unless flags say otherwise."""
+    kind = ImageEncoder if job.medium_of(table) == IMAGE else SoundEncoder
+    if kind.kind in job.tuned_notes and not any(getattr(job.options, name) for name in MEDIA_OPTIONS):
+        encoder = kind(**job.tuned_notes[kind.kind] | {"columns": columns})
+        return encoder.stretched() if isinstance(encoder, ImageEncoder) and is_whole else encoder
+    if kind is ImageEncoder:
+        return ImageEncoder.fit(columns, table, job.model, job.options, is_whole=is_whole)
+    return SoundEncoder.fit(columns, table, job.model, job.options)
 
 
 @dataclass
@@ -103,15 +117,21 @@ class Task(ABC):
     def learn(self, table: Table) -> None:  # noqa: B027
         """Takes what all the data decides, such as the classes."""
 
-    def calibrate(self, table: Table) -> None:  # noqa: B027
+    def calibrate(self, table: Table, *, may_standardize: bool = False) -> None:  # noqa: B027
         """Takes what the held-out rows must not shape."""
+
+    def check(self, table: Table) -> None:  # noqa: B027
+        """Rejects rows that training would only find fault with later."""
 
     def adapt(self, table: Table, *, needs_labels: bool) -> None:
         """Finds the columns anew in a table that has other names for them."""
         if table.has(*self.inputs.columns, *(self.labels if needs_labels else ())):
             return
         chooser = self.job.chooser(table)
-        if not isinstance(self.inputs, TextEncoder):
+        if isinstance(self.inputs, MediaEncoder):
+            columns = self.choose(chooser, self.job) if needs_labels else Columns(chooser.files(), self.labels)
+            self.inputs.columns, self.labels = columns.inputs, columns.labels
+        elif isinstance(self.inputs, NumberEncoder):
             if needs_labels and table.has(*self.inputs.columns):
                 self.labels = chooser.finish(chooser.take(*self.inputs.columns), chooser.free).labels
         elif needs_labels:
@@ -130,7 +150,7 @@ class Task(ABC):
     def from_notes(cls, notes: dict[str, Any], names: list[str], job: Job, place: Path) -> Self:
         """The options may give the columns other names."""
         options = job.options
-        kind = next(kind for kind in (TextEncoder, NumberEncoder, ImageEncoder) if kind.kind in notes)
+        kind = next(kind for kind in (TextEncoder, NumberEncoder, ImageEncoder, SoundEncoder) if kind.kind in notes)
         inputs, labels = kind(**notes[kind.kind]), notes.get("labels", {})
         own = inputs.columns
         given = [options.text, options.text_pair] if kind is TextEncoder else list(options.features or own)
@@ -155,7 +175,10 @@ class Task(ABC):
     def notes(self) -> dict[str, Any]:
         labels = self.labels and {"columns": self.labels, "fits_model": self.fits_model}
         more = {"labels": labels, "settings": self.settings, "original_columns": self.original_columns}
-        notes = {"task": self.name, "loss": self.loss, self.inputs.kind: asdict(self.inputs)}
+        # A field that has a default of None is left out then, so that earlier files' notes still equal these.
+        optional = {each.name for each in fields(self.inputs) if each.default is None}
+        inputs = {key: value for key, value in asdict(self.inputs).items() if value is not None or key not in optional}
+        notes = {"task": self.name, "loss": self.loss, self.inputs.kind: inputs}
         return notes | {key: value for key, value in more.items() if value}
 
     # Making arrays
@@ -163,6 +186,11 @@ class Task(ABC):
     @property
     def text(self) -> TextEncoder:
         assert isinstance(self.inputs, TextEncoder)
+        return self.inputs
+
+    @property
+    def media(self) -> MediaEncoder:
+        assert isinstance(self.inputs, MediaEncoder)
         return self.inputs
 
     @property
@@ -198,11 +226,38 @@ class Task(ABC):
         """Whether `encode` gives only the inputs."""
         return False
 
-    @abstractmethod
-    def encode(self, rows: Rows) -> Examples: ...
+    def encode(self, rows: Rows) -> Examples:
+        """A task of images or sound has `decode` and `targets` instead."""
+        raise NotImplementedError
+
+    def decode(
+        self, rows: Rows, row: int, augmentation: Augmentation | None = None, *, needs_inputs: bool = True
+    ) -> Arrays:
+        """The arrays that come from one example's files."""
+        return self.media.load(rows, row, self.job.model, augmentation) if needs_inputs else {}
+
+    def targets(self, rows: Rows) -> Examples:
+        """The arrays that come from the table itself."""
+        raise NotImplementedError
+
+    @property
+    def pads_by_repeating(self) -> bool:
+        return False
 
     def examples(self, table: Table) -> Iterator[Examples]:
-        return map(self.encode, table.parts())
+        if not isinstance(self.inputs, MediaEncoder):
+            yield from map(self.encode, table.parts())
+            return
+        survey = self.media.survey(table, self.inputs.columns)
+        extents = ((rows, self.media.extents(survey.at(rows.places))) for rows in table.parts())
+        longest = max(((own.max(), rows.one(int(own.argmax()))) for rows, own in extents), key=lambda each: each[0])[1]
+        shapes = {name: array.shape for name, array in self.decode(longest, 0).items()}
+        for rows in table.parts():
+            yield {**stacked(map_rows(self.decode, rows), shapes, repeats=self.pads_by_repeating), **self.targets(rows)}
+
+    def shown_file(self, rows: Rows, row: int) -> str:
+        content = content_of(rows.one(row).raw(self.media.column_in(rows.table, self.inputs.columns))[0])
+        return "" if isinstance(content, bytes) else str(content)
 
     def describe(self) -> list[str]:
         return [self.inputs.describe()]
@@ -214,6 +269,12 @@ class Task(ABC):
         """The --head that the model needs."""
         return None
 
+    def recipe_for_model(self) -> Recipe:
+        if isinstance(self.inputs, NumberEncoder):
+            return self.recipe.for_tables()
+        is_fresh = isinstance(self.inputs, MediaEncoder) and not self.job.model.has_learned
+        return self.recipe.from_scratch() if is_fresh else self.recipe
+
     def options(self) -> dict[str, Any]:
         """Those of `train` that say what is learned."""
         return {"head": self.head, "loss": self.loss}
@@ -222,6 +283,12 @@ class Task(ABC):
         """Changes the config.json of a model that has been given the head."""
 
     # Using
+
+    def runner(self, path: Path, options: Mapping[str, Any], *, has_new_head: bool = False) -> Runner:
+        runner = Runner(self.job, path, options, has_new_head=has_new_head)
+        if isinstance(self.inputs, NumberEncoder) and self.inputs.encoding:
+            runner.notes = self.notes()
+        return runner
 
     @abstractmethod
     def score(self, table: Table, runner: Runner) -> Scores: ...

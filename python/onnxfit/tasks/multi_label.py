@@ -100,9 +100,9 @@ class MultiLabel(Labelled):
             ] = 1
         return labels
 
-    def calibrate(self, table: Table) -> None:
-        super().calibrate(table)
+    def calibrate(self, table: Table, *, may_standardize: bool = False) -> None:
         self.settings["width"] = self.encode_labels(table.start).shape[1]
+        super().calibrate(table, may_standardize=may_standardize)
 
     def describe(self) -> list[str]:
         return [

@@ -20,7 +20,7 @@ from ._task import Answer
 
 class Regression(Labelled):
     name = "regression"
-    losses = ("mse", "l1")
+    losses = ("mse", "l1", "huber")
     problem_type = "regression"
     recipe = Recipe(lr=1e-4, epochs=4, batch_size=32, least_steps=250)
 

@@ -8,10 +8,11 @@ from onnxfit.reading.columns import ColumnChooser, Columns
 from onnxfit.reading.errors import UserError
 from onnxfit.reading.examples import IGNORED_LABEL, Examples, Ids, Sequences
 from onnxfit.reading.job import Job
+from onnxfit.reading.media import Arrays
 from onnxfit.reading.table import Rows, Table
 
 from ._defaults import Recipe
-from ._generation import generate, generation_settings
+from ._generation import generate, generation_settings, padded
 from ._runner import Runner
 from ._task import Answer
 from ._writing import Writing
@@ -82,5 +83,9 @@ class SequenceToSequence(Writing):
         return zip(rows.strings(self.inputs.columns[0]), rows.strings(self.labels[0]), strict=True)
 
     def answer(self, rows: Rows, runner: Runner) -> list[Answer]:
-        prompts = [[self.settings["start"]]] * len(rows)
-        return [{"text": text.strip()} for text in generate(self.job, runner, prompts, self.sources(rows))]
+        prompts, sources = [[self.settings["start"]]] * len(rows), self.sources(rows)
+
+        def inputs(some: slice) -> Arrays:
+            return padded(self.text_model.arrays(sources[some]), runner.width_for(max(map(len, sources[some]))))
+
+        return [{"text": text.strip()} for text in generate(self.job, runner, prompts, inputs)]

@@ -23,7 +23,7 @@ const KernelFamily* familyOf(const Node& node) {
        {&kRepackKernels, &kFusedConvolutionKernels, &kMatMulKernels, &kElementwiseKernels, &kMovementKernels,
         &kGatherKernels, &kScatterKernels, &kScatterFusedKernels, &kIndexKernels, &kAxisKernels, &kRowKernels,
         &kAttentionKernels, &kPackedAttentionKernels, &kDepthwiseKernels, &kWinogradKernels, &kConvolutionKernels,
-        &kPoolKernels, &kRandomKernels}) {
+        &kPoolKernels, &kRandomKernels, &kCtcKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;

@@ -3,18 +3,21 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/checksum.h"
 #include "ir/composites.h"
 #include "onnx/expect.h"
 #include "onnx/linear_model.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/formulas.h"
+#include "onnx/strings.h"
 
 namespace onnxfit::onnx {
 namespace {
 
-/// An attribute that lists floats or integers.
+/// An attribute that lists floats, integers or strings.
 Value listOf(const OnnxNode& node, std::string_view name) {
   const AttributeRecord& list = node.attribute(name);
+  if (!list.texts.empty()) return constant(node.graph(), codesOfStrings(list.texts, {std::ssize(list.texts)}));
   if (list.reals.empty()) return constant(node.graph(), list.ints);
   return constant(node.graph(), Tensor::ofReals({DType::F32, {std::ssize(list.reals)}}, list.reals));
 }
@@ -77,6 +80,8 @@ Value featureVectorizer(const OnnxNode& node) {
   return concat(parts, 1);
 }
 
+bool takesStrings(const OnnxNode& node) { return node.item(0).strings == Item::Strings::AsCodes; }
+
 /// For each element, whether it equals each of the keys, along a new last axis.
 Value matches(Value x, Value keys) { return equal(unsqueeze(cast(x, keys.dtype()), x.rank()), keys); }
 
@@ -89,8 +94,7 @@ Value firstMatch(Value isMatch) {
 }
 
 Value oneHotEncoder(const OnnxNode& node) {
-  if (!node.has("cats_int64s")) reject("categories that are strings are not supported. Export the model for numbers.");
-  const Value categories = listOf(node, "cats_int64s");
+  const Value categories = listOf(node, takesStrings(node) ? "cats_strings" : "cats_int64s");
   const Value isMatch = matches(node.input(0), categories);
   if (node.flag("zeros", true)) return cast(isMatch, DType::F32);
   const Value known = apply(Op::CheckIndex, {firstMatch(isMatch)},
@@ -100,6 +104,11 @@ Value oneHotEncoder(const OnnxNode& node) {
 
 /// A LabelEncoder's keys or values, in whichever form it has them.
 Value encoderList(const OnnxNode& node, const std::string& name) {
+  if (name == "keys" && takesStrings(node)) {
+    if (!node.has("keys_tensor")) return listOf(node, "keys_strings");
+    const Names keys = stringsIn(node.attribute("keys_tensor").tensor.value_or(TensorRecord()));
+    return constant(node.graph(), codesOfStrings(keys, {std::ssize(keys)}));
+  }
   if (node.has(name + "_tensor")) return flat(constant(node.graph(), node.tensor(name + "_tensor")));
   for (const std::string& form : {name + "_int64s", name + "_floats"}) {
     if (node.has(form)) return listOf(node, form);
@@ -121,10 +130,15 @@ Value labelEncoder(const OnnxNode& node) {
   return gather(concat({values, reshape(cast(fallback, values.dtype()), {1})}, 0), firstMatch(isMatch), 0);
 }
 
-// From integers to strings, since no input can be strings. The default string has the class number after the last.
 Items categoryMapper(const OnnxNode& node) {
   node.ignore({"cats_strings", "default_string", "default_int64"});
-  return {{.tensor = firstMatch(matches(node.input(0), listOf(node, "cats_int64s"))), .isLabels = true}};
+  const Value numbers = listOf(node, "cats_int64s");
+  // The default string has the class number after the last.
+  if (!takesStrings(node))
+    return {{.tensor = firstMatch(matches(node.input(0), numbers)), .strings = Item::Strings::AsPlaces}};
+  const Value keys = withShape(listOf(node, "cats_strings"), numbers.shape(), "the strings");
+  const Value fallback = constant(node.graph(), Ints{node.integer("default_int64", -1)});
+  return {{gather(concat({numbers, fallback}, 0), firstMatch(matches(node.input(0), keys)), 0)}};
 }
 
 // Its maps from each label to a probability hold nothing that the matrix of probabilities does not.
@@ -148,7 +162,7 @@ Items linearModel(const OnnxNode& node) {
     result = linear.isBinary ? concat({1.0 - sigmoid(z), sigmoid(z)}, 1) : sigmoid(z);
   if (node.outputCount() == 1) return {{result}};
   const Value best = squeeze(argMax(scores, 1), 1);
-  if (linear.integerLabels.empty()) return {{.tensor = best, .isLabels = true}, {result}};
+  if (linear.integerLabels.empty()) return {{.tensor = best, .strings = Item::Strings::AsPlaces}, {result}};
   return {{gather(constant(graph, linear.integerLabels), best, 0)}, {result}};
 }
 

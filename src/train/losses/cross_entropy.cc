@@ -10,10 +10,6 @@
 namespace onnxfit {
 namespace {
 
-bool holdsProbabilities(const TensorType& output, const TensorType& labels) {
-  return labels.shape == output.shape && labels.rank() > 1 && labels.size() > labels.shape[0];
-}
-
 /// A vector with the weight of each class on the last axis of `logits`.
 Value classWeights(const EvalOptions& options, Value logits) {
   const TensorType type{logits.dtype(), {logits.dim(-1)}};
@@ -59,36 +55,9 @@ bool CrossEntropy::areClasses(const TensorType& output, const TensorType& labels
   return !holdsProbabilities(output, labels);
 }
 
-int64_t CrossEntropy::findClassAxis(Value logits, Value labels) const {
-  const auto fits = [&](int64_t axis) {
-    return axis >= 0 && axis < logits.rank() && logits.rank() > 1 &&
-           (holdsProbabilities(logits.type(), labels.type()) ||
-            withoutOnes(replaced(logits.shape(), axis, 1)) == withoutOnes(labels.shape()));
-  };
-  Ints candidates = {logits.rank() - 1, 1};
-  if (const auto axis = classAxis()) candidates.insert(candidates.begin(), *axis);
-  if (facts().meaning == Meaning::Distribution) candidates.resize(1);
-  // Probabilities fit any axis, and so can class numbers.
-  const bool isOpen = !classAxis() && logits.rank() > 2 && logits.dim(1) > 1 && fits(1) && fits(logits.rank() - 1) &&
-                      facts().tokenAxis != 1;
-  if (isOpen && !options_.class_axis) {
-    reject("the classes could be on axis 1 or axis {} of the model's output {}. Say which with --class-axis.",
-           logits.rank() - 1, toString(logits.shape()));
-  }
-  if (const auto axis = options_.class_axis) candidates = {*axis < 0 ? *axis + logits.rank() : *axis};
-  const auto found = std::ranges::find_if(candidates, fits);
-  if (found == candidates.end()) {
-    reject(
-        "in a batch of {}, labels of shape {} do not fit the model's output {} without its class axis. Check "
-        "--model-output and --class-axis, or add --head classifier:N.",
-        labels.dim(0), toString(labels.shape()), toString(logits.shape()));
-  }
-  if (logits.dim(*found) < 2) reject("cross-entropy needs at least two classes. For one logit, use --loss bce.");
-  return *found;
-}
-
 LossTerms CrossEntropy::compareWithLabels(Value output, Value labels, Value isReal) const {
   const int64_t axis = findClassAxis(output, labels);
+  if (output.dim(axis) < 2) reject("cross-entropy needs at least two classes. For one logit, use --loss bce.");
   const int64_t last = output.rank() - 1;
   Value logits = moveAxis(output, axis, last);
   if (isReal && isReal.rank() == 2 && logits.rank() == 2) {

@@ -21,7 +21,6 @@ class CrossEntropy : public LabelledObjective {
 
  private:
   LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override;
-  int64_t findClassAxis(Value logits, Value labels) const;
 };
 
 }  // namespace onnxfit

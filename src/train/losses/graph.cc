@@ -1,5 +1,5 @@
 // A loss that an ONNX file of its own computes, as its first output. Each of its inputs is the model's output of that
-// name, or else the data's array.
+// name, or else the data's array, or else one of the model's inner tensors.
 #include <algorithm>
 
 #include "base/error.h"
@@ -41,7 +41,7 @@ class GraphLoss : public OutputLoss {
     for (const onnx::ValueRecord& record : records_) {
       if (std::ranges::count(tensors(), record.name) > 0) continue;
       const std::string name = nameInFile(arrayFor(record), file);
-      const Tensor& array = file.get(name, fmt::format("an input of {} that is no output of the model", graph_.path));
+      const Tensor& array = file.get(name, fmt::format("an input of {} that is no tensor of the model", graph_.path));
       within(describeArray(file.path, name), [&] {
         if (!fitsDeclaredShape(record, array.shape())) {
           reject("its shape is {}, but {} takes {}", toString(array.shape()), graph_.path, record.describeShape());
@@ -93,11 +93,16 @@ std::unique_ptr<Objective> makeGraphLoss(const ObjectiveContext& context) {
   const onnx::Names offered = context.model.graph.outputNames();
   onnx::Names read;
   for (const onnx::ValueRecord& input : inputs) {
-    if (std::ranges::count(offered, input.name) > 0) read.push_back(input.name);
+    const bool isInner = !context.sample.contains(input.name) &&
+                         context.model.graph.producerOf(input.name) != nullptr &&
+                         (input.name != "labels" || context.options.labels.empty());
+    if (isInner || std::ranges::count(offered, input.name) > 0) read.push_back(input.name);
   }
   if (read.empty()) {
-    reject("{}: the loss reads none of the model's outputs, which are {}. Give its inputs their names.", graph.path,
-           quotedList(offered));
+    reject(
+        "{}: the loss reads none of the model's outputs, which are {}, and no inner tensor. Give its inputs their "
+        "names.",
+        graph.path, quotedList(offered));
   }
   return std::make_unique<GraphLoss>(context, std::move(graph), std::move(inputs), std::move(read));
 }

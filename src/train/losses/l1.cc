@@ -5,8 +5,7 @@
 namespace onnxfit {
 
 std::unique_ptr<Objective> makeMeanAbsolute(const ObjectiveContext& context) {
-  return makeElementwise(context, LabelledObjective::Reads::Output,
-                         [](Value output, Value labels) { return ElementLosses{abs(output - labels)}; });
+  return makeElementwise(context, [](Value output, Value labels) { return abs(output - labels); });
 }
 
 }  // namespace onnxfit

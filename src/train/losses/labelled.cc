@@ -11,13 +11,18 @@
 namespace onnxfit {
 namespace {
 
-void checkTargets(const Tensor& labels, bool areProbabilities) {
+Shape withoutOnes(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+void checkTargets(const Tensor& labels, bool areProbabilities, bool mayBeIgnored) {
   Sweep sweep(labels);
   for (int64_t i = 0; i < labels.size() && isFloat(labels.dtype()); ++i) {
     sweep.reach(i);
     const double label = labels.real(i);
     if (!std::isfinite(label)) reject("{}: the label is {}. Remove or correct it.", describePosition(labels, i), label);
-    if (areProbabilities && (label < 0 || label > 1)) {
+    if (areProbabilities && (label < 0 || label > 1) && !(mayBeIgnored && label == kIgnoredLabel)) {
       reject("{}: label {} is outside [0, 1], and this loss takes it as a probability.", describePosition(labels, i),
              label);
     }
@@ -46,7 +51,7 @@ LabelledObjective::LabelledObjective(const ObjectiveContext& context, Reads read
       options_(context.options),
       reads_(reads) {
   if (!context.hasNewHead && context.options.model_output.empty()) classes_ = findClassNumbers(context.model);
-  if (reads == Reads::Output || !isProbability(facts().meaning)) return;
+  if (reads < Reads::Logits || !isProbability(facts().meaning)) return;
   notify(context.observer, "The output \"{}\" holds {}, since {}. So the loss reads the logits behind them.",
          tensors()[0], nameOf(facts().meaning), facts().reason);
 }
@@ -81,9 +86,9 @@ void LabelledObjective::addTargets(NamedTensors& arrays, const ArrayFile& file, 
   within(describeArray(file.path, name), [&] {
     const bool holdsClasses = areClasses(examplesFirst, sample);
     Tensor& converted = arrays[kLabelsInput] = convertLosslessly(labels, holdsClasses ? DType::I64 : output.dtype);
-    checkTargets(converted, reads_ != Reads::Output);
+    checkTargets(converted, reads_ != Reads::Output, /*mayBeIgnored=*/reads_ != Reads::Logits);
     // Prepared data numbers its classes by their places.
-    if (holdsClasses && !classes_.empty() && !file.texts.contains("label_names"))
+    if (holdsClasses && !classes_.empty() && !file.contains("label_names") && !file.texts.contains("label_names"))
       converted = placesOf(converted, classes_);
   });
 }
@@ -109,31 +114,56 @@ LossTerms LabelledObjective::loss(const Values& values, const Batch& batch, cons
   return compareWithLabels(output, labels, isReal);
 }
 
-std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, LabelledObjective::Reads reads,
-                                           ElementLoss loss) {
+int64_t LabelledObjective::findClassAxis(Value scores, Value labels) const {
+  const auto fits = [&](int64_t axis) {
+    return axis >= 0 && axis < scores.rank() && scores.rank() > 1 &&
+           (holdsProbabilities(scores.type(), labels.type()) ||
+            withoutOnes(replaced(scores.shape(), axis, 1)) == withoutOnes(labels.shape()));
+  };
+  Ints candidates = {scores.rank() - 1, 1};
+  if (const auto axis = classAxis()) candidates.insert(candidates.begin(), *axis);
+  if (facts().meaning == Meaning::Distribution) candidates.resize(1);
+  // Probabilities fit any axis, and so can class numbers.
+  const bool isOpen = !classAxis() && scores.rank() > 2 && scores.dim(1) > 1 && fits(1) && fits(scores.rank() - 1) &&
+                      facts().tokenAxis != 1;
+  if (isOpen && !options_.class_axis) {
+    reject("the classes could be on axis 1 or axis {} of the model's output {}. Say which with --class-axis.",
+           scores.rank() - 1, toString(scores.shape()));
+  }
+  if (const auto axis = options_.class_axis) candidates = {*axis < 0 ? *axis + scores.rank() : *axis};
+  const auto found = std::ranges::find_if(candidates, fits);
+  if (found == candidates.end()) {
+    reject(
+        "in a batch of {}, labels of shape {} do not fit the model's output {} without its class axis. Check "
+        "--model-output and --class-axis, or add --head classifier:N.",
+        labels.dim(0), toString(labels.shape()), toString(scores.shape()));
+  }
+  return *found;
+}
+
+Value LabelledObjective::inShapeOf(Value labels, Value output) {
+  if (withoutOnes(labels.shape()) == withoutOnes(output.shape())) return reshape(output, labels.shape());
+  reject(
+      "in a batch of {}, labels of shape {} do not fit the model's output {}. Check --model-output, or add a --head.",
+      labels.dim(0), toString(labels.shape()), toString(output.shape()));
+}
+
+bool LabelledObjective::holdsProbabilities(const TensorType& output, const TensorType& labels) {
+  return labels.shape == output.shape && labels.rank() > 1 && labels.size() > labels.shape[0];
+}
+
+std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, ElementLoss loss) {
   struct Elementwise : LabelledObjective {
-    Elementwise(const ObjectiveContext& context, Reads reads, ElementLoss function)
-        : LabelledObjective(context, reads), compareElements(function) {}
+    Elementwise(const ObjectiveContext& context, ElementLoss function)
+        : LabelledObjective(context, Reads::Output), compareElements(std::move(function)) {}
 
     LossTerms compareWithLabels(Value output, Value labels, Value isReal) const override {
-      if (withoutOnes(labels.shape()) != withoutOnes(output.shape())) {
-        reject(
-            "in a batch of {}, labels of shape {} do not fit the model's output {}. Check --model-output, or add a "
-            "--head.",
-            labels.dim(0), toString(labels.shape()), toString(output.shape()));
-      }
-      const auto [losses, isCorrect] = compareElements(reshape(output, labels.shape()), labels);
-      return LossTerms::addUp(losses, {}, isCorrect, isReal);
+      return LossTerms::addUp(compareElements(inShapeOf(labels, output), labels), {}, {}, isReal);
     }
 
     ElementLoss compareElements;
   };
-  return std::make_unique<Elementwise>(context, reads, loss);
-}
-
-Shape LabelledObjective::withoutOnes(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
+  return std::make_unique<Elementwise>(context, std::move(loss));
 }
 
 }  // namespace onnxfit

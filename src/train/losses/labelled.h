@@ -10,11 +10,11 @@ inline constexpr const char* kLabelsInput = "onnxfit::labels";
 class LabelledObjective : public Objective {
  public:
   /// What the loss makes of probabilities.
-  enum class Reads { Output, Logits, LogOdds };
+  enum class Reads { Output, Probabilities, Logits, LogOdds };
 
   LabelledObjective(const ObjectiveContext& context, Reads reads);
 
-  bool hasAccuracy() const override { return reads_ != Reads::Output; }
+  bool hasAccuracy() const override { return reads_ >= Reads::Logits; }
   void addTargets(NamedTensors& arrays, const ArrayFile& file, const TensorType& output) const override;
   ExampleAxes targetAxes(const NamedTensors& arrays) const override;
   std::string nameInFile(const std::string& array, const ArrayFile& file) const override;
@@ -28,8 +28,12 @@ class LabelledObjective : public Objective {
   virtual LossTerms compareWithLabels(Value output, Value labels, Value isReal) const = 0;
   /// The tensor's class axis, once its examples are in front.
   std::optional<int64_t> classAxis() const;
+  /// The one that class numbers lack, or along which probabilities lie. Rejects labels that leave it open.
+  int64_t findClassAxis(Value scores, Value labels) const;
 
-  static Shape withoutOnes(Shape shape);
+  /// Rejects an output that has other elements than the labels.
+  static Value inShapeOf(Value labels, Value output);
+  static bool holdsProbabilities(const TensorType& output, const TensorType& labels);
 
   EvalOptions options_;
 
@@ -38,14 +42,9 @@ class LabelledObjective : public Objective {
   Ints classes_;  // The number that the model gives each class, if that is not its place.
 };
 
-struct ElementLosses {
-  Value losses;
-  Value isCorrect;  ///< Null if the loss has no accuracy.
-};
 /// Gets the output in the labels' shape.
-using ElementLoss = ElementLosses (*)(Value output, Value labels);
-/// An objective with a loss for each element.
-std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, LabelledObjective::Reads reads,
-                                           ElementLoss loss);
+using ElementLoss = std::function<Value(Value output, Value labels)>;
+/// An objective with a loss for each element of the output as it is.
+std::unique_ptr<Objective> makeElementwise(const ObjectiveContext& context, ElementLoss loss);
 
 }  // namespace onnxfit

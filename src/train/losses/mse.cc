@@ -5,8 +5,7 @@
 namespace onnxfit {
 
 std::unique_ptr<Objective> makeMeanSquared(const ObjectiveContext& context) {
-  return makeElementwise(context, LabelledObjective::Reads::Output,
-                         [](Value output, Value labels) { return ElementLosses{square(output - labels)}; });
+  return makeElementwise(context, [](Value output, Value labels) { return square(output - labels); });
 }
 
 }  // namespace onnxfit
