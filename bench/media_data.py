@@ -57,6 +57,6 @@ def save_photos(folder: Path, count: int) -> None:
     for i in range(count):
         smooth = Image.fromarray(rng.integers(256, size=(24, 32, 3), dtype=np.uint8)).resize((500, 375), 3)
         (folder / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray((smooth + grain).clip(0, 255).astype(np.uint8)).save(
+        Image.fromarray((np.asarray(smooth) + grain).clip(0, 255).astype(np.uint8)).save(
             folder / f"{'ab'[i % 2]}/{i}.jpg", quality=90
         )

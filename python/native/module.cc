@@ -144,6 +144,10 @@ NB_MODULE(_native, module) {
       .def("evaluate_each", [](const nb::dict& keywords) { return fromArrays(execute(evaluateEach, keywords)); })
       .def("join_files", onPaths<nb::bytes, nb::bytes, nb::bytes>(joinFiles))
       .def("transfer_weights", onPaths<nb::bytes, nb::bytes, nb::bytes, nb::bytes>(transferWeights))
+      .def("scores_shape",
+           [](const nb::dict& keywords, const nb::dict& examples) {
+             return scoresShape(fromKeywords<TrainOptions>(keywords), toArrays(examples));
+           })
       .def("read_layers", [](const nb::bytes& path) { return fromArrays(readLayers(toString(path))); })
       .def("string_codes", stringCodes)
       .def("is_launched", isLaunched)

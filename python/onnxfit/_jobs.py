@@ -187,7 +187,7 @@ def table_of(queries: Iterable[Query], columns: list[str]) -> Table:
     """A mapping names its columns itself."""
     listed = list(queries)
     if listed and isinstance(listed[0], Mapping):
-        columns = list(dict.fromkeys(name for query in listed for name in query))
+        columns = list(dict.fromkeys(name for query in listed if isinstance(query, Mapping) for name in query))
 
     def row_of(query: Query) -> list[Any]:
         if isinstance(query, Mapping):

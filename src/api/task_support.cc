@@ -4,6 +4,7 @@
 #include "comm/job.h"
 #include "comm/launch.h"
 #include "engine/evaluation.h"
+#include "model/head.h"
 #include "model/model_set.h"
 #include "model/separate.h"
 #include "onnx/reader.h"
@@ -24,6 +25,15 @@ Arrays evaluateEach(const EvalOptions& given, const Observer& observer) {
     engine.keepRunning([&] { terms = evaluateEach(engine, data); });
   });
   return asArrays(terms);
+}
+
+Shape scoresShape(const TrainOptions& options, const Arrays& examples) {
+  const ArrayFile file = asArrayFile("the first example", examples);
+  const Module module(onnx::readModel(options.model), options, Use::Predict, &file, {});
+  const std::string scores = module.hasHead ? kHeadOutput : chooseOutput(module.model, options.model_output);
+  const ModelInputs inputs(module.model, {scores});
+  const Batch batch = sampleBatch(inputs.datasetOf(file.path, inputs.arraysOf(file)), inputs.fixedBatch);
+  return module.import({scores}, onnx::Mode::Inference, batch, /*forLoss=*/false).values[0].shape();
 }
 
 Arrays readLayers(const std::string& path) {

@@ -15,6 +15,9 @@ Plan planOn(const Opener& open, const TrainOptions& options, const Observer& obs
 /// As `evaluate`, but with each example's "loss_sum", "count" and, if the loss has an accuracy, "correct".
 Arrays evaluateEach(const EvalOptions& options, const Observer& observer);
 
+/// Of what a loss would read, for a few of these examples. Unlike a Model, this works under a launcher.
+Shape scoresShape(const TrainOptions& options, const Arrays& examples);
+
 /// The weights of two or more axes that would train.
 Arrays readLayers(const std::string& path);
 

@@ -1,13 +1,16 @@
 """Training on files of images, which are decoded on the way."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import transformers
-from harness import Refused, run_onnxruntime, weights_of
+from harness import Refused, flags, mpirun, run_onnxruntime, weights_of
 from PIL import Image
 from sketches import sketch
 from tasking import weights
@@ -230,3 +233,14 @@ def test_unlabelled_pixels_do_not_count_and_faults_are_named(command, rng):
     Path("shapes/masks/3_mask.png").unlink()
     with pytest.raises(Refused, match=r'there is no mask of the same name for "images/3\.png"'):
         command.prepare("shapes")
+
+
+def test_a_launched_job_learns_what_one_process_does(command, rng):
+    save_segmenter(5)
+    save_shapes(rng, [0, 100, 200])
+    options = {"data": "shapes", "epochs": 2, "lr": 0.01, "threads": 1}
+    command("train", "base", **options, out="one.onnx")
+    line = [*mpirun(2), sys.executable, "-m", "onnxfit", "train", "base", *flags(options), "--out=two.onnx"]
+    subprocess.run(line, check=True, env=os.environ | {"PYTHONPATH": str(Path(package.__file__).parents[1])})
+    one, two = (weights_of(onnx.load(name)) for name in ("one.onnx", "two.onnx"))
+    np.testing.assert_allclose(two["head.weight"], one["head.weight"], atol=1e-5)

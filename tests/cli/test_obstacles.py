@@ -36,7 +36,7 @@ def after_layer(nodes, opset=17):
 def test_what_train_refuses_is_not_approved(onnxfit, model, reason):
     x = np.ones((2, 4), np.float32)
     with pytest.raises(Refused, match=reason):
-        onnxfit.train(model, {"x": x, "labels": x}, loss="mse")
+        onnxfit.train(model, {"x": x.astype(str) if "strings" in reason else x, "labels": x}, loss="mse")
     report = onnxfit("inspect", onnxfit.model_file(model))
     assert reason in report
     assert APPROVAL not in report

@@ -111,7 +111,7 @@ def test_an_endless_iterable_gives_only_the_batches_that_are_used(model, rng):
         (lambda m, a: m.step((a["x"],) * 3), UserError, "has 3 arrays"),
         (lambda m, a: m.step((a["x"][:0], a["labels"][:0])), UserError, "no examples"),
         (lambda m, a: m.step((a["x"][:, :2], a["labels"])), UserError, "its shape is"),
-        (lambda m, a: m.step((a["x"], ["cat"] * 10)), UserError, "its dtype is <U3"),
+        (lambda m, a: m.step((a["x"], ["cat"] * 10)), UserError, "it holds strings"),
         (lambda m, a: m.step((a["x"] * 1j, a["labels"])), UserError, "its dtype is complex"),
         (lambda m, a: m.step(a, lr=-1), UserError, "`lr` must be"),
         (lambda m, a: m.step({1: a["x"]}), TypeError, "must be strings"),

@@ -102,6 +102,8 @@ class ImageEncoder(MediaEncoder):
             resample = range(6)[BILINEAR if settings.get("resample") is None else settings["resample"]]
         except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise UserError(f"{model.path}: its preprocessor's settings are not understood ({error!r})") from error
+        if family_of(settings) and len(port.shape) == 3:
+            channels = np.size(settings.get("image_mean") or [0] * 3)  # Its rows may be patches.
         normal = settings if settings.get("do_normalize", True) else {}
         encoder = ImageEncoder(
             columns,
@@ -182,7 +184,9 @@ class ImageEncoder(MediaEncoder):
             results = image_processor(self.processor)(picture, return_tensors="np", **changes)
         except (ValueError, TypeError, LookupError, NameError, ImportError) as error:
             raise UserError(f"the model's preprocessor fails on an image ({error}). Check --preprocessor.") from error
-        arrays = {name: np.asarray(each)[0] for name, each in results.items() if isinstance(each, np.ndarray)}
+        arrays = {
+            name: np.asarray(each)[0] for name, each in results.items() if isinstance(each, np.ndarray) and each.ndim
+        }
         return {"pixel_values": arrays["pixel_values"]} | arrays if "pixel_values" in arrays else arrays
 
     def arrays(self, picture: Any, port: Port) -> Arrays:  # noqa: ANN401
@@ -210,7 +214,10 @@ class ImageEncoder(MediaEncoder):
         if augmentation and list(next(iter(arrays.values())).shape[-2:]) != self.size and self.is_resized_by_it:
             arrays = self.arrays(augmentation.apply(picture).resize(picture.size, self.resample), port)
         pixels = arrays.pop(next(iter(arrays)))
-        pixels = pixels[0] if len(port.shape) == 3 else pixels.transpose(1, 2, 0) if has_channels_last(port) else pixels
+        if pixels.ndim == len(port.shape):
+            pixels = pixels[0]
+        elif has_channels_last(port):
+            pixels = pixels.transpose(1, 2, 0)
         if not port.is_float:
             pixels = pixels.round().clip(0, 255)
         # Such as a mask of the pixels that are no padding, of which there is none unless the processor says so.

@@ -25,6 +25,7 @@ from .table import Table
 from .tokens import TextModel
 
 DOCUMENT = "document"
+FEWEST_SAMPLES = 400
 
 
 class Job:
@@ -97,7 +98,9 @@ class Job:
         )
         cells = [cell for i, cell in enumerate(table.start.rows[0]) if i in (named or {i}) - ignored]
         medium = next(filter(None, map(medium_of, cells)), None)
-        return None if medium == IMAGE and len(port.shape) in (1, 2) and not table.path.is_dir() else medium
+        # A table of features may well name the files that they were measured on.
+        takes_row = len(port.shape) in (1, 2) and (medium == IMAGE or 0 < (port.shape[-1] or 0) < FEWEST_SAMPLES)
+        return None if takes_row and not table.path.is_dir() else medium
 
     def read(self, path: Path) -> Table:
         """Plain text has no columns, and its task makes the rows."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from . import pictures
 from .errors import UserError
 from .examples import IGNORED_LABEL
-from .media import map_rows, opened
+from .media import content_of, map_rows, opened
 from .table import Rows, Table
 
 COLOURED = 1 << 24  # Added to a colour's three bytes, to tell it from a grey level or an index.
@@ -42,8 +42,12 @@ def name_of(value: int) -> str:
     return f"#{value - COLOURED:06x}" if value >= COLOURED else str(value)
 
 
-def brightness(values: NDArray[Any]) -> NDArray[Any]:
-    return np.where(values >= COLOURED, values >> 8 & 255, values)
+def are_blurred(counts: Counter[int]) -> bool:
+    """Whether these are the levels of black and white masks whose edges have become grey."""
+    greys = [count for value, count in counts.items() if BLUR <= value < 256 - BLUR]
+    whites = [value for value in counts if value >= 256 - BLUR]
+    has_grey_area = max(greys, default=0) > max(sum(greys) / 5, counts.total() / 1000)
+    return max(counts) < 256 and len(whites) > 2 and sum(greys) < counts.total() / 10 and not has_grey_area
 
 
 @dataclass
@@ -72,18 +76,10 @@ class MaskCodes:
                     raise rows.fault(row, column, complaint)
                 counts.update(found)
         values = sorted(counts)
-        greys = brightness(np.array(values))
-        is_grey = (greys >= BLUR) & (greys < 256 - BLUR)
-        between = sum(counts[value] for value, grey in zip(values, is_grey, strict=True) if grey)
-        if (
-            is_grey.sum() > BLUR
-            and between < 0.1 * counts.total()
-            and greys.max() >= 256 - BLUR
-            and (counts[int(greys.max())] + counts[254] > 0 and sum(counts[x] for x in range(1, 8)) < counts[0])
-        ):
+        if are_blurred(counts):
             return MaskCodes([0, 255], is_blurred=True)
-        if not is_grey.any() and len(values) > 8 and sum(greys >= 256 - BLUR) > 2:
-            return MaskCodes([0, 255], is_blurred=True)
+        if str(content_of(table.start.raw(column)[0])).lower().endswith((".jpg", ".jpeg")) and values[2:]:
+            raise UserError(f"{table.path}: JPEG blurs masks, so only black and white ones can be read. Use PNG.")
         if not 1 < len(values) <= MOST_CLASSES:
             cure = "Save them as PNG, and resize them by the nearest pixel." if values[1:] else "Check them."
             raise UserError(f"{table.path}: the masks have {len(values)} different values, and not classes. {cure}")
@@ -96,7 +92,7 @@ class MaskCodes:
         with opened(rows, row, column, "mask") as file:
             values = read_values(file)
             if self.is_blurred:
-                return (brightness(values) > 127).astype(np.int32)
+                return (values > 127).astype(np.int32)
             found, places = np.unique(values, return_inverse=True)
             numbers = {value: number for number, value in enumerate(self.values)} | {self.unlabelled: IGNORED_LABEL}
             for value in set(found.tolist()) - set(numbers):

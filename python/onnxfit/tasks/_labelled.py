@@ -18,7 +18,7 @@ from onnxfit.reading.labels import Census, as_list, class_name
 from onnxfit.reading.media import MediaEncoder, map_rows
 from onnxfit.reading.numerals import is_number
 from onnxfit.reading.sound import SoundEncoder
-from onnxfit.reading.table import Rows, Table
+from onnxfit.reading.table import Rows, Table, plain
 from onnxfit.reading.text import TextEncoder
 
 from ._defaults import Recipe
@@ -28,6 +28,7 @@ from ._standardizing import with_best_scaling
 from ._task import Encoder, Task, describe_head, media_encoder
 
 TRUTHS = {"0", "1", "true", "false"}
+ANSWER_NAMES = ("completion", "response", "output")
 TRANSCRIPT_NAMES = (("text", "transcription", "transcript", "sentence"),)
 
 
@@ -54,7 +55,8 @@ def kinds_of_labels(table: Table, job: Job) -> set[str]:
     if has_pair and (model.output_width == 1 or job.chooser(table).negatives()):
         return set()
     cells = [cell for column in columns.labels for cell in chooser.sample(column)]
-    if job.writes and not job.options.labels and len(set(map(str, cells))) > len(cells) / 2:
+    are_answers = plain(columns.labels[0]) in ANSWER_NAMES or len(set(map(str, cells))) > len(cells) / 2
+    if job.writes and not job.options.labels and are_answers:
         return set()
     lists = [items for items in map(as_list, cells) if items is not None]
     if any(isinstance(item, dict) for items in (cells, *lists) for item in items):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from onnxfit import _commands, _native
 from onnxfit._model import Model
-from onnxfit._options import encode, options_of
+from onnxfit._options import encode, for_native, options_of
 from onnxfit._results import Evaluation
 from onnxfit.reading.archive import preparation_of, write_archive
 from onnxfit.reading.examples import Examples, Sequences, rounded_up
@@ -25,6 +25,7 @@ ANSWERING = ("adapter", "head", "pool", "seed", "model_output", "threads", "devi
 EXAMPLES_AT_ONCE = 32
 FILES_AT_ONCE = 8
 TOKENS_AT_ONCE = 4096
+FOR_POSITIONS = {"labels": np.zeros((1, 1, 1))}  # A new head goes by the labels' axes.
 
 
 class Runner:
@@ -84,19 +85,27 @@ class Runner:
                 results[example] = [outputs[name][row] for name in tensors or [self.output]]
         return [results[example] for example in range(count)]
 
+    @property
+    def example_axis(self) -> int:
+        return 0 if self.has_new_head else self.job.model.output.facts["example_axis"] or 0
+
+    def shape_of(self, example: Arrays) -> list[int]:
+        """Of its scores, which are for each of its positions."""
+        options = {name: value for name, value in self.options.items() if name in ANSWERING}
+        shape = _native.scores_shape(for_native("train", self.path, options), stacked([example]) | FOR_POSITIONS)
+        return shape[: self.example_axis] + shape[self.example_axis + 1 :]
+
     def each(self, examples: Sequence[Arrays], *, keeps_positions: bool = False) -> list[NDArray[Any]]:
         """The scores of images or sound. Only those of one size share a batch, since padding could change them."""
         groups: dict[object, list[int]] = {}
         for number, example in enumerate(examples):
             groups.setdefault(tuple(array.shape for array in example.values()), []).append(number)
-        # A new head goes by the labels' axes.
-        labels = {"labels": np.zeros((1, 1, 1))} if keeps_positions else {}
-        axis = 0 if self.has_new_head else self.job.model.output.facts["example_axis"] or 0
+        labels = FOR_POSITIONS if keeps_positions else {}
         results: dict[int, NDArray[Any]] = {}
         for group in groups.values():
             for chosen in (group[first : first + FILES_AT_ONCE] for first in range(0, len(group), FILES_AT_ONCE)):
                 scores = self.model.predict(stacked([examples[i] for i in chosen]) | labels, self.output)[self.output]
-                results |= zip(chosen, np.moveaxis(scores, axis, 0), strict=True)
+                results |= zip(chosen, np.moveaxis(scores, self.example_axis, 0), strict=True)
         return [results[number] for number in range(len(examples))]
 
     def as_logits(self, scores: NDArray[Any], *, are_exclusive: bool) -> NDArray[Any]:

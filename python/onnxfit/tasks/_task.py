@@ -290,6 +290,11 @@ class Task(ABC):
             runner.notes = self.notes()
         return runner
 
+    def first_runner(self) -> Runner:
+        """Of the model as training will start from it."""
+        options = {"head": self.head} | self.job.running
+        return self.runner(self.job.model.path, options, has_new_head=bool(options["head"]))
+
     @abstractmethod
     def score(self, table: Table, runner: Runner) -> Scores: ...
 

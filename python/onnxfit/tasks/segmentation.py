@@ -91,7 +91,7 @@ class Segmentation(Task):
             )
         codes = MaskCodes.of(table, self.mask_column(table), sizes)
         first = self.media.load(table.start, 0, model)
-        channels = len(self.planes(Runner(self.job, model.path, self.job.running | {"head": None}), [first], 0)[0])
+        channels = self.classes_first(np.empty(self.first_runner().shape_of(first), bool)).shape[0]
         own, values = model.own_names(channels), codes.values
         if values[-1] < channels <= 2 * len(values) or (values[-1] < channels and own and own == model.tuned_names):
             codes.values = list(range(channels))
@@ -104,8 +104,7 @@ class Segmentation(Task):
             channels, self.fits_model = 1, False
         self.loss = self.job.options.loss or ("bce" if channels == 1 else "cross-entropy")
         self.settings |= {"masks": asdict(codes), "channels": channels}
-        runner = Runner(self.job, model.path, {"head": self.head, **self.job.running}, has_new_head=bool(self.head))
-        self.settings["size"] = list(self.planes(runner, [first], channels)[0].shape[1:])
+        self.settings["size"] = list(self.classes_first(np.empty(self.first_runner().shape_of(first), bool)).shape[1:])
 
     @property
     def head(self) -> str | None:
@@ -129,20 +128,17 @@ class Segmentation(Task):
     def configure(self, config: dict[str, Any]) -> None:
         describe_head(config, "SemanticSegmentation", self.names[-self.settings["channels"] :])
 
-    def planes(self, runner: Runner, examples: list[Arrays], channels: int) -> list[NDArray[Any]]:
-        """Each example's scores, with the classes first. `channels` is their number, or 0 if that is not known."""
-        outputs = runner.each(examples, keeps_positions=True)
-        if outputs[0].ndim == 2:
-            return [output[None] for output in outputs]
-        shape = outputs[0].shape
-        is_last = self.job.model.output.facts["class_axis"] == 3 or (shape[0] != channels and shape[0] > shape[2])
-        return [np.moveaxis(output, -1, 0) if is_last else output for output in outputs]
+    def classes_first(self, scores: NDArray[Any]) -> NDArray[Any]:
+        if scores.ndim == 2:
+            return scores[None]
+        axis = self.job.model.output.facts["class_axis"]
+        return np.moveaxis(scores, -1, 0) if axis == 3 or (axis is None and len(scores) > scores.shape[2]) else scores
 
     def masks(self, rows: Rows, runner: Runner) -> list[NDArray[Any]]:
         """In the images' own sizes."""
         examples = map_rows(lambda part, row: self.media.load(part, row, self.job.model), rows)
         masks = []
-        for row, planes in enumerate(self.planes(runner, examples, self.settings["channels"])):
+        for row, planes in enumerate(map(self.classes_first, runner.each(examples, keeps_positions=True))):
             with opened(rows, row, self.media.column_in(rows.table, self.inputs.columns), "image") as file:
                 size = tuple(map(int, examine(file)[:2]))
             if len(planes) == 1:

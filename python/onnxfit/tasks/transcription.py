@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxfit import _native
 from onnxfit.reading.columns import LABEL_NAMES, ColumnChooser, Columns
 from onnxfit.reading.errors import UserError, quoted
 from onnxfit.reading.examples import IGNORED_LABEL, Examples, Sequences
@@ -136,7 +137,9 @@ class Transcription(Task):
     def learn(self, table: Table) -> None:
         model, options = self.job.model, self.job.options
         if self.has_decoder and self.settings["prompt"] is None:
-            runner, rows = Runner(self.job, model.path, self.job.running), table.start
+            if _native.is_launched():
+                raise UserError("under a launcher, the model cannot listen for the language. Give --language.")
+            runner, rows = self.first_runner(), table.start
             some = np.unique(np.linspace(0, len(rows) - 1, CLIPS_FOR_LANGUAGE).astype(int)).tolist()
             shares = self.hear_languages([self.media.load(rows, row, model) for row in some], runner).mean(0)
             if shares.max() < 0.5:
@@ -153,9 +156,8 @@ class Transcription(Task):
         """A text must not go on where its file is cut, and CTC needs a frame for each of its symbols."""
         survey, media = self.media.survey(table, self.inputs.columns), self.media
         if not self.has_decoder:
-            options = {"head": self.head, **self.job.running}
-            runner = Runner(self.job, self.job.model.path, options, has_new_head=bool(self.head))
-            frames = len(self.frames([media.load(table.start, 0, self.job.model)], runner)[0])
+            shape = self.first_runner().shape_of(media.load(table.start, 0, self.job.model))
+            frames = shape[0] if shape[-1] == len(self.names) else shape[-1]
             density = (frames + 1) / media.extents(survey.at(table.start.places[:1]))[0]
         for rows in table.parts():
             facts, column = survey.at(rows.places), media.column_in(table, self.inputs.columns)
