@@ -1,6 +1,7 @@
 #include "parallel/split_tensors.h"
 
 #include <algorithm>
+#include <set>
 
 #include "ir/builder.h"
 #include "ir/rewrite.h"

@@ -29,13 +29,17 @@ class Augmentation:
         factors = (1 + MOST_COLOUR_CHANGE * (2 * share - 1) * ("colour" in kinds) for share in colour)
         return Augmentation(box, "flip" in kinds and flip < 0.5, *factors)
 
-    def move(self, picture: Any) -> Any:  # noqa: ANN401
-        """A mask gets only this."""
-        picture = picture.crop([round(share * side) for share, side in zip(self.box, picture.size * 2, strict=True)])
+    def box_in(self, picture: Any) -> list[int]:  # noqa: ANN401
+        return [round(share * side) for share, side in zip(self.box, picture.size * 2, strict=True)]
+
+    def flipped(self, picture: Any) -> Any:  # noqa: ANN401
         return picture.transpose(0) if self.flips else picture  # Pillow's FLIP_LEFT_RIGHT.
 
-    def apply(self, picture: Any) -> Any:  # noqa: ANN401
-        picture = self.move(picture)
+    def move(self, picture: Any) -> Any:  # noqa: ANN401
+        """A mask gets only this."""
+        return self.flipped(picture.crop(self.box_in(picture)))
+
+    def recoloured(self, picture: Any) -> Any:  # noqa: ANN401
         if self.brightness == self.contrast == 1:
             return picture
         scale, offset = self.brightness * self.contrast, MIDDLE_GREY * (1 - self.contrast)

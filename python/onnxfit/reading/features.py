@@ -60,10 +60,10 @@ class NumberEncoder:
                 encoded.append((port, {place: columns[place] for place in own}, standardizes))
         add_moments(table, [column for _, own, _ in encoded for column in own.values()], reader)
         if gaps := [column for column in columns.values() if column.missing]:
+            count, first = sum(each.missing for each in gaps), min(each.first_missing for each in gaps)
             options.notice(
-                f"{table.path}: values are missing ({sum(column.missing for column in gaps)}), the first on {table.unit} "
-                f"{min(column.first_missing for column in gaps)}, in {quoted(column.name for column in gaps)}. "
-                "The model fills them in."
+                f"{table.path}: values are missing ({count}), the first on {table.unit} {first}, in "
+                f"{quoted(each.name for each in gaps)}. The model fills them in."
             )
         specs = [encode_input(model, port, own, reader, standardizes=scales) for port, own, scales in encoded]
         encoder = NumberEncoder(names)

@@ -194,25 +194,40 @@ class ImageEncoder(MediaEncoder):
         # Transformers would round deep pictures to 8 bits as it resizes them.
         if self.is_resized_by_it and picture.mode != pictures.DEEP:
             return self.processed(picture)
-        pixels: NDArray[Any] = np.atleast_3d(np.asarray(self.resize(picture, port), np.float32)).transpose(2, 0, 1)
-        pixels = np.broadcast_to(pixels, (len(self.mean), *pixels.shape[1:]))
+        planes = np.atleast_3d(np.asarray(self.resize(picture, port))).transpose(2, 0, 1)
+        pixels = np.broadcast_to(planes, (len(self.mean), *planes.shape[1:])).astype(np.float32, order="C")
         if self.processor:
             kept = {name: False for name in ("do_resize", "do_center_crop", "do_pad") if self.processor.get(name)}
             return self.processed(pixels, input_data_format="channels_first", do_convert_rgb=False, **kept)
-        mean, std = (np.array(each, np.float32)[:, None, None] for each in (self.mean, self.std))
-        pixels = (pixels * np.float32(self.scale) - mean) / std
+        for plane, mean, std in zip(pixels, self.mean, self.std, strict=True):
+            plane *= self.scale / std
+            plane -= mean / std
         if pixels.shape[2] < self.size[1]:
             pixels = np.pad(pixels, [(0, 0), (0, 0), (0, self.size[1] - pixels.shape[2])])
         return {"pixel_values": pixels[::-1] if self.is_bgr else pixels}
+
+    def augmented(self, picture: Any, port: Port, changes: Augmentation) -> Arrays:  # noqa: ANN401
+        if self.is_resized_by_it or self.is_line_of_text:
+            changed = changes.recoloured(changes.move(picture))
+            arrays = self.arrays(changed, port)
+            # A processor that keeps each image's proportions may have rounded them otherwise.
+            is_off = self.is_resized_by_it and list(next(iter(arrays.values())).shape[-2:]) != self.size
+            return self.arrays(changed.resize(picture.size, self.resample), port) if is_off else arrays
+        # Both crops and the resizing are one pass, so that the rest has fewer pixels to change.
+        box, sides = np.array(changes.box_in(picture), float), np.array(self.size[::-1])
+        if self.crop:
+            room = box[2:] - box[:2]
+            spare = np.maximum(room - sides * self.crop * (room / sides).min(), 0) / 2
+            box += np.concatenate([spare, -spare])
+        picture = picture.resize(tuple(self.size[::-1]), self.resample, tuple(box.tolist()))
+        return self.stretched().arrays(changes.recoloured(changes.flipped(picture)), port)
 
     def load(self, rows: Rows, row: int, model: Model, augmentation: Augmentation | None = None) -> Arrays:
         port = model.medium_port
         assert port is not None
         with opened(rows, row, self.column_in(rows.table, self.columns), self.noun) as file:
             picture = pictures.read_picture(file, len(self.mean), self.levels)
-        arrays = self.arrays(augmentation.apply(picture) if augmentation else picture, port)
-        if augmentation and list(next(iter(arrays.values())).shape[-2:]) != self.size and self.is_resized_by_it:
-            arrays = self.arrays(augmentation.apply(picture).resize(picture.size, self.resample), port)
+        arrays = self.augmented(picture, port, augmentation) if augmentation else self.arrays(picture, port)
         pixels = arrays.pop(next(iter(arrays)))
         if pixels.ndim == len(port.shape):
             pixels = pixels[0]

@@ -62,8 +62,8 @@ def opened(rows: Rows, row: int, column: str, noun: str) -> Iterator[io.BytesIO]
 
 
 def decoding_threads() -> ThreadPoolExecutor:
-    """They yield to a step's threads, all of which would otherwise wait for the one that has lost its core."""
-    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS), initializer=os.nice, initargs=(10,))
+    """At a lower priority they would linger through the step, and hold it up for longer."""
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS))
 
 
 def map_rows(work: Callable[[Rows, int], Result], rows: Rows) -> list[Result]:
