@@ -26,6 +26,7 @@ FAULTS = {
     '"2.5kg" is not a plain': CLEAN.replace("1.5", "2.5kg").replace("\n2.5,", "\n3kg,"),
     "not clear which column has the labels.*--labels": "x,y,z,t,activity\n1,2,3,4,0\n1,2,3,4,1\n",
     'not clear.*"colour"': "a,b,c,colour,kind\n1,2,3,red,x\n1,2,3,blue,y\n",
+    "line 4.*nothing but its first cell": "kind,a,b,c,d\nx,1,2,3,4\ny,1,2,3,4\nSource: a survey\n",
     '"1e99" is not a plain': CLEAN.replace("1.5", "1e99"),
     r'"\(2\)" is not a plain': CLEAN.replace("-2", "(2)"),
     '"1,200" may be 1200 or 1.2.*--decimal': 'a,b,c,d,kind\n1,2,"1,200",4,x\n1,2,3,4,y\n',

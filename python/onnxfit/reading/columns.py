@@ -177,4 +177,6 @@ class ColumnChooser:
         if not features and not self.labels:
             self.labels = self.only(self.likely_labels(outputs), "the labels", "--labels")
         labels = self.finish(features, self.free).labels
+        if not features and (empty := [name for name in self.free if not self.sample(name)]):
+            self.options.notice(f"{self.table.path}: these columns start empty, and are not read: {quoted(empty)}.")
         return Columns(features or self.take(*(name for name in self.free if self.sample(name))), labels)

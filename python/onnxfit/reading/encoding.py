@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from .errors import UserError, quoted
 from .model import Model, Port
 from .numerals import NumberReader, holds_words, is_missing
-from .table import Table, as_text
+from .table import Rows, Table, as_text, is_blank
 
 VERSION = 1
 MOST_CATEGORIES = 1000
@@ -52,11 +53,21 @@ class Column:
         return mean, np.sqrt(np.where(variance > 0, variance, 1))
 
 
+def refuse_remarks(rows: Rows) -> None:
+    """A line such as "Total" under a table would otherwise be an example whose values are all missing."""
+    for row, cells in enumerate(rows.rows if len(rows.table.names) > 2 else ()):
+        if all(map(is_blank, islice(cells, 1, None))):
+            raise rows.fault(
+                row, rows.table.names[1], "the row has nothing but its first cell. Fill it in, or remove it."
+            )
+
+
 def study(table: Table, names: list[str], reader: NumberReader) -> list[Column]:
     """Means come from the table's own rows. Categories and missing values are looked for in all of its file's."""
     whole = table.whole or table
     columns = [Column(name, Counter() if holds_words(whole.start.raw(name)) else None) for name in names]
     for rows in whole.parts():
+        refuse_remarks(rows)
         for column in columns:
             if column.counts is None:
                 gaps = np.flatnonzero(np.isnan(reader.column(rows, column.name, may_be_missing=True)).any(1)).tolist()

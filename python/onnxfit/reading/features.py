@@ -14,6 +14,7 @@ from onnxfit._data import codes_of
 from .encoding import VERSION, Json, add_moments, encode_input, misfit, row_shape, study
 from .errors import UserError, quoted
 from .examples import Examples
+from .labels import lookalikes
 from .model import Model, Port
 from .numerals import NumberReader
 from .options import Options
@@ -65,6 +66,8 @@ class NumberEncoder:
                 f"{table.path}: values are missing ({count}), the first on {table.unit} {first}, in "
                 f"{quoted(each.name for each in gaps)}. The model fills them in."
             )
+        if alike := [name for column in columns.values() for name in lookalikes(column.categories)]:
+            options.notice(f"{table.path}: these categories look alike, but are kept apart: {quoted(alike)}.")
         specs = [encode_input(model, port, own, reader, standardizes=scales) for port, own, scales in encoded]
         encoder = NumberEncoder(names)
         if specs:
