@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .errors import UserError, quoted
 from .model import Model, Port
 from .numerals import NumberReader, holds_words, is_missing
-from .table import Rows, Table, as_text, is_blank
+from .table import Rows, Table, as_text
 
 VERSION = 1
 MOST_CATEGORIES = 1000
@@ -56,7 +56,7 @@ class Column:
 def refuse_remarks(rows: Rows) -> None:
     """A line such as "Total" under a table would otherwise be an example whose values are all missing."""
     for row, cells in enumerate(rows.rows if len(rows.table.names) > 2 else ()):
-        if all(map(is_blank, islice(cells, 1, None))):
+        if all(cell == "" for cell in islice(cells, 1, None)):
             raise rows.fault(
                 row, rows.table.names[1], "the row has nothing but its first cell. Fill it in, or remove it."
             )
