@@ -58,7 +58,7 @@ def write_chats(folder, rng):
 READERS = {
     "text.md": (write_tables, r"topic_\d+"),
     "images.md": (write_photos, r"((cat|dog)\s?){3}"),
-    "language.md": (write_chats, r"\w+ \w+.*"),
+    "language.md": (write_chats, r"[\w']+ \w+.*"),
 }
 
 
