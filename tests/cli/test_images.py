@@ -136,7 +136,9 @@ def test_a_trained_model_never_gets_guessed_pixels(command, model, options, expe
     for name in "ab":
         save(f"photos/{name}/1.png", np.full((12, 12, 3), (255, 51, 0), np.uint8))
     if expected is None:
-        with pytest.raises(Refused, match=r"has been trained, but nothing shows on what pixels.*--image-mean"):
+        with pytest.raises(
+            Refused, match=r"error: base has been trained, but nothing shows on what pixels.*--image-mean"
+        ):
             command.prepare("photos")
     else:
         np.testing.assert_allclose(command.prepare("photos", **options)["pixels"][0, :, 0, 0], expected, atol=1e-6)

@@ -100,6 +100,8 @@ class ImageEncoder(MediaEncoder):
             size, crop = geometry(settings)
             scale = float(settings.get("rescale_factor") or 1 / 255) if settings.get("do_rescale", True) else 1.0
             resample = range(6)[BILINEAR if settings.get("resample") is None else settings["resample"]]
+        except UserError:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise UserError(f"{model.path}: its preprocessor's settings are not understood ({error!r})") from error
         if family_of(settings) and len(port.shape) == 3:
@@ -180,8 +182,9 @@ class ImageEncoder(MediaEncoder):
     def processed(self, picture: Any, **changes: object) -> Arrays:  # noqa: ANN401
         assert self.processor is not None
         changes |= {} if len(self.mean) == 3 else {"do_convert_rgb": False}
+        process = image_processor(self.processor)
         try:
-            results = image_processor(self.processor)(picture, return_tensors="np", **changes)
+            results = process(picture, return_tensors="np", **changes)
         except (ValueError, TypeError, LookupError, NameError, ImportError) as error:
             raise UserError(f"the model's preprocessor fails on an image ({error}). Check --preprocessor.") from error
         arrays = {

@@ -55,6 +55,8 @@ def opened(rows: Rows, row: int, column: str, noun: str) -> Iterator[io.BytesIO]
     path = None if isinstance(content, bytes) else folder / str(content).replace("\\", "/")
     try:
         yield io.BytesIO(path.read_bytes() if path else content)  # type: ignore[arg-type]
+    except UserError:
+        raise
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or str(error).split(" <_io.")[0].rstrip(".")
         complaint = f"cannot read the {noun}: {reason}. Replace or remove it."
