@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from onnxfit import _commands, _native
 from onnxfit._catalog import Catalog
 from onnxfit._findings import add_findings
@@ -57,7 +55,7 @@ def decoded(splits: Splits, data: StrPath) -> list[StrPath]:
         job.options.notice(f"Augmentation: {','.join(kinds)} (--augment).")
     names = [str(data), str(job.options.eval_data or "")]
     names[1] = names[1] if names[1] not in ("", names[0]) else f"{data} (held out)"
-    size = job.running.get("batch_size", max(recipe.batch_size, job.running.get("accumulate", 1)))
+    size = recipe.batch_size_for(job.running)
     return [
         _commands.Decoded(name, job.resources.enter_context(closing(Catalog(task, table, size, own))))
         for name, table, own in zip(names, splits.tables, (kinds, []), strict=False)
@@ -147,8 +145,7 @@ def head_of_arrays(job: Job, tuned: Path) -> Callable[[dict[str, Any]], None] | 
 def scored_part(splits: Splits) -> tuple[Table, str]:
     if splits.held_out:
         return splits.held_out, "the held-out data"
-    size = splits.training.size
-    return splits.training.where(np.arange(size) % -(-size // MOST_HELD_OUT) == 0), "the training data"
+    return splits.training.thinned_to(MOST_HELD_OUT), "the training data"
 
 
 def score(task: Task, table: Table, path: Path, options: dict[str, Any], *, has_new_head: bool) -> Scores:

@@ -57,6 +57,10 @@ class Table:
     def where(self, kept: NDArray[np.bool_]) -> Table:
         return replace(self, read=lambda: compress(self.read(), kept), whole=self.whole or self)
 
+    def thinned_to(self, most: int) -> Table:
+        """Rows at even distances."""
+        return self.where(np.arange(self.size) % -(-self.size // most) == 0)
+
     @cached_property
     def places_of_names(self) -> dict[tuple[str, bool], list[int]]:
         """By each name, and whether that is its plain form."""

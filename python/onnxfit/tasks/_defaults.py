@@ -29,6 +29,9 @@ class Recipe:
     most_epochs: int = 20
     augmentations: tuple[str, ...] = ()  # Of images.
 
+    def batch_size_for(self, given: Mapping[str, Any]) -> int:
+        return int(given.get("batch_size", max(self.batch_size, given.get("accumulate", 1))))
+
     def for_tables(self) -> Recipe:
         """Their networks are small, so that steps cost little."""
         return replace(self, lr=3e-3, epochs=10, least_steps=1500, most_epochs=300)
@@ -72,7 +75,7 @@ def defaults_for(
     if "head" in given and head_rate > rate:
         choose("lr_for", [f"head.*:{head_rate:g}"])
 
-    steps = math.ceil(examples / choose("batch_size", max(recipe.batch_size, given.get("accumulate", 1))))
+    steps = math.ceil(examples / choose("batch_size", recipe.batch_size_for(given)))
     if "steps" not in given:
         epochs = min(max(recipe.epochs, math.ceil(recipe.least_steps / steps)), recipe.most_epochs)
         epochs = choose("epochs", epochs)

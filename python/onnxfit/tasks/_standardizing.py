@@ -48,7 +48,7 @@ def with_best_scaling(task: Labelled, table: Table) -> NumberEncoder:
 
     def loss_with(encoder: NumberEncoder) -> float:
         trial = replace(task, inputs=encoder)
-        some = table.where(np.arange(table.size) % -(-table.size // ROWS_TO_TRY) == 0)
+        some = table.thinned_to(ROWS_TO_TRY)
         return trial.runner(job.model.path, job.running).evaluate(trial.examples(some), task.loss).loss
 
     scaled = fit(standardize=True)

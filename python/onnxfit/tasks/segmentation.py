@@ -16,8 +16,9 @@ from onnxfit.reading.errors import UserError, quoted
 from onnxfit.reading.examples import Examples
 from onnxfit.reading.job import Job
 from onnxfit.reading.masks import MaskCodes, name_of
-from onnxfit.reading.media import IMAGE, Arrays, content_of, map_rows, opened
+from onnxfit.reading.media import IMAGE, Arrays, map_rows, opened
 from onnxfit.reading.pictures import examine, pillow
+from onnxfit.reading.pixel_settings import BILINEAR
 from onnxfit.reading.table import Rows, Table
 
 from ._defaults import Recipe
@@ -26,7 +27,7 @@ from ._scores import Scores, f1
 from ._task import Answer, Encoder, Task, describe_head, media_encoder
 
 MASK_NAMES = (("mask", "masks", "annotation", "segmentation", "label", "labels"),)
-NEAREST, BILINEAR = 0, 2
+NEAREST = 0
 
 
 def resized(plane: NDArray[Any], size: tuple[int, ...], resample: int, augmentation: Augmentation | None = None) -> Any:  # noqa: ANN401
@@ -174,8 +175,8 @@ class Segmentation(Task):
 
     def place_for(self, rows: Rows, row: int) -> Path:
         """Of an image's mask under --mask-out. No file is replaced."""
-        content = content_of(rows.rows[row][rows.table.index(self.media.column_in(rows.table, self.inputs.columns))])
-        name = str(rows.places[row]) if isinstance(content, bytes) else PurePath(str(content).replace("\\", "/")).stem
+        shown = self.shown_file(rows, row)
+        name = PurePath(shown.replace("\\", "/")).stem if shown else str(rows.places[row])
         path = Path(self.job.options.mask_out or "", f"{name}.png")
         if path.exists():
             raise UserError(f"{path} is there already. Give --mask-out an empty folder, and each image its own name.")

@@ -81,8 +81,11 @@ class Transcription(Task):
     def alphabet(self) -> Alphabet:
         return Alphabet(self.names, self.settings["blank"])
 
+    def text_column(self, table: Table) -> str:
+        return table.names[-1] if table.path.is_dir() else self.labels[0]
+
     def texts(self, rows: Rows) -> list[str]:
-        return rows.strings(rows.table.names[-1] if rows.table.path.is_dir() else self.labels[0])
+        return rows.strings(self.text_column(rows.table))
 
     # Setting up
 
@@ -164,8 +167,9 @@ class Transcription(Task):
             for row in np.flatnonzero(media.is_cut(facts)).tolist() if isinstance(media, SoundEncoder) else ():
                 complaint = f"it lasts {facts[row, 0]:.1f} s, of which the model would hear only a part. Split it."
                 raise rows.fault(row, column, f"{quoted([self.shown_file(rows, row)])}: {complaint}")
+            extents = media.extents(facts)
             for row, spelt in enumerate([] if self.has_decoder else self.spelt(rows)):
-                if len(spelt) + sum(a == b for a, b in pairwise(spelt)) >= density * media.extents(facts)[row]:
+                if len(spelt) + sum(a == b for a, b in pairwise(spelt)) >= density * extents[row]:
                     complaint = (
                         "its text has more symbols than the model has frames for it. Check that they belong together."
                     )
@@ -179,9 +183,7 @@ class Transcription(Task):
             try:
                 spelt.append(self.alphabet.spell(text, is_spoken=self.is_spoken))
             except ValueError as error:
-                raise rows.fault(
-                    row, rows.table.names[-1] if rows.table.path.is_dir() else self.labels[0], str(error)
-                ) from None
+                raise rows.fault(row, self.text_column(rows.table), str(error)) from None
         return spelt
 
     def targets(self, rows: Rows) -> Examples:
@@ -195,7 +197,8 @@ class Transcription(Task):
         else:
             written = [each.ids for each in model.tokenizer.encode_batch(texts)]
         whole: list[list[Any]] = [[*prompt, *ids, *[model.end] * (ids[-1:] != [model.end])] for ids in written]
-        for row in (row for row, ids in enumerate(whole) if len(ids) > (model.position_limit() or len(ids))):
+        limit = model.position_limit()
+        for row in (row for row, ids in enumerate(whole) if limit and len(ids) > limit):
             raise rows.fault(row, rows.table.names[-1], "its text is longer than the model can write. Split it.")
         labels = Sequences([ids[1:] for ids in whole], IGNORED_LABEL)
         return model.arrays([ids[:-1] for ids in whole]) | {"labels": labels}
