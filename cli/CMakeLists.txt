@@ -7,6 +7,7 @@ set_target_properties(onnxfit_frontend PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 # Nothing here is hot, and the header-only libraries take minutes to optimise.
 target_compile_options(onnxfit_frontend PRIVATE -O0)
+onnxfit_compile_by_folder(onnxfit_frontend)
 
 add_executable(onnxfit_cli arguments.cc main.cc signals.cc)
 set_target_properties(onnxfit_cli PROPERTIES OUTPUT_NAME onnxfit)

@@ -67,6 +67,7 @@ Json toJson(const Inspection& inspection) {
                        {"shape", tensor.shape},
                        {"trainable", tensor.trainable},
                        {"reason", tensor.reason},
+                       {"bits", tensor.bits},
                        {"tied_to", tensor.tied_to.empty() ? Json() : Json(tensor.tied_to)}});
   }
   return {{"opsets", inspection.opsets},
@@ -121,9 +122,11 @@ Table portTable(const std::vector<Inspection::Port>& ports) {
 }
 
 std::vector<std::pair<const char*, int64_t>> byKind(const Plan::Memory& memory) {
-  return {{"weights", memory.weights},         {"gradients", memory.gradients},   {"optimizer", memory.optimizer},
-          {"activations", memory.activations}, {"in_transit", memory.in_transit}, {"constants", memory.constants},
-          {"process", memory.process},         {"total", memory.total()}};
+  return {{"weights", memory.weights},       {"gradients", memory.gradients},
+          {"optimizer", memory.optimizer},   {"activations", memory.activations},
+          {"in_transit", memory.in_transit}, {"constants", memory.constants},
+          {"paged", memory.paged},           {"process", memory.process},
+          {"total", memory.total()}};
 }
 
 Json toJson(const Plan::Memory& memory) {

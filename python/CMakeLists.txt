@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(onnxfit_python NB_SUPPRESS_WARNINGS native/arrays.cc native/fork.cc native/keywords.cc
   native/listener.cc native/module.cc)
 target_link_libraries(onnxfit_python PRIVATE onnxfit_frontend)
+onnxfit_compile_by_folder(onnxfit_python)
 # Another extension in the process may have other versions of the same header-only libraries.
 target_link_options(onnxfit_python PRIVATE LINKER:--exclude-libs,ALL)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/onnxfit)

@@ -1,26 +1,34 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/src/(comm/mpi|backends/cuda/module)/")
-add_library(onnxfit STATIC ${sources})
+
+# Only the back end, the oracle and a few loops over whole tensors take time. The rest is built for a quick compile.
+set(hot ${sources})
+list(FILTER hot INCLUDE REGEX "/src/(backends/cpu/|base/|reference/|comm/combine|model/grid)")
+list(REMOVE_ITEM sources ${hot})
+add_library(onnxfit_hot OBJECT ${hot})
+add_library(onnxfit STATIC ${sources} $<TARGET_OBJECTS:onnxfit_hot>)
 add_library(onnxfit::onnxfit ALIAS onnxfit)
+target_compile_options(onnxfit PRIVATE $<$<CONFIG:Release>:-O1>)
 
-target_include_directories(onnxfit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
-target_include_directories(onnxfit SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
-target_compile_features(onnxfit PUBLIC cxx_std_20)
-target_compile_definitions(onnxfit PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(onnxfit PRIVATE
-  fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip
-  PkgConfig::xxhash ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
+# Each family of kernels has its own `accepts` and `make`, and Highway includes a file once for each instruction set.
+list(FILTER hot INCLUDE REGEX "/backends/cpu/")
+set_source_files_properties(${hot} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-# It also goes into a Python module, where it must not meet other libraries' symbols.
-set_target_properties(onnxfit PROPERTIES
-  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-target_precompile_headers(onnxfit PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory> <numeric>
-  <optional> <ranges> <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)
-
-# Only the back end and the collectives' arithmetic take time at every step. The rest is built for a quick compile.
-set(cold ${sources})
-list(FILTER cold EXCLUDE REGEX "/src/(backends/cpu/|base/|reference/|comm/combine)")
-set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+foreach(target onnxfit onnxfit_hot)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
+  target_include_directories(${target} SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_definitions(${target} PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(${target} PRIVATE
+    fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip
+    PkgConfig::xxhash ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
+  # It also goes into a Python module, where it must not meet other libraries' symbols.
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_precompile_headers(${target} PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory> <numeric>
+    <optional> <ranges> <set> <span> <string> <unordered_map> <variant> <vector> <fmt/format.h>)
+  onnxfit_compile_by_folder(${target})
+endforeach()
 
 if(MPI_CXX_FOUND)
   add_subdirectory(comm/mpi)

@@ -7,7 +7,7 @@ target_link_libraries(onnxfit_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig:
 target_compile_options(onnxfit_tests PRIVATE -O0)
 # The linker keeps the first copy of each template, and the tests' own unoptimised ones would slow the library down.
 target_link_options(onnxfit_tests PRIVATE LINKER:--whole-archive,$<TARGET_FILE:onnxfit>,--no-whole-archive)
-target_precompile_headers(onnxfit_tests PRIVATE <algorithm> <ranges> <fmt/format.h> <gmock/gmock.h>)
+onnxfit_compile_by_folder(onnxfit_tests)
 add_test(NAME unit COMMAND onnxfit_tests)
 
 if(MPI_CXX_FOUND)

@@ -22,6 +22,13 @@ def compiler_of(entry: dict[str, str]) -> list[str]:
     return command[: command.index("-o")]
 
 
+def files_of(entry: dict[str, str]) -> list[dict[str, str]]:
+    """Each file of a unity source is checked alone, so that it cannot lean on its neighbours' includes."""
+    if "/Unity/" not in entry["file"]:
+        return [entry]
+    return [entry | {"file": name} for name in re.findall(r'#include "(.*)"', Path(entry["file"]).read_text())]
+
+
 def fingerprint(entry: dict[str, str]) -> str:
     """A hash of the checks, the flags, and the source with all that it includes, wherever the checkout lies."""
     command = [*compiler_of(entry), "-E", "-C", entry["file"]]
@@ -47,6 +54,7 @@ def passes(entry: dict[str, str]) -> bool:
 def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((ROOT / "build/compile_commands.json").read_text())
+    entries = [each for entry in entries for each in files_of(entry)]
     entries = [entry for entry in entries if "cmake_pch" not in entry["file"] and "/nanobind/" not in entry["file"]]
     if chosen := {str(Path(name).resolve()) for name in sys.argv[1:]}:
         entries = [entry for entry in entries if entry["file"] in chosen]

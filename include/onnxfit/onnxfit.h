@@ -81,6 +81,7 @@ struct Inspection {
     bool trainable = false;
     std::string reason;
     std::string tied_to;  ///< The tensor that this is a copy of, if any.
+    int64_t bits = 0;     ///< Of each level of a quantised weight. 0 for any other tensor.
   };
 
   std::map<std::string, int64_t> opsets;
@@ -106,9 +107,12 @@ struct Plan {
     int64_t activations = 0;  ///< At the peak, with the gradients that pass through and the kernels' scratch.
     int64_t in_transit = 0;   ///< What collectives read or write, at the same moment.
     int64_t constants = 0;
+    int64_t paged = 0;    ///< The most that is in memory at once of what lies in files.
     int64_t process = 0;  ///< The program and the data, as measured while planning. Replicas in one process share it.
 
-    int64_t total() const { return weights + gradients + optimizer + activations + in_transit + constants + process; }
+    int64_t total() const {
+      return weights + gradients + optimizer + activations + in_transit + constants + paged + process;
+    }
   };
   struct Collective {
     std::string kind;

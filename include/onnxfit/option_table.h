@@ -55,7 +55,12 @@
   X(bool, assume_causal, false, "", Free, Same, Module, "Take it that no position sees a later one, whatever the graph shows") \
   X(bool, carry_state, false, "", NewMetric, Same, Module, \
     "The examples are consecutive chunks of one sequence: pass recurrent states from each to the next") \
-  X(double, temperature, 0.05, "X", NewMetric, Same, Module, "Divides the similarities of pairs", .range = above(0)) \
+  X(std::string, teacher, "", "FILE", NewMetric, Own, Module, "A frozen model whose outputs are targets too") \
+  X(double, teacher_weight, 0.5, "X", NewMetric, Same, Module, "The teacher's share of the loss, where there are labels", \
+    .range = between(0, 1), .needs = "teacher") \
+  X(std::optional<double>, temperature, {}, "X", NewMetric, Same, Module, \
+    "Divides the similarities of pairs (0.05), or the logits that are compared with a teacher's (2)", \
+    .range = above(0)) \
   X(double, dpo_beta, 0.1, "X", NewMetric, Same, Module, "How closely dpo holds the model to its reference", \
     .range = above(0)) \
   X(double, huber_delta, 1, "X", NewMetric, Same, Module, "The error at which huber turns from squared to linear", \
@@ -76,6 +81,8 @@
 #define ONNXFIT_OPTIMIZER_OPTIONS(X) \
   X(std::string, optimizer, "adamw", "NAME", OtherOptimizer, Same, Step, "The update rule", \
     .choices = "sgd adam adamw lamb adamax adagrad rmsprop adadelta") \
+  X(std::string, optimizer_state, "fp32", "NAME", OtherOptimizer, Same, Step, \
+    "How the moments are held; bf16 rounds them stochastically", .choices = "fp32 bf16") \
   X(double, lr, 1e-4, "X", NewHolds, Same, Run, "Learning rate", .range = atLeast(0)) \
   X(std::vector<std::string>, lr_for, {}, "GLOB:X", NewHolds, Same, Step, "Another learning rate for these tensors") \
   X(double, momentum, 0, "X", OtherOptimizer, Same, Step, "For sgd and rmsprop", .range = atLeast(0)) \
@@ -151,7 +158,9 @@
   X(std::string, recompute, "cheap", "WHAT", Rounding, Same, Step, \
     "What the backward pass computes again (gradient checkpointing)", .choices = "none cheap all") \
   X(std::string, memory_limit, "", "SIZE", Rounding, Same, Run, \
-    "Such as 4GB, or auto for what is available: picks --accumulate and --recompute to fit (none)") \
+    "Such as 4GB, or auto for what is available: picks the options that fit and keep the result (none)") \
+  X(bool, page_weights, false, "", Rounding, Same, Step, "Keep frozen weights in memory only while their layer runs") \
+  X(std::string, offload, "", "DIR", Rounding, Own, Step, "Keep the moments and the saved activations in files here") \
   X(std::string, layouts, "all", "WHICH", Rounding, Same, Module, "What gets the layout that its readers want", \
     .choices = "all activations none")
 

@@ -54,7 +54,8 @@ def is_for_engine(model: StrPath, data: object, out: object, options: Mapping[st
     if not isinstance(data, str | os.PathLike) or not isinstance(out, str | os.PathLike | None):
         return True
     has_data_options = any(options.get(name) is not None for name in DataOptions.__annotations__)
-    return is_one_file(model) and holds_arrays(data) and not names_folder(out) and not has_data_options
+    models = filter(None, [model, options.get("teacher")])
+    return all(map(is_one_file, models)) and holds_arrays(data) and not names_folder(out) and not has_data_options
 
 
 def for_engine(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +73,8 @@ def job_for(
         for name in reading.keys() - {"task"}:
             raise UserError(f"--{name.replace('_', '-')} is for raw data, but {data} has arrays")
     else:
+        if running.get("loss") == "distill" and "teacher" in running:
+            del running["loss"]  # The task knows which loss its labels take, if there are any.
         reading |= {
             "labels": running.pop("labels", ()),
             "seed": int(running.get("seed", 0)),

@@ -33,6 +33,8 @@ class EvalOptions(CommonOptions, total=False):
     pool: str | None
     assume_causal: bool | None
     carry_state: bool | None
+    teacher: StrPath | None
+    teacher_weight: float | None
     temperature: float | None
     dpo_beta: float | None
     huber_delta: float | None
@@ -56,6 +58,7 @@ class TrainOptions(EvalOptions, WeightOptions, total=False):
     lora_target: Sequence[str] | None
     adapter_out: StrPath | None
     optimizer: str | None
+    optimizer_state: str | None
     lr: float | None
     lr_for: Sequence[str] | None
     momentum: float | None
@@ -80,6 +83,8 @@ class TrainOptions(EvalOptions, WeightOptions, total=False):
     no_shuffle: bool | None
     recompute: str | None
     memory_limit: str | None
+    page_weights: bool | None
+    offload: StrPath | None
     layouts: str | None
     checkpoint: StrPath | None
     checkpoint_minutes: float | None

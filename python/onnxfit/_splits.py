@@ -12,7 +12,7 @@ from onnxfit.reading.errors import UserError
 from onnxfit.reading.job import Job
 from onnxfit.reading.table import Table
 from onnxfit.reading.text import TextEncoder
-from onnxfit.tasks import Task, find_task, task_of_notes
+from onnxfit.tasks import Task, find_task, task_of_model, task_of_notes
 from onnxfit.tasks._defaults import defaults_for, held_out_count
 
 
@@ -68,6 +68,11 @@ def split(path: Path, job: Job, *, is_for_training: bool = False) -> Splits:
     if options.like:
         names, notes = read_notes(Path(options.like))
         task = task_of_notes(notes, names, job, Path(options.like))
+    elif job.follows_teacher_alone(table):
+        task = task_of_model(job)
+        task.adapt(table, needs_labels=False)
+        held_out = job.read(Path(options.eval_data)) if options.eval_data else None
+        return Splits(task, table, held_out)
     else:
         task = find_task(table, job).for_data(table, job)
     table = task.rows_of(table)

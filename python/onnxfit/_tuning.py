@@ -19,6 +19,7 @@ from onnxfit._shipment import Shipment, names_folder
 from onnxfit._splits import Splits, options_for, split
 from onnxfit.reading.archive import count_examples, read_notes
 from onnxfit.reading.errors import UserError
+from onnxfit.reading.folder import is_one_file, locate
 from onnxfit.reading.job import Job
 from onnxfit.reading.media import IMAGE, MediaEncoder
 from onnxfit.reading.model import Model
@@ -64,6 +65,9 @@ def decoded(splits: Splits, data: StrPath) -> list[StrPath]:
 
 def set_up(job: Job, data: StrPath) -> Setup:
     options, given = job.options, dict(job.running)
+    if "teacher" in given and not is_one_file(given["teacher"]):
+        (job.scratch / "teacher").mkdir()
+        given["teacher"] = locate(given["teacher"], alone=True).as_one_file(job.scratch / "teacher")
     if holds_arrays(data):
         setup = Setup(data, given | {"eval_data": options.eval_data})
         if not options.task:
@@ -78,6 +82,8 @@ def set_up(job: Job, data: StrPath) -> Setup:
             raise UserError(f"{options.eval_data} has arrays, but {data} is raw. Give both in one form.")
         splits = split(Path(data), job, is_for_training=True)
         task = splits.task
+        if job.follows_teacher_alone(splits.training):
+            given["loss"] = "distill"
         if isinstance(task.inputs, MediaEncoder):
             sources, counts = decoded(splits, data), [table.size for table in splits.tables]
         else:
@@ -172,7 +178,8 @@ def tune(
                 )
         tuned = shipment.tuned if shipment else out
         # A Model lives in one process, so a launched job has only the engine's figures.
-        scored = scored_part(splits) if splits and not _native.is_launched() else None
+        can_score = splits and not _native.is_launched() and not job.follows_teacher_alone(splits.training)
+        scored = scored_part(splits) if splits and can_score else None
         if splits and scored:
             before = score(splits.task, scored[0], job.model.path, options, has_new_head=has_new_head)
             job.options.notice(f"Before, on {scored[1]}: {describe_metrics(before.metrics)}")

@@ -185,7 +185,7 @@ class Model::Impl {
     NamedTensors weights;
     for (const std::string& name : names) weights[name] = engine_.read(weightNamed(name));
     for (const StoredTensor& tensor : module.tensors) {
-      if (names.empty() && tensor.isState()) weights[tensor.name] = engine_.read(tensor);
+      if (names.empty() && tensor.isState() && !tensor.isOfTeacher) weights[tensor.name] = engine_.read(tensor);
     }
     return asArrays(weights);
   }
@@ -199,10 +199,11 @@ class Model::Impl {
       const StoredTensor& tensor = weightNamed(entry.first);
       const Tensor& value = entry.second;
       within(describeArray(weights.path, tensor.name), [&] {
-        if (value.shape() != tensor.value.shape()) {
-          reject("its shape is {}, but the model's is {}", toString(value.shape()), toString(tensor.value.shape()));
+        const TensorType type = stateType(tensor);
+        if (value.shape() != type.shape) {
+          reject("its shape is {}, but the model's is {}", toString(value.shape()), toString(type.shape));
         }
-        checked.emplace_back(&tensor, convertLosslessly(value, stateType(tensor).dtype));
+        checked.emplace_back(&tensor, convertLosslessly(value, onnx::computeType(type.dtype)));
       });
     }
     for (const auto& [tensor, value] : checked) engine_.write(*tensor, value);

@@ -172,6 +172,8 @@ Value compositeGradient(const Node& node, size_t position, Value dy) {
       return node.graph->add(Op::LayerNormGrad, {in[0], in[1], node.result(1), node.result(2), dy}).result(position);
     case Op::GatherAlong:
       return reshape(scatterAdd(fullLike(flat(in[0]), 0), flatPositions(in[0], in[1]), dy, 0), in[0].shape());
+    case Op::Dequantise:
+      return position == 1 ? dy * dequantised(in[0], fullLike(dy, 1), in[2], node.attributes) : -(dy * in[1]);
     case Op::BatchNorm: return batchNormGradient(node, position, dy);
     case Op::Attention:
     case Op::PackedAttention: {

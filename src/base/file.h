@@ -18,6 +18,9 @@ class MappedFile {
   ~MappedFile();
 
   Bytes bytes() const { return bytes_; }
+  bool maps(Bytes part) const {
+    return part.data() >= bytes_.data() && part.data() + part.size() <= bytes_.data() + bytes_.size();
+  }
   /// Gives back the memory of the pages read so far. They come back from the file if read again.
   void releasePages() const;
 

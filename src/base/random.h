@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 namespace onnxfit {
@@ -28,6 +29,18 @@ class RandomStream {
  private:
   uint64_t key_;
 };
+
+/// Op::StochasticRound. The chance comes from the key and from the digits that stay, so it needs no position, and is
+/// the same in any layout and on any number of ranks.
+constexpr float roundStochastically(float x, float key) {
+  const auto bits = std::bit_cast<uint32_t>(x);
+  uint32_t noise = (bits >> 16) * 0x9e3779b1U + std::bit_cast<uint32_t>(key);
+  noise = (noise ^ (noise >> 15)) * 0x85ebca6bU;
+  noise = (noise ^ (noise >> 13)) * 0xc2b2ae35U;
+  // Neither the largest numbers nor NaN may carry into the exponent or the sign.
+  const bool isVast = (bits & 0x7fffffffU) >= 0x7f7f0000U;
+  return isVast ? x : std::bit_cast<float>((bits + (noise >> 16)) & 0xffff0000U);
+}
 
 /// What a run's seed is forked for.
 enum RandomPurpose : uint64_t { kRandomSteps, kRandomShuffle, kRandomHead };

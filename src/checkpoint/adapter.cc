@@ -15,8 +15,8 @@
 namespace onnxfit {
 namespace {
 
-constexpr const char* kFormat = "onnxfit-adapter";
-constexpr int64_t kVersion = 1;
+constexpr const char* kAdapterFormat = "onnxfit-adapter";
+constexpr int64_t kAdapterVersion = 1;
 constexpr std::string_view kModelPrefix = "model.";
 
 using Metadata = std::map<std::string, std::string>;
@@ -96,9 +96,11 @@ Adapter Adapter::read(const std::string& path, const std::shared_ptr<const Mappe
     constexpr size_t kHeaderStart = 8;
     const bool isSafetensors = file->bytes().size() > kHeaderStart && asText(file->bytes())[kHeaderStart] == '{';
     Metadata metadata = isSafetensors ? readSafetensorsMetadata(*file) : Metadata();
-    if (metadata["format"] != kFormat) reject("this is not an adapter. Give a file that `train --adapter-out` wrote.");
-    if (const auto version = parse<int64_t>(textAt(metadata, "version")); version != kVersion) {
-      reject("the adapter has version {}, and this onnxfit reads version {}. Upgrade onnxfit.", version, kVersion);
+    if (metadata["format"] != kAdapterFormat)
+      reject("this is not an adapter. Give a file that `train --adapter-out` wrote.");
+    if (const auto version = parse<int64_t>(textAt(metadata, "version")); version != kAdapterVersion) {
+      reject("the adapter has version {}, and this onnxfit reads version {}. Upgrade onnxfit.", version,
+             kAdapterVersion);
     }
     Adapter adapter{parse<int64_t>(textAt(metadata, "rank")), parse<double>(textAt(metadata, "alpha")),
                     textAt(metadata, "base_checksum")};
@@ -117,12 +119,9 @@ Adapter Adapter::read(const std::string& path, const std::shared_ptr<const Mappe
 }
 
 void Adapter::write(const std::string& path) const {
-  Metadata metadata = {{"format", kFormat},
-                       {"version", std::to_string(kVersion)},
-                       {"rank", std::to_string(rank)},
-                       {"alpha", fmt::format("{}", alpha)},
-                       {"base_checksum", baseChecksum},
-                       {"checksum", checksumOf(tensors)}};
+  Metadata metadata = {{"format", kAdapterFormat},      {"version", std::to_string(kAdapterVersion)},
+                       {"rank", std::to_string(rank)},  {"alpha", fmt::format("{}", alpha)},
+                       {"base_checksum", baseChecksum}, {"checksum", checksumOf(tensors)}};
   if (head) {
     metadata.insert({{"head", head->head},
                      {"head_pool", head->pool},

@@ -4,6 +4,8 @@
 
 #include "base/resident.h"
 #include "comm/launch.h"
+#include "plan/paging.h"
+#include "runtime/workspace.h"
 
 namespace onnxfit {
 namespace {
@@ -81,7 +83,8 @@ StepPrograms::StepPrograms(const StepPlan& plan, const Selection& step, int64_t 
       // Any micro-batch may be the one with the longest examples.
       Batch batch = Batcher(plan.batching).batch(step, {0, runs[i].count});
       const Variant variant = compiler.prepare(plan, spec, batch);
-      programs.emplace_back(Program(compiler.compile(plan, spec, batch, variant), *backend), 0);
+      programs.emplace_back(
+          Program(compiler.compile(plan, spec, batch, variant), *backend, !plan.options.offload.empty()), 0);
     }
     ++programs[place->second].second;
   }
@@ -90,10 +93,22 @@ StepPrograms::StepPrograms(const StepPlan& plan, const Selection& step, int64_t 
 Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
   using enum StateKind;
   Plan::Memory memory;
+  std::set<std::string> inPlace;
+  for (const StoredTensor& tensor : plan.module->tensors) {
+    if (tensor.isState() && plan.readsInPlace(tensor, step.rank)) inPlace.insert(tensor.name);
+  }
+  const auto heldBytes = [&](const std::string& name) {
+    return plan.states.specOf(name, step.rank).chunk.count * byteSize(plan.states.at(name).type.dtype);
+  };
+  const auto isPaged = [&](const std::string& name) {
+    return inPlace.contains(name) ? plan.options.page_weights
+                                  : plan.offloads(name) && heldBytes(name) >= Workspace::kSmallestOffloaded;
+  };
   std::map<std::string, int64_t> updated;
   for (const auto& [program, runs] : step.programs) {
-    for (const auto& [name, value] : program.graph().updates) updated[name] = value.type().bytes();
+    for (const auto& [name, value] : program.graph().updates) updated[name] = isPaged(name) ? 0 : value.type().bytes();
     memory.constants += program.memory.constantBytes;
+    memory.paged = std::max(memory.paged, peakResidentBytes(program.memory, planResidences(program.memory, isPaged)));
     const int64_t arena = program.memory.arenaBytes + program.scratchBytes;
     if (arena <= memory.activations + memory.in_transit) continue;
     memory.in_transit = bytesInTransit(program.memory);
@@ -104,15 +119,11 @@ Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
     if (kind == Moment || kind == TouchedRows) memory.optimizer += bytes;
     if (kind == Gradient || kind == GradientRows || kind == Total) memory.gradients += bytes;
   }
-  const auto heldBytes = [&](std::initializer_list<StateKind> kinds) {
-    int64_t bytes = 0;
-    for (const auto& [name, type] : plan.states.ofKinds(kinds))
-      bytes += plan.states.specOf(name, step.rank).chunk.count * byteSize(type.dtype);
-    return bytes;
-  };
-  memory.weights = heldBytes({TrainedWeight, FrozenWeight, Statistic});
-  if (plan.options.keep_best) memory.optimizer += heldBytes({BestWeight});
-  for (const auto& [path, file] : plan.module->model.files) file->releasePages();
+  for (const auto& [name, type] : plan.states.ofKinds({TrainedWeight, FrozenWeight, Statistic}))
+    memory.weights += isPaged(name) ? 0 : heldBytes(name);
+  for (const std::string& name : plan.options.keep_best ? plan.states.namesOf(BestWeight) : onnx::Names())
+    memory.optimizer += isPaged(name) ? 0 : heldBytes(name);
+  plan.module->releasePages();
   memory.process = residentBytes();
   return memory;
 }

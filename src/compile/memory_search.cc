@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/notice.h"
+#include "base/pages.h"
 #include "comm/job.h"
 #include "comm/launch.h"
 #include "compile/available_memory.h"
@@ -38,20 +39,39 @@ int64_t withMargin(int64_t bytes) {
   return static_cast<int64_t>(kMargin * static_cast<double>(bytes));
 }
 
-/// The fastest first: micro-batches repeat no arithmetic.
+/// The fastest first: paging costs next to nothing, and micro-batches repeat no arithmetic.
 std::vector<MemoryChoice> choicesFor(const StepPlan& plan, const Dataset& data, bool mayMicroBatch) {
+  constexpr int64_t kLeastWorthPaging = 32 << 20;
   const TrainOptions& options = plan.options;
-  Ints counts = {options.accumulate};
-  const int64_t most = mayMicroBatch ? ceilDiv(plan.stepSize(data), plan.mesh().replicas) : 1;
-  while (counts.back() < most) counts.push_back(std::min(2 * counts.back(), most));
+  const auto isWorthPaging = [&](StateKind kind) {
+    int64_t bytes = 0;
+    for (const auto& [name, type] : plan.states.ofKinds({kind})) bytes += type.bytes();
+    return options.device == "cpu" && bytes >= kLeastWorthPaging;
+  };
   std::vector<MemoryChoice> choices;
-  for (int64_t count : counts) choices.push_back({count, options.recompute});
-  for (int64_t count : options.recompute == "all" ? Ints() : counts) choices.push_back({count, "all"});
+  MemoryChoice next = MemoryChoice::of(options);
+  const auto offer = [&] {
+    if (std::ranges::count(choices, next) == 0) choices.push_back(next);
+  };
+  offer();
+  next.pagesWeights |= isWorthPaging(StateKind::FrozenWeight);
+  const int64_t most = mayMicroBatch ? ceilDiv(plan.stepSize(data), plan.mesh().replicas) : 1;
+  const auto offerMicroBatches = [&] {
+    for (next.accumulate = options.accumulate, offer(); next.accumulate < most; offer())
+      next.accumulate = std::min(2 * next.accumulate, most);
+  };
+  offerMicroBatches();
+  next.recompute = "all";
+  offerMicroBatches();
+  if (next.offload.empty() && (isWorthPaging(StateKind::Moment) || next.pagesWeights)) next.offload = folderOnDisk();
+  offerMicroBatches();
   return choices;
 }
 
 std::string describe(const MemoryChoice& choice) {
-  return formatMessage("--accumulate {} --recompute {}", choice.accumulate, choice.recompute);
+  return formatMessage("--accumulate {} --recompute {}", choice.accumulate, choice.recompute) +
+         (choice.pagesWeights ? formatMessage(" --page-weights") : "") +
+         (choice.offload.empty() ? "" : formatMessage(" --offload {}", choice.offload));
 }
 
 /// More than this process is likely to need, told without compiling: every value of the forward pass with its gradient,
@@ -94,8 +114,7 @@ StepPlan fitInAvailableMemory(const StepPlan& plan, const Dataset& data, const O
   if (findShortage(pools, generousNeed(plan, data)).empty()) return plan;
   const std::optional<MemoryChoice> choice = findChoiceThatFits(
       withSureSavings(plan, data), data, pools, fullestStep(plan, data), plan.canMicroBatchFreely(data));
-  if (!choice || (choice->accumulate == plan.options.accumulate && choice->recompute == plan.options.recompute))
-    return plan;
+  if (!choice || choice == MemoryChoice::of(plan.options)) return plan;
   notify(observer, "To fit the available memory, this run uses {}.", describe(*choice));
   return plan.with(*choice, data);
 }

@@ -17,6 +17,8 @@ namespace {
 
 TrainOptions withLossFor(const std::string& head, TrainOptions options) {
   const HeadSpec spec = HeadSpec::parse(head, "mean");
+  if (options.loss.empty() && !options.teacher.empty() && spec.kind == HeadSpec::Kind::Classifier && spec.size > 1)
+    options.loss = "distill";
   if (options.loss.empty() && spec.kind == HeadSpec::Kind::Span) options.loss = "span";
   if (options.loss.empty()) {
     options.loss = spec.kind == HeadSpec::Kind::Regressor ? "mse" : spec.size == 1 ? "bce" : "cross-entropy";
@@ -32,6 +34,22 @@ Shape labelShapeIn(const ArrayFile& file, const TrainOptions& options) {
   return file.arrays.contains(labels) ? file.arrays.at(labels).shape() : Shape{1};
 }
 
+bool isPrepared(const ArrayFile* sample) {
+  return sample != nullptr && !Provenance::of(*sample, {}).preparation.empty();
+}
+
+/// Otherwise only the norms and biases around them would train, which nobody means without saying so.
+void requireWeightsCanTrain(const StoredTensors& tensors, const TrainOptions& options, const std::string& path) {
+  for (const StoredTensor& tensor : tensors) {
+    if (!tensor.isStuck || tensor.matchesAny(options.freeze)) continue;
+    reject(
+        "{}: the quantised weight \"{}\" cannot train, since it is not on one linear grid of stored scales. Use "
+        "--lora, "
+        "or leave it as it is with --freeze.",
+        path, tensor.name);
+  }
+}
+
 std::string typesOf(const Batch& batch) {
   std::string text;
   for (const auto& [name, array] : batch.arrays) text += name + toString(array.type()) + '\0';
@@ -44,6 +62,7 @@ Settings Module::keyOf(const TrainOptions& options, Use use, const ArrayFile* sa
   Settings key = settingsOf(options, Scope::Module);
   key["use"] = std::to_string(static_cast<int>(use));
   if (!options.head.empty() && sample != nullptr) key["labels"] = std::to_string(labelShapeIn(*sample, options).size());
+  if (use != Use::Predict) key["prepared"] = isPrepared(sample) ? "yes" : "no";
   return key;
 }
 
@@ -53,7 +72,8 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
       key(keyOf(options, use, sample)),
       model(std::move(source)),
       options_(options),
-      replicas_(Distribution(options).mesh.replicas) {
+      replicas_(Distribution(options).mesh.replicas),
+      isPaddingOurs_(isPrepared(sample)) {
   if (options.lora && !options.adapter.empty() && use == Use::Train) {
     reject("--adapter trains that adapter further, at its own rank. Leave out --lora, or `onnxfit merge` it first.");
   }
@@ -89,6 +109,10 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
     if (!keepsPositions(*head) && head->pool == "first") firstTokenMask_ = head->site->mask;
   }
   declaredRoles_ = findRoles(model);
+  if (use != Use::Predict && !options.teacher.empty()) {
+    if (options_.loss.empty()) options_.loss = "distill";
+    teacher.emplace(options.teacher, chooseOutput(model, options_.model_output), model.graph.requiredInputs(), *sample);
+  }
   if (use != Use::Predict) makeLoss(*sample, std::move(ofHead), observer);
   const onnx::Names outputs = objective ? objective->tensors() : model.graph.outputNames();
   // Before LoRA, whose branches would hide the places for dropout.
@@ -111,6 +135,8 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
   tensors = use == Use::Train ? findWeights(model, outputs) : frozenWeights(model, outputs);
   if (use == Use::Train) selectWeights(tensors, options, added, /*freezesModel=*/adaptation.has_value());
   if (use == Use::Train && adaptation) adaptation->checkFormat(tensors, options.adapter_out);
+  if (use == Use::Train && !adaptation && options.train.empty()) requireWeightsCanTrain(tensors, options, model.path);
+  if (teacher) std::ranges::copy(teacher->weights(), back_inserter(tensors));
 }
 
 void Module::makeLoss(const ArrayFile& sample, std::optional<Signature> ofHead, const Observer& observer) {
@@ -125,10 +151,15 @@ void Module::makeLoss(const ArrayFile& sample, std::optional<Signature> ofHead, 
                              .hasNewHead = !options_.head.empty(),
                              .sample = sample,
                              .signatureOf = signatureOf,
-                             .observer = observer});
+                             .observer = observer,
+                             .teacher = teacher ? &*teacher : nullptr});
   if (!hasHead && options_.pool == "first") firstTokenMask_ = objective->mask();
 
   const ModelInputs& inputs = objective->inputs();
+  if (const auto fixed = teacher ? teacher->inputs().fixedBatch : std::nullopt; fixed && fixed != inputs.fixedBatch) {
+    reject("--teacher {} takes exactly {} examples, unlike the model. Export it with a dynamic batch axis.",
+           options_.teacher, *fixed);
+  }
   const bool isSequence = objective->signature().rowsAreSequence;
   const bool hasStates = !firstWith(InputRole::State, inputs.records, inputs.roles).empty();
   if (options_.carry_state && !hasStates)
@@ -175,9 +206,12 @@ onnx::ImportSettings Module::settings(onnx::Mode mode) const {
 Imported Module::import(const onnx::Names& wanted, onnx::Mode mode, const Batch& batch, bool forLoss) const {
   const auto known = signatures_.find(wanted);
   const Feeding feeding =
-      forLoss ? Feeding{objective->inputs().roles, carry, std::bind_front(&Objective::editInputs, objective.get())}
+      forLoss ? Feeding{objective->inputs().roles, carry, std::bind_front(&Objective::editInputs, objective.get()),
+                        isPaddingOurs_}
               : Feeding{known != signatures_.end() ? known->second.second.inputs.roles : declaredRoles_};
-  return importModel(withDropout_, tensors, wanted, settings(mode), batch, feeding);
+  Imported imported = importModel(withDropout_, tensors, wanted, settings(mode), batch, feeding);
+  if (teacher && forLoss) imported.values.push_back(teacher->importInto(imported, batch));
+  return imported;
 }
 
 void Module::addLoss(Imported& imported, onnx::Mode mode, const Batch& batch) const {
@@ -213,6 +247,7 @@ Dataset Module::check(const ArrayFile& file, const Observer& observer) const {
   const std::string implied = describeImpliedInputs(inputs.records, inputs.roles, arrays);
   // Prepared data leaves those arrays out on purpose.
   if (!implied.empty() && Provenance::of(file, {}).preparation.empty()) notify(observer, "{}: {}", file.path, implied);
+  if (teacher) arrays.merge(within(options_.teacher, [&] { return teacher->inputs().arraysOf(file); }));
   objective->addInputs(arrays, file);
 
   // The targets' dtypes depend on the model's output, so the loss is added to the imported graph afterwards.
@@ -245,13 +280,24 @@ Dataset Module::check(const ArrayFile& file, const Observer& observer) const {
 
 bool Module::couplesExamples(const Dataset& data) const {
   if (objective->coupling() == Objective::Coupling::Unknown || carry != Carry::None) return true;
-  if (objective->facts().isIndependent == Answer::No) return true;
+  if (objective->facts().isIndependent == Answer::No || (teacher && teacher->facts().isIndependent == Answer::No))
+    return true;
   if (std::ranges::count(tensors, StoredTensor::Role::Statistic, &StoredTensor::role) == 0) return false;
   if (!updatesStatistics_) {
     updatesStatistics_ =
         !importLoss(onnx::Mode::Training, sampleBatch(data, objective->inputs().fixedBatch)).graph.updates.empty();
   }
   return *updatesStatistics_;
+}
+
+bool Module::isMapped(const Tensor& value) const {
+  const auto holdsIt = [&](const auto& entry) { return entry.second->maps(value.bytes()); };
+  return std::ranges::any_of(model.files, holdsIt) || (teacher && std::ranges::any_of(teacher->model().files, holdsIt));
+}
+
+void Module::releasePages() const {
+  model.releasePages();
+  if (teacher) teacher->model().releasePages();
 }
 
 const StoredTensor* Module::findWeight(const std::string& name) const {

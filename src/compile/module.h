@@ -36,6 +36,9 @@ class Module {
   bool couplesExamples(const Dataset& data) const;
   /// Null unless a State holds this tensor, or its original.
   const StoredTensor* findWeight(const std::string& name) const;
+  /// Whether a tensor lies in one of the models' mapped files.
+  bool isMapped(const Tensor& value) const;
+  void releasePages() const;
 
   Use use;
   Settings key;
@@ -44,6 +47,7 @@ class Module {
   StoredTensors tensors;
   std::unique_ptr<Objective> objective;  ///< Null for Use::Predict.
   std::optional<Adaptation> adaptation;
+  std::optional<Teacher> teacher;  ///< Its weights are among the `tensors`.
   bool hasHead = false;
   Carry carry = Carry::None;
   std::map<std::string, TensorType> carriedStates;  ///< By the name of their State.
@@ -55,6 +59,7 @@ class Module {
 
   TrainOptions options_;
   int64_t replicas_;
+  bool isPaddingOurs_;
   InputRoles declaredRoles_;
   onnx::Model withDropout_;  // What is imported.
 

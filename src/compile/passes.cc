@@ -49,6 +49,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
   // clang-format off
 #define RUN(call) [=, &c](Graph& g) { static_cast<void>(c); return call; }
   return {
+      {Reveal, "look-up-first", lookUpFirst, optimises},
       {Reveal, "simplify", simplifyForward, optimises || mesh.splitsModel()},
       {Reveal, "recognise", recognise, optimises || mesh.splitsModel()},
       {Rows, "pack-rows", [&c](Graph&) { return c.packRows(); }, c.packRows != nullptr},
@@ -80,6 +81,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Lower, "dequantise-late", dequantiseLate, optimises},
       {Lower, "fuse", RUN(fuse(g, canFuse)), optimises},
       {Lower, "fuse-scatters", RUN(fuseScatters(g, hasKernel)), optimises},
+      {Lower, "fuse-widening", RUN(fuseWidening(g, hasKernel)), optimises},
       {Lower, "precision", RUN(lowerToBFloat16(g, storesRounded)), c.usesBFloat16},
   };
 #undef RUN

@@ -23,7 +23,10 @@ StateTable::StateTable(const Module& module, const Optimizer& optimizer, Distrib
                          : tensor.role == Frozen ? StateKind::FrozenWeight
                                                  : StateKind::Statistic;
     const TensorType type = stateType(tensor);
-    for (const auto& [name, kind] : owned) rows_[name] = {kind, tensor.name, type, place(kind, type)};
+    for (const auto& [name, kind] : owned) {
+      const DType dtype = kind == StateKind::Moment ? optimizer.momentType(type.dtype) : type.dtype;
+      rows_[name] = {kind, tensor.name, {dtype, type.shape}, place(kind, type)};
+    }
   }
   for (const auto& [name, row] : rows_) names_.at(static_cast<size_t>(row.kind)).push_back(name);
 }

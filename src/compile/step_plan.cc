@@ -104,7 +104,9 @@ WeightLayouts layoutsFor(const StepPlan& plan, const Graph& loss, const PassCont
   for (const Node* node : graph.nodes()) {
     if (node->op != Op::State) continue;
     const std::string& name = node->attributes.text("name");
-    if (plan.states.at(name).kind <= StateKind::FrozenWeight) weights.insert(name);
+    // A narrow weight is read as it lies in the file.
+    if (plan.states.at(name).kind <= StateKind::FrozenWeight && byteSize(node->types[0].dtype) > 2)
+      weights.insert(name);
     if (plan.states.at(name).kind == StateKind::TrainedWeight) trained.push_back(node->result());
   }
   gradients(graph.outputs.at(0).value, trained);
@@ -160,6 +162,8 @@ StepPlan::StepPlan(std::shared_ptr<const Module> made, const TrainOptions& given
       options(module->withImplied(given)),
       optimizer(options),
       states(*module, optimizer, distributionOf(*module, options)) {
+  if (options.device != "cpu" && (options.page_weights || !options.offload.empty()))
+    reject("--offload and --page-weights must be used with --device cpu");
   if (!module->objective) return;
   const Objective::Coupling coupling = module->objective->coupling();
   if (coupling == Objective::Coupling::Features && options.batch_size < 2) {
@@ -176,6 +180,26 @@ int64_t StepPlan::trainedParameters() const {
 
 bool StepPlan::canMicroBatchFreely(const Dataset& data) const {
   return !batching.fixedSize && !onnx::usesCollectives(module->model) && !module->couplesExamples(data);
+}
+
+// Floats are otherwise copied, since huge pages and cache lines make their products faster.
+bool StepPlan::readsInPlace(const StoredTensor& tensor, int64_t rank) const {
+  constexpr int64_t kSmallestInPlace = 16 << 10;
+  const Tensor& value = tensor.value;
+  const int64_t width = byteSize(value.dtype());
+  if (options.device != "cpu" || tensor.role != Role::Frozen || stateType(tensor) != value.type() ||
+      value.type().bytes() < kSmallestInPlace || (!tensor.isQuantised && width > 2 && !options.page_weights))
+    return false;
+  const ShardSpec held = states.specOf(tensor.name, rank);
+  return held.isHeld && held.isStretch() && !held.isShard && module->isMapped(value) &&
+         reinterpret_cast<uintptr_t>(value.data()) % width == 0;
+}
+
+bool StepPlan::offloads(const std::string& state) const {
+  if (options.offload.empty()) return false;
+  const StateKind kind = states.at(state).kind;
+  return kind == StateKind::Moment || kind == StateKind::BestWeight ||
+         (kind == StateKind::FrozenWeight && options.page_weights);
 }
 
 bool StepPlan::compilesAlike(const StepPlan& other) const {
@@ -197,6 +221,8 @@ StepPlan StepPlan::with(const MemoryChoice& choice, const Dataset& data) const {
   StepPlan plan = *this;
   plan.batching.microBatches = plan.options.accumulate = choice.accumulate;
   plan.options.recompute = choice.recompute;
+  plan.options.page_weights = choice.pagesWeights;
+  plan.options.offload = choice.offload;
   if (choice.accumulate != options.accumulate) planRowLists(plan, data, std::nullopt);
   return plan;
 }

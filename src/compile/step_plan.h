@@ -11,6 +11,13 @@ namespace onnxfit {
 struct MemoryChoice {
   int64_t accumulate;
   std::string recompute;
+  bool pagesWeights;
+  std::string offload;
+
+  static MemoryChoice of(const TrainOptions& options) {
+    return {options.accumulate, options.recompute, options.page_weights, options.offload};
+  }
+  bool operator==(const MemoryChoice&) const = default;
 };
 
 /// Every decision about how a module is computed. With a GraphSpec and a batch's shapes, it is the key of an
@@ -29,10 +36,14 @@ struct StepPlan {
   bool skipsRows(onnx::Mode mode) const {
     return !options.keep_padding && !(mode == onnx::Mode::Training && options.sparse_updates);
   }
+  /// Whether a rank reads a frozen weight where the model's file is mapped, instead of keeping a copy.
+  bool readsInPlace(const StoredTensor& tensor, int64_t rank) const;
+  /// Whether a State that is large enough lies in a file of `--offload`.
+  bool offloads(const std::string& state) const;
   /// Whether the two plans' executables are the same.
   bool compilesAlike(const StepPlan& other) const;
 
-  /// The same plan, with other micro-batches or recomputation.
+  /// The same plan, with other ways to save memory.
   StepPlan with(const MemoryChoice& choice, const Dataset& data) const;
 
   std::shared_ptr<const Module> module;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 
-[[noreturn]] void rejectDamage() { reject("it is cut short or damaged. Save it again with numpy.savez."); }
+[[noreturn]] void rejectDamagedArray() { reject("it is cut short or damaged. Save it again with numpy.savez."); }
 
 std::string typeCode(DType dtype) {
   const char kind = dtype == DType::Bool ? 'b' : isFloat(dtype) ? 'f' : isSignedInteger(dtype) ? 'i' : 'u';
@@ -30,16 +30,16 @@ std::optional<DType> dtypeWithCode(std::string_view code) {
 /// The header from the start of this key's value on.
 std::string_view valueOf(std::string_view header, std::string_view key) {
   const size_t start = header.find_first_not_of(": ", header.find(':', header.find(key)));
-  if (start == std::string_view::npos) rejectDamage();
+  if (start == std::string_view::npos) rejectDamagedArray();
   return header.substr(start);
 }
 
 Shape parseShape(std::string_view text) {
-  if (!text.starts_with('(') || text.find(')') == std::string_view::npos) rejectDamage();
+  if (!text.starts_with('(') || text.find(')') == std::string_view::npos) rejectDamagedArray();
   Shape shape;
   for (size_t at = 1; text[at = text.find_first_not_of(", L", at)] != ')';) {
     const auto [end, error] = std::from_chars(&text[at], text.data() + text.size(), shape.emplace_back());
-    if (error != std::errc()) rejectDamage();
+    if (error != std::errc()) rejectDamagedArray();
     at = end - text.data();
   }
   return shape;
@@ -84,11 +84,11 @@ std::vector<std::string> parseTexts(std::string_view code, Bytes elements) {
 
 std::variant<Tensor, UnsupportedArray> parseNpy(const Tensor& file) {
   const std::string_view text = asText(file.bytes());
-  if (text.size() < 12 || !text.starts_with(kMagic)) rejectDamage();
+  if (text.size() < 12 || !text.starts_with(kMagic)) rejectDamagedArray();
   const int64_t headerStart = file.integer(6) == 1 ? 10 : 12;
   int64_t headerSize = 0;
   for (int64_t i = headerStart - 1; i >= 8; --i) headerSize = headerSize << 8 | file.integer(i);
-  if (headerSize > file.size() - headerStart) rejectDamage();
+  if (headerSize > file.size() - headerStart) rejectDamagedArray();
   const std::string_view header = text.substr(headerStart, headerSize);
 
   std::string_view code = valueOf(header, "descr").substr(1);
@@ -102,7 +102,7 @@ std::variant<Tensor, UnsupportedArray> parseNpy(const Tensor& file) {
     return other;
   }
   const TensorType type{*dtype, parseShape(valueOf(header, "shape"))};
-  if (type.bytes() != file.size() - headerStart - headerSize) rejectDamage();
+  if (type.bytes() != file.size() - headerStart - headerSize) rejectDamagedArray();
 
   Tensor array(type, file.data() + headerStart + headerSize, std::make_shared<Tensor>(file));
   if (code[0] == '>') array = withBytesSwapped(array);

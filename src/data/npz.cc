@@ -17,12 +17,14 @@ namespace {
 constexpr std::string_view kSuffix = ".npy";
 
 using Archive = std::unique_ptr<zip_t, decltype(&zip_discard)>;
-using Source = std::unique_ptr<zip_source_t, decltype(&zip_source_free)>;
+using ZipSource = std::unique_ptr<zip_source_t, decltype(&zip_source_free)>;
 
-[[noreturn]] void rejectDamage() { reject("the archive is cut short or damaged. Save it again with numpy.savez."); }
+[[noreturn]] void rejectDamagedArchive() {
+  reject("the archive is cut short or damaged. Save it again with numpy.savez.");
+}
 
 /// An archive on a source that we keep our own hold of.
-Archive openArchive(const Source& source, int flags) {
+Archive openArchive(const ZipSource& source, int flags) {
   Archive archive(source ? zip_open_from_source(source.get(), flags, nullptr) : nullptr, zip_discard);
   if (archive) zip_source_keep(source.get());
   return archive;
@@ -37,7 +39,7 @@ void checkUnpackedSize(const std::vector<zip_stat_t>& entries, int64_t archiveBy
   for (const zip_stat_t& entry : entries) {
     if (!isArray(entry)) continue;
     if (entry.comp_size > packedLeft || (entry.comp_method == ZIP_CM_STORE && entry.size != entry.comp_size))
-      rejectDamage();
+      rejectDamagedArchive();
     if (entry.size > unpackedLeft) {
       reject(
           "it would unpack to more than {} MiB and {} times its size. If you trust it, save its arrays with "
@@ -55,13 +57,13 @@ class EntryReader {
       : whole_({DType::U8, {std::ssize(file->bytes())}}, file->bytes().data(), file),
         source_(zip_source_buffer_create(whole_.data(), whole_.size(), 0, nullptr), zip_source_free),
         archive_(openArchive(source_, ZIP_RDONLY)) {
-    if (!archive_) rejectDamage();
+    if (!archive_) rejectDamagedArchive();
   }
 
   std::vector<zip_stat_t> entries() const {
     std::vector<zip_stat_t> all(zip_get_num_entries(archive_.get(), 0));
     for (size_t index = 0; index < all.size(); ++index) {
-      if (zip_stat_index(archive_.get(), index, 0, &all[index]) != 0) rejectDamage();
+      if (zip_stat_index(archive_.get(), index, 0, &all[index]) != 0) rejectDamagedArchive();
     }
     checkUnpackedSize(all, whole_.size());
     return all;
@@ -94,22 +96,22 @@ class EntryReader {
   void unpack(const zip_stat_t& entry, const std::function<void(int64_t, Bytes)>& take) const {
     const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(zip_fopen_index(archive_.get(), entry.index, 0),
                                                                   zip_fclose);
-    if (!file) rejectDamage();
+    if (!file) rejectDamagedArchive();
     Sweep sweep(whole_);
     std::vector<std::byte> buffer(1 << 16);
     for (int64_t done = 0, size = static_cast<int64_t>(entry.size); done < size;) {
       const int64_t count = zip_fread(file.get(), buffer.data(), std::min(size - done, std::ssize(buffer)));
-      if (count <= 0) rejectDamage();
+      if (count <= 0) rejectDamagedArchive();
       take(done, std::span(buffer).first(count));
       sweep.reach(zip_source_tell(source_.get()));
       done += count;
     }
     // Only a read at the end makes libzip compare the checksum.
-    if (zip_fread(file.get(), buffer.data(), 1) != 0) rejectDamage();
+    if (zip_fread(file.get(), buffer.data(), 1) != 0) rejectDamagedArchive();
   }
 
   Tensor whole_;
-  Source source_;
+  ZipSource source_;
   Archive archive_;
 };
 
@@ -155,7 +157,7 @@ void writeNpz(const std::string& path, const NamedTensors& arrays) {
   const auto check = [&](bool succeeded) {
     if (!succeeded) fail("cannot assemble {}: out of memory", path);
   };
-  const Source memory(zip_source_buffer_create(nullptr, 0, 0, nullptr), zip_source_free);
+  const ZipSource memory(zip_source_buffer_create(nullptr, 0, 0, nullptr), zip_source_free);
   Archive archive = openArchive(memory, ZIP_TRUNCATE);
   check(archive != nullptr);
   std::deque<std::string> contents;  // libzip reads them when the archive closes.

@@ -20,7 +20,7 @@
 namespace onnxfit {
 namespace {
 
-using Stream = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
 std::string lastError() { return std::generic_category().message(errno); }
 
@@ -30,7 +30,7 @@ std::string lastError() { return std::generic_category().message(errno); }
 /// because to touch one byte of a mapping can make 2 MiB around it resident.
 class StreamedFile {
  public:
-  StreamedFile(std::shared_ptr<const MappedFile> mapping, Stream stream)
+  StreamedFile(std::shared_ptr<const MappedFile> mapping, OpenFile stream)
       : mapping_(std::move(mapping)), stream_(std::move(stream)), descriptor_(fileno(stream_.get())), stamp_(stamp()) {}
 
   const MappedFile& mapping() const { return *mapping_; }
@@ -83,7 +83,7 @@ class StreamedFile {
   }
 
   std::shared_ptr<const MappedFile> mapping_;
-  Stream stream_;
+  OpenFile stream_;
   int descriptor_;
   Ints stamp_;
   mutable std::atomic<bool> hasWaited_ = false;
@@ -95,7 +95,7 @@ namespace {
 class OpenFiles {
  public:
   /// The file stays listed for as long as the result lives.
-  std::shared_ptr<const MappedFile> add(std::shared_ptr<const MappedFile> mapping, Stream stream) {
+  std::shared_ptr<const MappedFile> add(std::shared_ptr<const MappedFile> mapping, OpenFile stream) {
     const auto file = std::make_shared<const StreamedFile>(std::move(mapping), std::move(stream));
     const std::scoped_lock lock(mutex_);
     std::erase_if(files_, [](const auto& other) { return other.expired(); });
@@ -128,7 +128,7 @@ std::string temporaryFolder() {
   return chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
 }
 
-Stream namelessFile() {
+OpenFile namelessFile() {
   std::string path = temporaryFolder() + "/onnxfit-XXXXXX";
   const int descriptor = mkostemp(path.data(), O_CLOEXEC);
   if (descriptor < 0) return {nullptr, std::fclose};
@@ -140,7 +140,7 @@ Stream namelessFile() {
 
 std::shared_ptr<const MappedFile> openForStreaming(const std::string& path) {
   std::shared_ptr<const MappedFile> mapping = MappedFile::open(path);
-  Stream stream(std::fopen(path.c_str(), "re"), std::fclose);
+  OpenFile stream(std::fopen(path.c_str(), "re"), std::fclose);
   if (!stream) reject("{}: cannot open it: {}", path, lastError());
   return openFiles().add(std::move(mapping), std::move(stream));
 }
@@ -155,7 +155,7 @@ int64_t temporarySpace() {
 
 Tensor makeStreamed(const TensorType& type, const std::function<Tensor(int64_t, int64_t)>& elements) {
   constexpr int64_t kPartElements = 1 << 17;
-  Stream stream = namelessFile();
+  OpenFile stream = namelessFile();
   if (!stream) return elements(0, type.size()).reshaped(type.shape);
   for (int64_t first = 0; first < type.size(); first += kPartElements) {
     const Tensor part = elements(first, std::min(kPartElements, type.size() - first));

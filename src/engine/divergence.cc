@@ -22,7 +22,8 @@ constexpr int64_t kStepsToRecover = 1000;
 OtherWeights firstWeights(const Engine& engine) {
   OtherWeights weights;
   for (const StoredTensor& tensor : engine.module().tensors) {
-    if (tensor.isState() && engine.hasChanged(tensor)) weights[tensor.name] = [&tensor](Rank&) { return tensor.value; };
+    if (tensor.isState() && engine.hasChanged(tensor))
+      weights[tensor.name] = [&tensor](Rank&) { return tensor.asState(tensor.value); };
   }
   return weights;
 }

@@ -107,7 +107,7 @@ std::shared_ptr<const Module> Engine::moduleFor(Use use, const ArrayFile* sample
       reject("these options would lose what \"{}\" has learned. Save the model, and make a new one from that file.",
              tensor->name);
     }
-    record->value = read(*tensor).converted(record->value.dtype());
+    record->value = tensor->asInFile(read(*tensor));
     record->edited = isSourceEdited = true;
   }
   return isSourceEdited ? make() : next;
@@ -154,12 +154,13 @@ void Engine::adopt(StepPlan plan) {
     if (state == originalOf(*tensor, module().tensors).name && canStay(state)) {
       staying.insert(state);
     } else {
-      carried[state] = asStored(*successor, read(*tensor));
+      carried[state] = asStored(*successor, read(*tensor)).converted(stateType(*successor).dtype);
     }
   }
   for (const StoredTensor& tensor : next->module->tensors) {
     const StoredTensor* earlier = keepsRanks && tensor.isState() ? successorOf(tensor, module()) : nullptr;
-    const bool isSame = earlier != nullptr && earlier->value.data() == tensor.value.data() && !hasChanged(*earlier);
+    const bool isSame = earlier != nullptr && earlier->value.data() == tensor.value.data() && !hasChanged(*earlier) &&
+                        plan_->readsInPlace(*earlier, rank()) == next->readsInPlace(tensor, rank());
     if (isSame && !changed.contains(tensor.name) && canStay(tensor.name)) staying.insert(tensor.name);
   }
   const bool continuesOptimizer = position_.step > 0 && hasSameOptimizer(*plan_, *next);
@@ -196,12 +197,12 @@ void Engine::onEachRank(const std::function<void(Rank&)>& work) {
 Tensor Engine::read(const StoredTensor& tensor) {
   const std::string& state = originalOf(tensor, module().tensors).name;
   const Tensor value = fromFirstRank([&](Rank& rank) { return rank.read(state, /*receiver=*/0); });
-  return rank() == 0 ? asStored(tensor, value) : value;
+  return rank() == 0 ? asStored(tensor, value.converted(onnx::computeType(value.dtype()))) : value;
 }
 
 void Engine::write(const StoredTensor& tensor, const Tensor& value) {
   const std::string& state = *changed_.insert(originalOf(tensor, module().tensors).name).first;
-  const Tensor stored = asStored(tensor, value);
+  const Tensor stored = asStored(tensor, value).converted(stateType(tensor).dtype);
   frozenWrites_ += tensor.role == StoredTensor::Role::Trained ? 0 : 1;
   onEachRank([&](Rank& rank) { rank.write(state, stored); });
 }

@@ -10,16 +10,20 @@
 namespace onnxfit {
 namespace {
 
-enum class Flaw { NaN, Infinity, MinusInfinity };
+enum class NonFinite { NaN, Infinity, MinusInfinity };
 
-Flaw flawOf(double value) { return std::isnan(value) ? Flaw::NaN : value > 0 ? Flaw::Infinity : Flaw::MinusInfinity; }
+NonFinite flawOf(double value) {
+  return std::isnan(value) ? NonFinite::NaN : value > 0 ? NonFinite::Infinity : NonFinite::MinusInfinity;
+}
 
-const char* nameOf(Flaw flaw) { return flaw == Flaw::NaN ? "NaN" : flaw == Flaw::Infinity ? "infinity" : "-infinity"; }
+const char* nameOf(NonFinite flaw) {
+  return flaw == NonFinite::NaN ? "NaN" : flaw == NonFinite::Infinity ? "infinity" : "-infinity";
+}
 
 /// The position at which each flaw first appears.
-std::map<Flaw, int64_t> flawsIn(const Tensor& array) {
+std::map<NonFinite, int64_t> flawsIn(const Tensor& array) {
   constexpr int64_t kPartElements = 1024;
-  std::map<Flaw, int64_t> flaws;
+  std::map<NonFinite, int64_t> flaws;
   Sweep sweep(array);
   for (int64_t first = 0; first < array.size(); first += kPartElements) {
     sweep.reach(first);
@@ -34,7 +38,7 @@ std::map<Flaw, int64_t> flawsIn(const Tensor& array) {
 }
 
 /// Whether a node may give finite results from an operand with this flaw.
-bool mayAbsorb(Op op, Flaw flaw) {
+bool mayAbsorb(Op op, NonFinite flaw) {
   switch (op) {
     case Op::Select: return true;
     case Op::Max:
@@ -46,17 +50,17 @@ bool mayAbsorb(Op op, Flaw flaw) {
     case Op::Exp:
     case Op::Tanh:
     case Op::Sigmoid:
-    case Op::Erf: return flaw != Flaw::NaN;
+    case Op::Erf: return flaw != NonFinite::NaN;
     case Op::Softmax:
     case Op::Attention:
-    case Op::CrossEntropy: return flaw == Flaw::MinusInfinity;
+    case Op::CrossEntropy: return flaw == NonFinite::MinusInfinity;
     default: return false;
   }
 }
 
 /// Follows a flaw from an input. It spoils the step once it enters a product with weights, or the loss, unless the
 /// graph has compared it on the way, as IsNaN and IsInf do.
-bool spoils(const Graph& graph, const std::string& input, Flaw flaw) {
+bool spoils(const Graph& graph, const std::string& input, NonFinite flaw) {
   const std::vector<bool> isNeeded = findAncestors(graph, graph.roots());
   std::vector<bool> carries(graph.nodes().size());
   const auto isCarried = [&](Value value) { return carries[value.node().id]; };
@@ -64,7 +68,7 @@ bool spoils(const Graph& graph, const std::string& input, Flaw flaw) {
   for (const Node* node : graph.nodes()) {
     if (node->op == Op::Input) carries[node->id] = node->attributes.text("name") == input;
     if (!isNeeded[node->id] || std::ranges::none_of(node->operands, isCarried)) continue;
-    if (node->op == Op::Equal && (flaw != Flaw::NaN || node->operands[0] == node->operands[1])) return false;
+    if (node->op == Op::Equal && (flaw != NonFinite::NaN || node->operands[0] == node->operands[1])) return false;
     const bool isProduct = node->op == Op::MatMul || node->op == Op::Conv || node->op == Op::ConvInputGrad;
     entersProduct |= isProduct;
     carries[node->id] = !isProduct && !mayAbsorb(node->op, flaw) && isFloat(node->result().dtype());

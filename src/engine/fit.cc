@@ -136,7 +136,7 @@ class Loop {
 void checkRunFiles(const Run& run) {
   const TrainOptions& options = run.options;
   onnx::Names taken = run.module->model.paths();
-  taken.insert(taken.end(), {options.data, options.eval_data, run.module->objective->file()});
+  taken.insert(taken.end(), {options.data, options.eval_data, options.teacher, run.module->objective->file()});
   for (const std::string& path : {options.out, adapterFileOf(options.adapter_out), options.log, options.trace}) {
     refuseOverwrite(path, taken);
     taken.push_back(path);

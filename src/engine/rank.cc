@@ -17,6 +17,8 @@ Rank::Rank(Communicator& communicator, const TrainOptions& options, int threads)
 
 void Rank::follow(std::shared_ptr<const StepPlan> plan) {
   plan_ = std::move(plan);
+  workspace_.setPaging({plan_->options.page_weights, plan_->options.offload,
+                        [this](const std::string& state) { return plan_->offloads(state); }});
   batcher_ = Batcher(plan_->batching, plan_->mesh().positionOf(communicator_.rank()).replica);
 }
 
@@ -137,6 +139,7 @@ void Rank::write(const std::string& name, const std::function<Tensor(Chunk)>& so
   if (held.split) elements = held.split->takePart(elements.reshaped(type.shape), held.device);
   if (!held.isStretch()) elements = chunkOf(held.layout.pack(elements), held.chunk);
   if (elements.type() != TensorType{type.dtype, {held.chunk.count}}) fail("\"{}\" was given another type", name);
+  if (workspace_.isBorrowed(name)) forgetState(name);
   workspace_.write(name, elements.reshaped(held.type.shape));
   if (plan_->states.at(name).kind != StateKind::Moment) return;
   const std::string touched = Optimizer::touchedRowsOf(plan_->states.at(name).owner);
@@ -148,8 +151,21 @@ void Rank::write(const std::string& name, const Tensor& whole) {
 }
 
 void Rank::load(const StoredTensor& tensor) {
-  write(tensor.name, [&](Chunk chunk) { return chunkOf(tensor.value, chunk).converted(stateType(tensor).dtype); });
-  for (const auto& [path, file] : plan_->module->model.files) file->releasePages();
+  if (plan_->readsInPlace(tensor, communicator_.rank())) {
+    if (workspace_.hasState(tensor.name)) forgetState(tensor.name);
+    return workspace_.borrow(tensor.name, tensor.value);
+  }
+  write(tensor.name, [&](Chunk chunk) {
+    return tensor.hasShadow() ? chunkOf(tensor.asState(tensor.value), chunk)
+                              : tensor.asState(chunkOf(tensor.value, chunk));
+  });
+  plan_->module->releasePages();
+}
+
+// Executables have its address.
+void Rank::forgetState(const std::string& name) {
+  dropExecutables();
+  dropStates([&](const std::string& other) { return other == name; });
 }
 
 NamedTensors Rank::snapshot(const std::vector<std::string>& names) const {

@@ -73,6 +73,7 @@ class Rank {
   std::optional<int64_t> collectorOf(const std::string& name) const;
   /// Works a table's touched rows out from its moments.
   void findTouchedRows(const std::string& name, const TensorType& type);
+  void forgetState(const std::string& name);
   Tensor readHeld(const std::string& name, const ShardSpec& held);
 
   Communicator& communicator_;

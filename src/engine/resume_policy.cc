@@ -75,6 +75,7 @@ CheckpointContents describeRun(const Run& run, const StepPlan& plan) {
   TrainOptions options = run.options;
   options.eps = plan.optimizer.epsilon();
   options.rho = plan.optimizer.rho();
+  options.temperature = temperatureOf(options);
   CheckpointContents contents{.tensors = plan.states.ofKinds({TrainedWeight, Statistic, Carried, Moment})};
   if (options.keep_best) contents.tensors.merge(plan.states.ofKinds({BestWeight}));
   for (const Option& option : optionsOf(options)) {

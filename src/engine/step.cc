@@ -69,7 +69,8 @@ class RankStep {
     Batch batch = ahead && !cache_ && ahead->first == request_.examples ? ahead->second : batchOf(runs_[run]);
     Executable& executable = rank_.executable(GraphSpec::ofStep(run, runs_.size()), batch);
     executable.setTiming(isTimed_);
-    NamedTensors inputs = plan_.optimizer.stepInputs(request_.rate, step_ - request_.before.skipped);
+    NamedTensors inputs =
+        plan_.optimizer.stepInputs(request_.rate, step_ - request_.before.skipped, random_.uniform(0));
     inputs.merge(batch.inputs(random_));
     const auto meanwhile = [&] {
       if (!cache_ && run + 1 == runs_.size()) sendNextBatchAhead();

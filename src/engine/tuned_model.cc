@@ -1,6 +1,7 @@
 #include "engine/tuned_model.h"
 
 #include "base/error.h"
+#include "base/notice.h"
 #include "onnx/editor.h"
 #include "onnx/writer.h"
 
@@ -23,12 +24,18 @@ TunedModel::TunedModel(Engine& engine, const std::string& spillBeside)
       metadata_(engine.metadataOf(*module_)),
       observer_(engine.observer()) {
   using enum StoredTensor::Role;
+  int64_t levelBytes = 0;
+  int64_t movedBytes = 0;
   for (const StoredTensor& tensor : module_->tensors) {
     if (tensor.role == Constant || (tensor.role == Frozen && !engine.hasChanged(tensor))) continue;
     const Tensor value = engine.read(tensor);
     if (rank() != 0) continue;
     onnx::TensorRecord& record = *model_.graph.storedTensor(tensor.name);
-    record.value = value.converted(tensor.value.dtype());
+    record.value = tensor.asInFile(value);
+    for (size_t i = 0; tensor.hasShadow() && i < record.value.bytes().size(); ++i) {
+      ++levelBytes;
+      movedBytes += record.value.data()[i] != tensor.value.data()[i] ? 1 : 0;
+    }
     record.edited = true;
     if (!record.value.allFinite()) {
       reject("training made \"{}\" infinite or NaN as {}, so nothing was written. Try a lower --lr, or --clip-norm.",
@@ -36,6 +43,10 @@ TunedModel::TunedModel(Engine& engine, const std::string& spillBeside)
     }
     if (!spillBeside.empty()) tryToSpill(model_, record, spillBeside);
   }
+  if (levelBytes == 0 || engine.position().step == 0) return;
+  notify(
+      observer_, "{:.3g}% of the quantised weights' bytes have changed.{}", 100.0 * movedBytes / levelBytes,
+      movedBytes > 0 ? "" : formatMessage(" No weight has moved half a level: raise --lr or --epochs, or use --lora."));
 }
 
 void TunedModel::write(const TrainOptions& paths) const {

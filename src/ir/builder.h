@@ -72,6 +72,11 @@ Value softplus(Value x);
 
 /// `value`, differentiated as if it were `carrier`.
 inline Value straightThrough(Value value, Value carrier) { return apply(Op::StraightThrough, {value, carrier}); }
+/// The same, for a value that is its carrier rounded. The carrier may be a Select that stops the gradient in places.
+inline Value rounded(Value value, Value carrier) {
+  return apply(Op::StraightThrough, {value, carrier}, {{"rounds", int64_t{1}}});
+}
+inline bool isRounding(Value x) { return x.op() == Op::StraightThrough && x.node().attributes.has("rounds"); }
 
 Value reshape(Value x, const Shape& shape);
 inline Value flat(Value x) { return reshape(x, {x.size()}); }

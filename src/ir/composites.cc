@@ -76,6 +76,20 @@ Value decomposeBagSum(const Values& in) {
   return scatterAdd(in[0], in[1], in.size() == 5 ? rows * unsqueeze(in[4], 1) : rows, 0);
 }
 
+Value decomposeDequantise(const Values& in, const Attributes& format) {
+  const int64_t bits = format.integer("bits");
+  const double count = 1 << bits;
+  const Value bytes = unsqueeze(cast(in[0], DType::I32) & 255.0, in[0].rank());
+  Ints places;
+  for (int64_t shift = 0; shift < 8; shift += bits)
+    places.push_back(1 << (format.has("codes") ? 8 - bits - shift : shift));
+  Value levels = reshape((bytes / cast(constant(bytes.graph(), places), DType::I32)) & (count - 1), in[1].shape());
+  if (format.integer("signed") != 0) levels = select(less(levels, count / 2), levels, levels - count);
+  levels = format.has("codes") ? gather(constant(levels.graph(), format.tensor("codes")), cast(levels, DType::I64), 0)
+                               : cast(levels, DType::F32);
+  return (levels - in[2]) * in[1];
+}
+
 Value decomposeGatherConcat(const Values& in) {
   Values parts;
   for (size_t i = 0; i < in.size(); i += 2) parts.push_back(gather(in[i], in[i + 1], 0));
@@ -116,6 +130,11 @@ Value crossEntropy(Value logits, Value labels) {
   return reshape(apply(Op::CrossEntropy, operands), labels.shape());
 }
 
+Value dequantised(Value bytes, Value scales, Value zeroPoints, const Attributes& format) {
+  const Shape shape = replaced(bytes.shape(), bytes.rank() - 1, bytes.dim(-1) * 8 / format.integer("bits"));
+  return apply(Op::Dequantise, {bytes, broadcast(scales, shape), broadcast(zeroPoints, shape)}, format);
+}
+
 Value flatPositions(Value data, Value indices) {
   const Shape column = replaced(data.shape(), data.rank() - 1, 1);
   return reshape(iota(data.graph(), {elementCount(column)}, 0), column) * static_cast<double>(data.dim(-1)) + indices;
@@ -145,6 +164,7 @@ Values decompose(const Node& composite, const Values& operands) {
     case Op::PackedAttention:
     case Op::PackedAttentionGrad: return decomposeAttention(composite, in);
     case Op::BagSum: return {decomposeBagSum(in)};
+    case Op::Dequantise: return {decomposeDequantise(in, attributes)};
     case Op::GatherAlong: return {gather(flat(in[0]), flatPositions(in[0], in[1]), 0)};
     case Op::GatherConcat: return {decomposeGatherConcat(in)};
     case Op::ScatterFused: return decomposeScatterFused(in, attributes.graph("body"));

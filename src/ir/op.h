@@ -41,8 +41,10 @@ enum class Op : uint8_t {
   Equal,
   Less,
   LessEqual,
-  Select,    ///< condition, ifTrue, ifFalse
-  Cast,      ///< Declared.
+  Select,  ///< condition, ifTrue, ifFalse
+  Cast,    ///< Declared.
+  /// float32 x, key: x rounded up or down to a bfloat16's digits by chance, so that it is x on average over the keys.
+  StochasticRound,
   Gelu,      ///< {tanh}: the exact form, or the tanh approximation.
   GeluGrad,  ///< x, dy {tanh}
 
@@ -102,12 +104,14 @@ enum class Op : uint8_t {
   // Between replicas: {grouping, reduction}, as collective.h reads them. Each takes any number of tensors of one dtype,
   // and has a result for each. Once it has a {turn}, every replica starts it in that order, needed or not.
   AllReduce,
-  ReduceScatter,    ///< Declared, as vectors: this member's chunk of each reduction, padded with zeros to that type.
-  AllGather,        ///< Declared: the members' chunks, joined. An operand may be longer than its chunk.
-  Send,             ///< {peer}, in place of {grouping, reduction}. Its one result is empty.
-  Receive,          ///< Declared. {peer}: the operands of that rank's next Send to this one.
-  Place,            ///< {as}: its operand, and a PlaceMode that tells the partitioner how ranks hold it from here on.
-  StraightThrough,  ///< value, carrier: the value, but its gradient goes to the carrier.
+  ReduceScatter,  ///< Declared, as vectors: this member's chunk of each reduction, padded with zeros to that type.
+  AllGather,      ///< Declared: the members' chunks, joined. An operand may be longer than its chunk.
+  Send,           ///< {peer}, in place of {grouping, reduction}. Its one result is empty.
+  Receive,        ///< Declared. {peer}: the operands of that rank's next Send to this one.
+  Place,          ///< {as}: its operand, and a PlaceMode that tells the partitioner how ranks hold it from here on.
+  /// value, carrier: the value, but its gradient goes to the carrier. With {rounds}, it is the carrier but for
+  /// rounding.
+  StraightThrough,
 
   // Composites, each defined by its decomposition in composites.cc. So are Gelu and GeluGrad.
   Softmax,           ///< x: over the last axis.
@@ -129,6 +133,9 @@ enum class Op : uint8_t {
   /// base [M, C], targets [N], table [R, C], sources [N], optional weights [N]: base, with each weighted source row of
   /// the table added to its target row. That is an embedding bag, and with the indices swapped its gradient.
   BagSum,
+  /// bytes [..., N * bits / 8], scales [..., N], zero points [..., N] {bits, signed}: (level - zero point) * scale. A
+  /// byte has its first level in its lowest bits. With {codes}, it has it in its highest, and a level picks a code.
+  Dequantise,
   GatherAlong,   ///< data [..., C], indices [..., N]: numpy.take_along_axis, on the last axis.
   GatherConcat,  ///< Pairs of a table [R, C] and indices [N]: the rows that each pair gathers, side by side.
   /// indices [N], updates [N, C], operands... {body}: a Fused whose first Input is zero but for those updates, added to

@@ -360,6 +360,15 @@ Types bagSum(const Candidate& c) {
   return {c[0].type()};
 }
 
+Types dequantise(const Candidate& c) {
+  const int64_t bits = c.attributes.integer("bits");
+  c.require(c[0].rank() > 0 && isInteger(c[0].dtype()) && byteSize(c[0].dtype()) == 1 && bits > 1 && 8 % bits == 0,
+            "an axis of bytes");
+  const TensorType result = {DType::F32, replaced(c[0].shape(), c[0].rank() - 1, c[0].dim(-1) * 8 / bits)};
+  c.requireTypes(1, {result, result});
+  return {result};
+}
+
 Types gatherAlong(const Candidate& c) {
   c.require(c[0].rank() > 0 && c[1].rank() == c[0].rank(), "operands of one rank");
   const TensorType result = withDim(c[0].type(), c[0].rank() - 1, c[1].dim(-1));
@@ -442,6 +451,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::LessEqual, "less_equal", 2, comparison},
     {Op::Select, "select", 3, select},
     {Op::Cast, "cast", 1, cast, kDeclared},
+    {Op::StochasticRound, "stochastic_round", 2, floating},
     {Op::Gelu, "gelu", 1, floating},
     {Op::GeluGrad, "gelu_grad", 2, floating},
     {Op::Reshape, "reshape", 1, reshape, kDeclared},
@@ -492,6 +502,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::PackedAttention, "packed_attention", kAny, attention},
     {Op::PackedAttentionGrad, "packed_attention_grad", kAny, attentionGrad},
     {Op::BagSum, "bag_sum", kAny, bagSum},
+    {Op::Dequantise, "dequantise", 3, dequantise},
     {Op::GatherAlong, "gather_along", 2, gatherAlong},
     {Op::GatherConcat, "gather_concat", kAny, gatherConcat},
     {Op::ScatterFused, "scatter_fused", kAny, fused},

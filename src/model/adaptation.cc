@@ -16,7 +16,7 @@ std::string checksumOfWeights(const onnx::Model& model, const LoraTargets& targe
   uint64_t sum = 0;
   for (const LoraTarget& target : targets) {
     sum = checksum(model.graph.storedTensor(target.layers[0].weight)->value.bytes(), sum);
-    for (const auto& [path, file] : model.files) file->releasePages();
+    model.releasePages();
   }
   return fmt::format("{:016x}", sum);
 }

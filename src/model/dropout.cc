@@ -15,16 +15,12 @@ namespace {
 using onnx::GraphRecord;
 using onnx::NodeRecord;
 
-bool isOneOf(const NodeRecord& node, std::initializer_list<std::string_view> types) {
-  return std::ranges::find(types, node.type) != types.end();
-}
-
 bool isProduct(const NodeRecord& node) {
-  return isOneOf(node, {"MatMul", "Gemm", "Einsum", "FusedMatMul", "MatMulNBits"}) && node.inputs.size() >= 2;
+  return node.is({"MatMul", "Gemm", "Einsum", "FusedMatMul", "MatMulNBits", "MatMulBnb4"}) && node.inputs.size() >= 2;
 }
 
 bool isFusedAttention(const NodeRecord& node) {
-  return isOneOf(node, {"Attention", "MultiHeadAttention", "GroupQueryAttention"});
+  return node.is({"Attention", "MultiHeadAttention", "GroupQueryAttention"});
 }
 
 onnx::AttributeRecord ratioAttribute(std::string name, double ratio) {
@@ -82,7 +78,7 @@ class Survey {
   bool isData(const std::string& name) const { return data_.contains(name); }
 
   bool readsData(const NodeRecord& node) const {
-    return !isOneOf(node, {"Shape", "Size"}) &&
+    return !node.is({"Shape", "Size"}) &&
            std::ranges::any_of(node.usedNames(), [&](const std::string& name) { return isData(name); });
   }
 
@@ -94,10 +90,10 @@ class Survey {
 
   /// The operand that a node only moves, masks, scales or shifts, if any.
   const std::string* passedOperand(const NodeRecord& node) const {
-    if (isOneOf(node, {"Add", "Mul", "Div"})) return onlyData(node, 0);
+    if (node.is({"Add", "Mul", "Div"})) return onlyData(node, 0);
     if (node.type == "Where") return onlyData(node, 1);
-    const bool moves = isOneOf(node, {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze",
-                                      "Unsqueeze", "Transpose", "Expand"});
+    const bool moves = node.is({"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze",
+                                "Transpose", "Expand", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"});
     return moves && !node.inputs.empty() && isData(node.inputs[0]) ? node.inputs.data() : nullptr;
   }
 
@@ -119,11 +115,11 @@ class Survey {
 
   bool isAttentionWeights(const NodeRecord& node, size_t position) const {
     const NodeRecord* producer = isProduct(node) ? producerInPair(node, position) : nullptr;
-    return producer != nullptr && isOneOf(*producer, {"Softmax", "BiasSoftmax"});
+    return producer != nullptr && producer->is({"Softmax", "BiasSoftmax"});
   }
 
   bool isResidualBranch(const NodeRecord& node, size_t position) const {
-    const bool isSum = isOneOf(node, {"Add", "Sum"}) || fusedBiasPosition(node);
+    const bool isSum = node.is({"Add", "Sum"}) || fusedBiasPosition(node);
     const NodeRecord* layer = isSum ? producerInPair(node, position) : nullptr;
     const std::string* features = layer != nullptr && isProduct(*layer) ? onlyData(*layer, 0) : nullptr;
     return features != nullptr && descendsWithoutConvolution(*features, data_.at(node.inputs[1 - position]));
@@ -138,7 +134,7 @@ class Survey {
       if (found == data_.end()) continue;
       if (found->second.origin == ancestor.origin) return true;
       const NodeRecord* node = found->second.producer;
-      if (node == nullptr || isOneOf(*node, {"Conv", "ConvTranspose"}) || !seen.insert(node).second) continue;
+      if (node == nullptr || node->is({"Conv", "ConvTranspose"}) || !seen.insert(node).second) continue;
       std::ranges::move(node->usedNames(), back_inserter(pending));
     }
     return false;

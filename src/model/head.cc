@@ -69,7 +69,7 @@ class HeadBuilder {
   /// Removes the old last layer, and keeps what a head for each position needs of its geometry.
   void makeWay() {
     const NodeRecord layer = producerOf(site_.replaced);
-    const onnx::TensorRecord* weight = model_.graph.storedTensor(layer.inputs[1]);
+    const onnx::TensorRecord* weight = withoutRounding(onnx::NameIndex(model_.graph).find(layer.inputs[1])).stored;
     if (hasChannelsFirst_ && weight != nullptr && weight->value.rank() == type_.rank()) {
       kernel_ = sublist(weight->value.shape(), 2, type_.rank());
       if (elementCount(kernel_) > 1 || layer.type == "ConvTranspose") oldLayer_ = layer;
@@ -248,6 +248,11 @@ class HeadBuilder {
 
 }  // namespace
 
+Definition withoutRounding(Definition tensor) {
+  while (tensor.is({"QuantizeLinear", "DequantizeLinear"})) tensor = tensor.operand(0);
+  return tensor;
+}
+
 bool isStored(Definition tensor) {
   while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"})) tensor = tensor.operand(0);
   return tensor.stored != nullptr;
@@ -259,18 +264,18 @@ const NodeRecord* findLastLayer(Definition tensor) {
       tensor = tensor.operand(1);
     } else if ((tensor.is({"Add"}) && isStored(tensor.operand(1))) ||
                tensor.is({"Softmax", "LogSoftmax", "Sigmoid", "Scaler", "Identity", "Cast", "Reshape", "Flatten",
-                          "Squeeze"})) {
+                          "Squeeze", "QuantizeLinear", "DequantizeLinear"})) {
       tensor = tensor.operand(0);
     } else {
       break;
     }
   }
-  const Definition weight = tensor.operand(1);
+  const Definition weight = withoutRounding(tensor.operand(1));
   if (!isStored(weight)) return nullptr;
   const bool isPointwise = tensor.is({"Conv"}) && weight.stored != nullptr && weight.stored->value.rank() > 2 &&
                            planeSize(weight.stored->value.shape()) == 1;
-  const bool isProduct =
-      tensor.is({"MatMul", "MatMulNBits"}) || (tensor.is({"Gemm"}) && tensor.node->integer("transA", 0) == 0);
+  const bool isProduct = tensor.is({"MatMul", "MatMulNBits", "MatMulBnb4"}) ||
+                         (tensor.is({"Gemm"}) && tensor.node->integer("transA", 0) == 0);
   return isPointwise || isProduct ? tensor.node : nullptr;
 }
 

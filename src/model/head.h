@@ -28,6 +28,9 @@ inline constexpr const char* kHeadOutput = "logits";
 /// A span's head has these instead, as Transformers' models have.
 inline constexpr std::array kSpanOutputs = {"start_logits", "end_logits"};
 
+/// What a tensor is quantised or dequantised from.
+onnx::Definition withoutRounding(onnx::Definition tensor);
+
 /// Whether a tensor is in the file, but for casts, transposes and quantisation.
 bool isStored(onnx::Definition tensor);
 /// The linear layer that a tensor is the result of, but for a bias, reshaping and a final softmax or sigmoid.

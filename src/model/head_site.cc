@@ -42,19 +42,21 @@ OldLayer findOldLayer(Definition tensor) {
   if (const onnx::NodeRecord* plain = findLastLayer(tensor)) return {plain, "", true};
   OldLayer layer;
   bool onlyMoves = true;
-  while (!tensor.is({"Conv", "ConvTranspose", "MatMul", "MatMulNBits", "Gemm"}) || !isStored(tensor.operand(1))) {
+  while (!tensor.is({"Conv", "ConvTranspose", "MatMul", "MatMulNBits", "MatMulBnb4", "Gemm"}) ||
+         !isStored(tensor.operand(1))) {
     if (tensor.node == nullptr || tensor.node->inputs.empty() ||
         tensor.is({"If", "Loop", "Scan", "Gather", "LSTM", "GRU", "RNN"}))
       return {};
     if (tensor.is({"Resize", "Upsample"})) layer.resized = tensor.name;
     const bool isBias = tensor.is({"Add"}) && (isStored(tensor.operand(0)) || isStored(tensor.operand(1)));
-    onlyMoves &= isBias || tensor.is({"Resize", "Upsample", "Transpose", "Identity", "Cast", "Reshape", "Flatten",
-                                      "Squeeze", "GlobalAveragePool", "ReduceMean"});
+    onlyMoves &=
+        isBias || tensor.is({"Resize", "Upsample", "Transpose", "Identity", "Cast", "Reshape", "Flatten", "Squeeze",
+                             "GlobalAveragePool", "ReduceMean", "QuantizeLinear", "DequantizeLinear"});
     tensor = tensor.operand(isStored(tensor.operand(0)) ? 1 : 0);
   }
   layer.node = tensor.node;
   // A convolution that narrows its channels, with no activation behind it, gives the scores of a segmentation.
-  const onnx::TensorRecord* weight = tensor.operand(1).stored;
+  const onnx::TensorRecord* weight = withoutRounding(tensor.operand(1)).stored;
   if (weight == nullptr || weight->value.rank() < 3 || tensor.node->integer("group", 1) != 1) return layer;
   const Shape& shape = weight->value.shape();
   layer.isCertain = onlyMoves && (tensor.is({"Conv"}) ? shape[0] < shape[1] : shape[1] < shape[0]);

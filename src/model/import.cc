@@ -56,12 +56,20 @@ class Application {
 
   Values lower(const InputValues& inputs, const onnx::Names& wanted) const {
     Graph& graph = result_.graph;
-    onnx::Importer importer(model_, graph, settings_);
+    onnx::ImportSettings settings = settings_;
+    if (feeding_.isPaddingOurs) settings.realTokens = realTokensIn(inputs);
+    onnx::Importer importer(model_, graph, settings);
     for (const auto& [name, value] : inputs) importer.bind(name, value);
     for (const StoredTensor& tensor : tensors_) {
       if (tensor.role == Role::Constant) continue;
       const StoredTensor& original = originalOf(tensor, tensors_);
       const Value value = state(graph, original.name, stateType(original));
+      if (tensor.hasShadow()) {
+        const TensorType type = tensor.unpacked ? TensorType{DType::F32, tensor.unpacked->shape} : tensor.value.type();
+        const Value any = reshape(cast(sliceAxis(flat(value), 0, 0, 1), type.dtype), {});
+        importer.bind(tensor.name, broadcast(any, type.shape), {.shadow = value, .range = tensor.grid.value().range});
+        continue;
+      }
       importer.bind(tensor.name, tensor.unpacked           ? onnx::unpackFourBits(value, *tensor.unpacked)
                                  : tensor.isTransposedCopy ? transposeMatrix(value)
                                                            : value);
@@ -119,6 +127,17 @@ class Application {
   }
 
  private:
+  /// Null unless the model has one mask.
+  Value realTokensIn(const InputValues& inputs) const {
+    Values masks;
+    for (const auto& [name, facts] : feeding_.roles) {
+      if (facts.role != InputRole::Mask || !inputs.contains(name)) continue;
+      const Value isZero = equal(inputs.at(name), 0.0);
+      masks.push_back(facts.marksPadding ? isZero : logicalNot(isZero));
+    }
+    return masks.size() == 1 ? masks[0] : Value();
+  }
+
   Tensor leafValue(const Node& leaf) const {
     const std::string& name = leaf.attributes.text("name");
     if (leaf.op == Op::Input && batch_.arrays.contains(name)) return result_.knownInputs[name] = batch_.whole(name);
@@ -144,6 +163,13 @@ class Application {
 
 std::string carriedStateName(const std::string& input, onnx::Mode mode) {
   return (mode == onnx::Mode::Training ? "onnxfit::carried/" : "onnxfit::carried_in_evaluation/") + input;
+}
+
+Value importBeside(Imported& imported, const onnx::Model& model, const StoredTensors& tensors,
+                   const std::string& wanted, const Batch& batch, const InputRoles& roles) {
+  const Feeding feeding{roles};
+  const Application application(model, tensors, {.mode = onnx::Mode::Inference}, batch, feeding, imported);
+  return application.lower(application.complete(application.fedValues()), {wanted})[0];
 }
 
 Imported importModel(const onnx::Model& model, const StoredTensors& tensors, const onnx::Names& wanted,

@@ -23,6 +23,7 @@ struct Feeding {
   const InputRoles& roles;
   Carry carry = Carry::None;
   std::function<void(InputValues&)> editInputs;  ///< Optional. It sees the examples on the first axis.
+  bool isPaddingOurs = false;                    ///< The user gave texts, so padding must not widen a dynamic range.
 };
 
 struct Imported {
@@ -35,5 +36,9 @@ struct Imported {
 /// Lowers some tensors of a model for one batch, with its weights as States.
 Imported importModel(const onnx::Model& model, const StoredTensors& tensors, const onnx::Names& wanted,
                      onnx::ImportSettings settings, const Batch& batch, const Feeding& feeding);
+
+/// Lowers a tensor of another model into the same graph, for inference. `named` is then that model's.
+Value importBeside(Imported& imported, const onnx::Model& model, const StoredTensors& tensors,
+                   const std::string& wanted, const Batch& batch, const InputRoles& roles);
 
 }  // namespace onnxfit

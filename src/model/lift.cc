@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "model/grid.h"
 #include "model/tensor_uses.h"
 #include "onnx/editor.h"
 
@@ -36,6 +37,7 @@ class Lifter {
   }
 
   bool isWeight(const std::string& name, const TensorRecord& tensor) const {
+    if (findQuantisedUse(uses_, name, tensor).grid) return true;
     return tensor.unsupported.empty() && isFloat(tensor.value.dtype()) &&
            uses_.judge(name, tensor.value, uses_.directUses(name)).kind != TensorKind::Constant;
   }

@@ -25,8 +25,7 @@ struct Operand {
 /// `followsScales` is off for the scale of a quantised weight, of which only the dtype matters.
 std::optional<Operand> traceOperand(Definition tensor, bool followsScales = true) {
   std::vector<Definition> steps;
-  while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"}) &&
-         tensor.node->domain.empty()) {
+  while (tensor.is({"Identity", "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear"})) {
     tensor = steps.emplace_back(tensor).operand(0);
   }
   if (tensor.stored == nullptr || !tensor.scope->isOutermost()) return std::nullopt;
@@ -51,7 +50,8 @@ std::optional<Operand> traceOperand(Definition tensor, bool followsScales = true
 
 std::optional<LinearLayer> describeLayer(const NameIndex& scope, const NodeRecord& node) {
   const std::string type = node.qualifiedType();
-  const bool isPacked = type == "com.microsoft.MatMulNBits" && node.inputs.size() > 2;
+  const bool isPacked =
+      node.is({"MatMulNBits", "MatMulBnb4"}) && node.inputs.size() > 2 && node.integer("transB", 1) != 0;
   const bool isAttention = type == "com.microsoft.Attention";
   if (type != "MatMul" && type != "Gemm" && !isPacked && !isAttention) return std::nullopt;
   if (node.inputs.size() < 2 || node.outputs.empty()) return std::nullopt;
@@ -66,7 +66,7 @@ std::optional<LinearLayer> describeLayer(const NameIndex& scope, const NodeRecor
   }
   const Shape& shape = operand->type.shape;
   if (shape.size() != 2 || !isFloat(operand->type.dtype) || std::ranges::min(shape) < 1) return std::nullopt;
-  const bool readsTransposed = node.integer("transB", 0) != 0;
+  const bool readsTransposed = !isPacked && node.integer("transB", 0) != 0;
   return LinearLayer{.output = node.outputs[0],
                      .operand = node.inputs[1],
                      .weight = operand->weight,

@@ -165,7 +165,7 @@ void Lora::merge(onnx::Model& model, const std::function<void(const std::string&
   std::vector<Tensor> merged;
   for (const std::span<const LoraTarget> group : groups) {
     merged.push_back(mergedWeight(model.graph, group, rank_, scale_));
-    for (const auto& [path, file] : model.files) file->releasePages();
+    model.releasePages();
   }
   removeLoraNodes(model, targets);
   removeFactors(model.graph, targets);

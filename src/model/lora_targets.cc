@@ -9,53 +9,6 @@
 namespace onnxfit {
 namespace {
 
-using onnx::NodeRecord;
-
-constexpr const char* kQuantisationCure =
-    "Use the float model, or one in which only the weights are quantised (DequantizeLinear or MatMulNBits), and "
-    "quantise the rest after tuning.";
-
-/// Visits the nodes that `outputs` need in order, and those of a subgraph before the node that holds it.
-void forEachNeededNode(const onnx::GraphRecord& graph, const onnx::Names& outputs,
-                       const std::function<void(const NodeRecord&)>& visit) {
-  const std::vector<bool> needed = graph.nodesNeededFor(outputs);
-  for (size_t i = 0; i < needed.size(); ++i) {
-    if (!needed[i]) continue;
-    for (const onnx::AttributeRecord& attribute : graph.nodes[i].attributes) {
-      if (attribute.graph) forEachNeededNode(*attribute.graph, attribute.graph->outputNames(), visit);
-    }
-    visit(graph.nodes[i]);
-  }
-}
-
-void refuseIntegerLayers(const onnx::Model& model, const onnx::Names& outputs) {
-  forEachNeededNode(model.graph, outputs, [&](const NodeRecord& node) {
-    if (node.type != "MatMulInteger" && node.type != "QLinearMatMul") return;
-    reject("{}: --lora cannot train through {}, which works on rounded activations. {}", model.path, node.describe(),
-           kQuantisationCure);
-  });
-}
-
-/// The layers before such a node would get no gradient, or only that of a residual path.
-void refuseRoundingAfter(const LoraTargets& targets, const onnx::Model& model, const onnx::Names& outputs) {
-  std::set<std::string> changed;
-  for (const LoraTarget& target : targets) {
-    for (const LinearLayer& layer : target.layers) changed.insert(layer.output);
-  }
-  forEachNeededNode(model.graph, outputs, [&](const NodeRecord& node) {
-    onnx::Names read = node.type == "Shape" ? onnx::Names() : node.usedNames();
-    for (const onnx::AttributeRecord& attribute : node.attributes) {
-      if (attribute.graph) std::ranges::move(attribute.graph->outputNames(), back_inserter(read));
-    }
-    if (std::ranges::none_of(read, [&](const std::string& name) { return changed.contains(name); })) return;
-    if (node.type == "QuantizeLinear" || node.type == "DynamicQuantizeLinear") {
-      reject("{}: --lora cannot train through {}, which rounds activations. {}", model.path, node.describe(),
-             kQuantisationCure);
-    }
-    changed.insert(node.outputs.begin(), node.outputs.end());
-  });
-}
-
 LoraTarget partOf(LoraTarget target, const QkvPart& part) {
   target.name += fmt::format(".{}", part.role);
   target.part = part;
@@ -192,7 +145,6 @@ LoraTargets chooseLoraTargets(const onnx::Model& model, const onnx::Names& outpu
     return std::ranges::none_of(target.layers, &LinearLayer::isNeeded) || isEarlierFactor ||
            std::ranges::count(head, weight) > 0;
   });
-  if (globs.empty() || targets.empty()) refuseIntegerLayers(model, outputs);
   if (targets.empty()) {
     reject(
         "{}: --lora finds no linear layer, which is a MatMul, Gemm, MatMulNBits or Attention on a stored matrix, "
@@ -219,7 +171,6 @@ LoraTargets chooseLoraTargets(const onnx::Model& model, const onnx::Names& outpu
     if (weight != nullptr && weight->isPruned && !weight->matchesAny(options.train_zeros))
       target = keepingZeros(target);
   }
-  refuseRoundingAfter(targets, model, outputs);
   return targets;
 }
 

@@ -17,7 +17,7 @@ using NewNames = std::map<std::string, std::string>;
 
 constexpr const char* kEncoderResult = "encoder_hidden_states";
 constexpr const char* kEncoderMask = "encoder_attention_mask";
-constexpr const char* kCure = "Export all the files together, or give the path of one and write one.";
+constexpr const char* kExportTogether = "Export all the files together, or give the path of one and write one.";
 
 /// The encoder is exported by itself, so its nodes' paths lack the start that they have in the source.
 void completePaths(onnx::GraphRecord& encoder, const onnx::GraphRecord& decoder) {
@@ -35,7 +35,9 @@ void completePaths(onnx::GraphRecord& encoder, const onnx::GraphRecord& decoder)
 NewNames dropSharedWeights(onnx::GraphRecord& encoder, const onnx::GraphRecord& decoder) {
   NewNames shared;
   for (const onnx::TensorRecord& own : encoder.initializers) {
-    if (own.value.rank() != 2 || !isFloat(own.value.dtype()) || isUniform(own.value)) continue;
+    if (own.value.rank() != 2 || (!isFloat(own.value.dtype()) && byteSize(own.value.dtype()) > 1) ||
+        isUniform(own.value))
+      continue;
     const auto same = std::ranges::find(decoder.initializers, own.value, &onnx::TensorRecord::value);
     if (same != decoder.initializers.end()) shared[own.name] = same->name;
   }
@@ -48,6 +50,10 @@ NewNames dropSharedWeights(onnx::GraphRecord& encoder, const onnx::GraphRecord& 
 template <class Record>
 void prepend(std::vector<Record>& to, const std::vector<Record>& from) {
   to.insert(to.begin(), from.begin(), from.end());
+}
+
+bool canChange(const StoredTensor& tensor) {
+  return tensor.role != StoredTensor::Role::Constant && tensor.value.size() > 0 && (!tensor.isQuantised || tensor.grid);
 }
 
 /// Transposing keeps these.
@@ -135,10 +141,7 @@ void takeTunedWeights(onnx::Model& file, onnx::Model original, const onnx::Model
   const StoredTensors known = findWeights(original, original.graph.outputNames());
   std::map<std::tuple<int64_t, uint64_t, uint64_t>, std::vector<const StoredTensor*>> lookAlikes;
   for (const StoredTensor& tensor : known) {
-    if (tensor.isQuantised)
-      reject("{}: a quantised model of several files cannot be tuned. Use its float files.", file.path);
-    if (tensor.role != StoredTensor::Role::Constant && tensor.value.size() > 0)
-      lookAlikes[keyOf(tensor.value)].push_back(&tensor);
+    if (canChange(tensor)) lookAlikes[keyOf(tensor.value)].push_back(&tensor);
   }
   const std::set<std::string> names = original.graph.definedNames();
   for (const onnx::TensorRecord& tensor : tuned.graph.initializers) {
@@ -147,10 +150,11 @@ void takeTunedWeights(onnx::Model& file, onnx::Model original, const onnx::Model
              tensor.name);
   }
   for (const StoredTensor& weight : findWeights(file, file.graph.outputNames())) {
-    if (weight.role == StoredTensor::Role::Constant || weight.value.size() == 0) continue;
+    if (!canChange(weight)) continue;
     const StoredTensor* equal = findEqual(weight, lookAlikes[keyOf(weight.value)]);
     if (equal == nullptr)
-      reject("{}: its weight \"{}\" has no one equal in the files that train. {}", file.path, weight.name, kCure);
+      reject("{}: its weight \"{}\" has no one equal in the files that train. {}", file.path, weight.name,
+             kExportTogether);
     const Tensor& value = tuned.graph.storedTensor(equal->name)->value;
     onnx::TensorRecord& record = *file.graph.storedTensor(weight.name);
     record.value = equal->value == weight.value ? value : value.transposed({1, 0});

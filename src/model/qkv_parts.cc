@@ -11,10 +11,6 @@ using onnx::NameIndex;
 using onnx::NodeRecord;
 using Nodes = std::vector<const NodeRecord*>;
 
-bool isOneOf(const NodeRecord& node, std::initializer_list<std::string_view> types) {
-  return std::ranges::find(types, node.type) != types.end();
-}
-
 /// Stands for any sizes that the data decides, as in a Reshape's target.
 constexpr int64_t kUnknown = -1;
 
@@ -57,7 +53,7 @@ std::optional<Cut> cutByPicks(const NameIndex& scope, const Nodes& picks) {
   std::map<int64_t, std::string> pieces;
   std::set<int64_t> axes;
   for (const NodeRecord* pick : picks) {
-    if (!isOneOf(*pick, {"Slice", "Gather"})) return std::nullopt;
+    if (!pick->is({"Slice", "Gather"})) return std::nullopt;
     const Ints start = listOf(scope, *pick, "starts", 1);
     const Ints axis = pick->type == "Slice" ? listOf(scope, *pick, "axes", 3) : Ints{pick->integer("axis", 0)};
     const Ints step = listOf(scope, *pick, "steps", 4);
@@ -83,7 +79,7 @@ struct Arrangement {
       order = range(0, std::ssize(shape));
     } else if (perm != nullptr && std::ranges::is_permutation(perm->ints, order)) {
       order = permuted(order, perm->ints);
-    } else if (isOneOf(node, {"Transpose", "Squeeze", "Unsqueeze"})) {
+    } else if (node.is({"Transpose", "Squeeze", "Unsqueeze"})) {
       order.clear();
     }
   }
@@ -142,7 +138,7 @@ QkvParts partsOfPackedInput(const NodeRecord& node, int64_t width) {
 
 QkvFinder::QkvFinder(const NameIndex& scope) : scope_(scope) {
   for (const NodeRecord& node : scope.graph().nodes) {
-    if (isOneOf(node, {"Shape", "Size"}) || node.outputs.empty()) continue;
+    if (node.is({"Shape", "Size"}) || node.outputs.empty()) continue;
     for (size_t position = 0; position < node.inputs.size(); ++position) {
       if (!node.inputs[position].empty()) readers_[node.inputs[position]].push_back({&node, position});
     }
@@ -162,7 +158,7 @@ QkvFinder::Reader QkvFinder::firstProductAfter(const std::string& name) const {
   for (size_t next = 0; next < std::min(queue.size(), kMostTensors); ++next) {
     for (const Reader& reader : readersOf(queue[next])) {
       const NodeRecord& node = *reader.node;
-      if (isOneOf(node, {"MatMul", "FusedMatMul", "Einsum"}) || node.type.ends_with("Attention")) return reader;
+      if (node.is({"MatMul", "FusedMatMul", "Einsum"}) || node.type.ends_with("Attention")) return reader;
       for (const std::string& output : node.outputs) {
         if (std::ranges::count(queue, output) == 0) queue.push_back(output);
       }
@@ -199,8 +195,8 @@ QkvParts QkvFinder::partsOf(const NodeRecord& layer, int64_t outputWidth) const 
       return cut ? partsOfCut(*cut, rolesOf(cut->pieces), arrangement, outputWidth) : QkvParts();
     }
     last = next[0];
-    if (isOneOf(*last, {"GroupQueryAttention", "MultiHeadAttention"})) return partsOfPackedInput(*last, outputWidth);
-    if (!isOneOf(*last, {"Add", "Clip", "Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze"})) break;
+    if (last->is({"GroupQueryAttention", "MultiHeadAttention"})) return partsOfPackedInput(*last, outputWidth);
+    if (!last->is({"Add", "Clip", "Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze"})) break;
     arrangement.follow(scope_, *last);
   }
   return {};

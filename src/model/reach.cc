@@ -270,8 +270,10 @@ Value Reach::follow(const Node& node) {
   switch (node.op) {
     case Op::Broadcast:
     case Op::Copy:
-    case Op::CheckIndex:
-    case Op::StraightThrough: return in[0];
+    case Op::CheckIndex: return in[0];
+    // A dynamic range depends on every position, but tells nothing of any.
+    case Op::StraightThrough: return in[isRounding(node.result()) ? 1 : 0];
+    case Op::Dequantise: return maximum(mix(in[0], {in[0].rank() - 1}), maximum(in[1], in[2]));
     case Op::Reshape: return reshapeCompact(in[0], node.operands[0].shape(), node.types[0].shape);
     case Op::Transpose: return transpose(in[0], node.attributes.ints("order"));
     case Op::Slice: return sliceCompact(node, in[0]);

@@ -148,6 +148,7 @@ std::optional<Behind> findBehind(Value y, int depth) {
   if (++depth > kDeepest || y.size() == 0) return std::nullopt;
   if (y.op() == Op::Softmax) return fromSoftmax(y.operand(0), y.rank() - 1, y);
   if (isView(y.op()) || y.op() == Op::Copy || y.op() == Op::Gather) return behindMove(y, depth);
+  if (isRounding(y)) return findBehind(y.operand(1).op() == Op::Select ? y.operand(1).operand(1) : y.operand(1), depth);
   if (y.op() == Op::Concat) return behindConcat(y, depth);
   return isElementwise(y.op()) ? behindElementwise(y, depth) : std::nullopt;
 }

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "data/batcher.h"
+#include "ir/builder.h"
 #include "model/head.h"
 #include "model/import.h"
 #include "model/made_up_inputs.h"
@@ -37,6 +38,14 @@ bool looksOnlyBack(const Tensor& latest, int64_t axis) {
 }
 
 Answer answer(bool isProven, bool isExact) { return isProven ? Answer::Yes : isExact ? Answer::No : Answer::Unknown; }
+
+/// Whether dynamic quantisation lies on the way to a value. Its scales are rounded values with a carrier of zero.
+bool roundsByBatch(Value value) {
+  const std::vector<bool> isNeeded = findAncestors(value.graph(), {value});
+  return std::ranges::any_of(value.graph().nodes(), [&](const Node* node) {
+    return isNeeded[node->id] && isRounding(node->result()) && uniformValue(node->operands[1]) == 0;
+  });
+}
 
 bool isRecurrent(const onnx::Model& model) {
   return std::ranges::any_of(model.graph.nodes, [](const onnx::NodeRecord& node) {
@@ -77,6 +86,7 @@ class Study {
     const onnx::NameIndex index(model_.graph);
     for (size_t i = 0; i < names_.size(); ++i) {
       TensorFacts& facts = result_.tensors.at(names_[i]);
+      if (roundsByBatch(imported_.values[i])) facts.isIndependent = Answer::No;
       static_cast<Scores&>(facts) = interpret(imported_.values[i]);
       if (const onnx::NodeRecord* layer =
               facts.meaning == Meaning::Features ? findLastLayer(index.find(names_[i])) : nullptr) {

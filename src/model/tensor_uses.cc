@@ -9,28 +9,23 @@
 namespace onnxfit {
 namespace {
 
-using onnx::InputRole;
 using onnx::NodeRecord;
+using onnx::OperandRole;
 using Use = TensorUses::Use;
 
-InputRole roleOf(const Use& use) {
+OperandRole roleOf(const Use& use) {
   const onnx::Operator* definition = onnx::findOperator(use.node->qualifiedType());
-  return definition != nullptr ? definition->role(use.position) : InputRole::Data;
+  return definition != nullptr ? definition->role(use.position) : OperandRole::Data;
 }
 
-bool isOneOf(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
-bool isArithmetic(const NodeRecord& node) { return isOneOf(node.type, {"Add", "Sub", "Mul", "Div"}); }
+bool isArithmetic(const NodeRecord& node) { return node.is({"Add", "Sub", "Mul", "Div"}); }
 
 constexpr const char* kScalar = "scalar";
 
 Verdict constant(std::string reason) { return {TensorKind::Constant, std::move(reason)}; }
 
 bool isLinear(const NodeRecord& node) {
-  return isOneOf(node.type,
-                 {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "FusedGemm", "FusedConv"});
+  return node.is({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "FusedGemm", "FusedConv"});
 }
 
 bool isNorm(const NodeRecord& node) { return node.type.ends_with("Normalization"); }
@@ -60,7 +55,7 @@ std::string sourceName(const Use& use, const Tensor& value) {
     std::ranges::replace(path, '/', '.');
   }
   if (path.empty()) return "";
-  if (roleOf(use) == InputRole::Statistic) return path + (use.position == 3 ? ".running_mean" : ".running_var");
+  if (roleOf(use) == OperandRole::Statistic) return path + (use.position == 3 ? ".running_mean" : ".running_var");
   return path + (hasOneLongAxis(value) && (use.position >= 2 || use.node->type == "Add") ? ".bias" : ".weight");
 }
 
@@ -89,7 +84,7 @@ TensorUses::TensorUses(const onnx::Model& model, const onnx::Names& outputs)
 }
 
 void TensorUses::addNodes(const onnx::GraphRecord& graph, const onnx::Names& outputs) {
-  for (const onnx::TensorRecord& tensor : graph.initializers) stored_[tensor.name] = tensor.value;
+  for (const onnx::TensorRecord& tensor : graph.initializers) stored_[tensor.name] = &tensor;
   const std::vector<bool> needed = graph.nodesNeededFor(outputs);
   for (size_t i = 0; i < needed.size(); ++i) {
     if (!needed[i]) continue;
@@ -99,13 +94,13 @@ void TensorUses::addNodes(const onnx::GraphRecord& graph, const onnx::Names& out
     }
     for (const std::string& name : node.outputs) producers_[name] = &node;
     const onnx::AttributeRecord* value = node.type == "Constant" ? node.attribute("value") : nullptr;
-    if (value != nullptr && value->tensor && !node.outputs.empty()) stored_[node.outputs[0]] = value->tensor->value;
+    if (value != nullptr && value->tensor && !node.outputs.empty()) stored_[node.outputs[0]] = &*value->tensor;
     onnx::Names results = node.outputs;
     for (const onnx::AttributeRecord& attribute : node.attributes) {
       if (!attribute.graph) continue;
       for (const onnx::ValueRecord& input : attribute.graph->inputs) results.push_back(input.name);
     }
-    for (const std::string& name : isOneOf(node.type, {"Shape", "Size"}) ? onnx::Names() : node.usedNames()) {
+    for (const std::string& name : node.is({"Shape", "Size"}) ? onnx::Names() : node.usedNames()) {
       if (fromInput_.contains(name)) fromInput_.insert(results.begin(), results.end());
       if (dependsOnFloatInput(name)) fromFloatInput_.insert(results.begin(), results.end());
     }
@@ -131,6 +126,14 @@ const NodeRecord* TensorUses::producerOf(const std::string& name) const {
   return found == producers_.end() ? nullptr : found->second;
 }
 
+const onnx::TensorRecord* TensorUses::storedTensor(const std::string& name) const {
+  return stored_.contains(name) ? stored_.at(name) : nullptr;
+}
+
+bool TensorUses::isTakenAsWeight(const Use& use) const {
+  return std::ranges::any_of(finalUses({use}), [](const Use& last) { return roleOf(last) == OperandRole::Weight; });
+}
+
 std::vector<Use> TensorUses::finalUses(const std::vector<Use>& direct) const {
   std::vector<Use> queue = direct;
   std::vector<Use> final;
@@ -141,7 +144,7 @@ std::vector<Use> TensorUses::finalUses(const std::vector<Use>& direct) const {
     const bool isOperand = std::ranges::any_of(use.node->outputs, [&](const std::string& output) {
       return outputs_.contains(output) || (use.node->type == "Concat" && fromInput_.contains(output));
     });
-    if (roleOf(use) != InputRole::Passed || isOperand) {
+    if (roleOf(use) != OperandRole::Passed || isOperand) {
       final.push_back(use);
       continue;
     }
@@ -188,7 +191,7 @@ bool TensorUses::isBias(const Tensor& value, const Use& use) const {
   // Adding 1 masks nothing. A recurrent cell adds two products before it adds the bias that opens its forget gate.
   const auto passes = [&](const std::string& result) {
     const NodeRecord* node = producerOf(result);
-    return node != nullptr && isOneOf(node->type, {"Add", "Sum", "Reshape", "Transpose", "Cast"}) ? node : nullptr;
+    return node != nullptr && node->is({"Add", "Sum", "Reshape", "Transpose", "Cast"}) ? node : nullptr;
   };
   return std::ranges::any_of(ancestorsOf(other, hasOneLongAxis(value) ? 2 : 0, passes),
                              [&](const std::string& each) { return isLayer(producerOf(each)); });
@@ -201,7 +204,7 @@ bool TensorUses::isRawInput(const std::string& name, int depth) const {
     if (node == nullptr) return nullptr;
     // A norm that was exported in pieces, or a residual sum, combines two tensors that both come from the data.
     if (isArithmetic(*node)) return std::ranges::all_of(node->inputs, isData) ? nullptr : node;
-    return roleOf({node, 0}) == InputRole::Passed || isOneOf(node->type, {"Resize", "Pad", "Clip"}) ? node : nullptr;
+    return roleOf({node, 0}) == OperandRole::Passed || node->is({"Resize", "Pad", "Clip"}) ? node : nullptr;
   };
   return std::ranges::any_of(ancestorsOf(name, depth, passes),
                              [&](const std::string& each) { return inputs_.contains(each); });
@@ -212,7 +215,7 @@ bool TensorUses::normalisesInput(const Tensor& value, const Use& use) const {
   if (!isArithmetic(*use.node) || use.node->inputs.size() != 2 || !hasOneLongAxis(value)) return false;
   const auto hasWeight = [&](const Use& next) {
     for (size_t i = 0; i < next.node->inputs.size(); ++i) {
-      if (roleOf({next.node, i}) == InputRole::Weight && !fromInput_.contains(next.node->inputs[i])) return true;
+      if (roleOf({next.node, i}) == OperandRole::Weight && !fromInput_.contains(next.node->inputs[i])) return true;
     }
     return false;
   };
@@ -222,7 +225,7 @@ bool TensorUses::normalisesInput(const Tensor& value, const Use& use) const {
 /// ONNX's norms demand a scale and a bias, so exporters make up ones and zeros for a layer that has none.
 bool TensorUses::isStandIn(const std::string& name, const Tensor& value, const Use& use) const {
   const NodeRecord& norm = *use.node;
-  if (!isNorm(norm) || roleOf(use) != InputRole::Weight || !isUniform(value)) return false;
+  if (!isNorm(norm) || roleOf(use) != OperandRole::Weight || !isUniform(value)) return false;
   const auto is = [](const NodeRecord* node, const char* type) { return node != nullptr && node->type == type; };
   if (isAnonymous(name) && is(producerOf(name), "Constant")) return true;
   // PyTorch's group norm is an instance norm between two reshapes. Its parameters follow.
@@ -239,7 +242,7 @@ bool TensorUses::isStandIn(const std::string& name, const Tensor& value, const U
 bool TensorUses::followsLayer(const std::string& name, int depth) const {
   const auto passes = [&](const std::string& result) {
     const NodeRecord* node = producerOf(result);
-    return node != nullptr && (isArithmetic(*node) || isOneOf(node->type, {"Reshape", "Cast"})) ? node : nullptr;
+    return node != nullptr && (isArithmetic(*node) || node->is({"Reshape", "Cast"})) ? node : nullptr;
   };
   return std::ranges::any_of(ancestorsOf(name, depth - 1, passes), [&](const std::string& each) {
     const NodeRecord* node = producerOf(each);
@@ -250,7 +253,7 @@ bool TensorUses::followsLayer(const std::string& name, int depth) const {
 /// The operand that a node only moves, or combines with a stored tensor. Null for any other node.
 const std::string* TensorUses::adjustedOperand(const NodeRecord* node) const {
   if (node == nullptr || node->inputs.empty()) return nullptr;
-  if (!isArithmetic(*node)) return roleOf({node, 0}) == InputRole::Passed ? node->inputs.data() : nullptr;
+  if (!isArithmetic(*node)) return roleOf({node, 0}) == OperandRole::Passed ? node->inputs.data() : nullptr;
   if (node->inputs.size() != 2 || dataInputsOf(*node) != 1) return nullptr;
   return &node->inputs[fromInput_.contains(node->inputs[0]) ? 0 : 1];
 }
@@ -260,7 +263,7 @@ bool TensorUses::endsModel(const NodeRecord& node, int depth) const {
   const std::string& result = node.outputs.at(0);
   if (std::ranges::count(modelOutputs_, result) > 0) return true;
   return depth > 0 && std::ranges::any_of(directUses(result), [&](const Use& next) {
-           const bool passes = adjustedOperand(next.node) != nullptr || isOneOf(next.node->type, {"Clip", "Exp"});
+           const bool passes = adjustedOperand(next.node) != nullptr || next.node->is({"Clip", "Exp"});
            return passes && endsModel(*next.node, depth - 1);
          });
 }
@@ -276,18 +279,18 @@ bool TensorUses::scalesOutput(const std::string& name, const Tensor& value, cons
   if (isUniform(value) && (value.real(0) == 0 || value.real(0) == 1)) return false;
   const std::string* operand = adjustedOperand(use.node);
   if (operand == nullptr || !endsModel(*use.node, 4)) return false;
-  const auto shifts = [](const NodeRecord& node) { return isOneOf(node.type, {"Add", "Sub"}); };
+  const auto shifts = [](const NodeRecord& node) { return node.is({"Add", "Sub"}); };
   bool couldBeBias = shifts(*use.node);
   for (int depth = 0; depth < kFurthest && operand != nullptr; ++depth) {
     const NodeRecord* node = producerOf(*operand);
     if (node == nullptr) return false;
     if (isLayer(node)) return !couldBeBias || (node->inputs.size() > 2 && !node->inputs[2].empty());
-    const bool activates = isOneOf(node->type, {"Tanh", "Sigmoid", "Softplus", "Relu", "Clip"});
+    const bool activates = node->is({"Tanh", "Sigmoid", "Softplus", "Relu", "Clip"});
     operand = activates ? &node->inputs.at(0) : adjustedOperand(node);
     if (operand == nullptr || !isArithmetic(*node)) continue;
     const std::string& other = node->inputs[operand == node->inputs.data() ? 1 : 0];
-    const bool isVector = stored_.contains(other) && stored_.at(other).size() > 1;
-    if (shifts(*node) || (isVector && scalesOutput(other, stored_.at(other), {node, 1}))) couldBeBias = false;
+    const bool isVector = stored_.contains(other) && stored_.at(other)->value.size() > 1;
+    if (shifts(*node) || (isVector && scalesOutput(other, stored_.at(other)->value, {node, 1}))) couldBeBias = false;
   }
   return false;
 }
@@ -298,7 +301,7 @@ bool TensorUses::weighsProbabilities(const Use& use) const {
     return false;
   const auto passes = [&](const std::string& result) {
     const NodeRecord* node = producerOf(result);
-    return node != nullptr && roleOf({node, 0}) == InputRole::Passed ? node : nullptr;
+    return node != nullptr && roleOf({node, 0}) == OperandRole::Passed ? node : nullptr;
   };
   return std::ranges::any_of(ancestorsOf(use.node->inputs[1 - use.position], 3, passes), [&](const std::string& each) {
     return producerOf(each) != nullptr && producerOf(each)->type == "Softmax";
@@ -320,9 +323,9 @@ std::string TensorUses::reasonToFix(const std::string& name, const Tensor& value
 }
 
 Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const Use& use) const {
-  const InputRole role = roleOf(use);
-  if (role == InputRole::Statistic) return {TensorKind::Statistic, "batch-norm statistic"};
-  if (role == InputRole::Setting) return constant("setting of " + use.node->type);
+  const OperandRole role = roleOf(use);
+  if (role == OperandRole::Statistic) return {TensorKind::Statistic, "batch-norm statistic"};
+  if (role == OperandRole::Setting) return constant("setting of " + use.node->type);
   if (value.size() == 0) return constant("empty");
 
   const SourceKind source = sourceKinds_.of(name, value, *use.node, dataInputsOf(*use.node));
@@ -337,7 +340,7 @@ Verdict TensorUses::judgeUse(const std::string& name, const Tensor& value, const
 }
 
 Verdict TensorUses::judgeByForm(const std::string& name, const Tensor& value, const Use& use) const {
-  const InputRole role = roleOf(use);
+  const OperandRole role = roleOf(use);
   const NodeRecord& node = *use.node;
   if (value.rank() == 0) return constant(kScalar);
 
@@ -345,12 +348,12 @@ Verdict TensorUses::judgeByForm(const std::string& name, const Tensor& value, co
   if (!dependsOnFloatInput(node.outputs.at(0)) && !node.type.starts_with("Gather") && reaches(node, takesAngles, 2)) {
     return constant("rotary frequencies");
   }
-  const bool couldBeTable = role != InputRole::Weight || node.type.starts_with("Gather");
+  const bool couldBeTable = role != OperandRole::Weight || node.type.starts_with("Gather");
   if (couldBeTable && looksSinusoidal(value)) return constant("rotary or sinusoidal table");
   if (isStandIn(name, value, use)) return constant("stands in for a parameter that the layer lacks");
   if (isBias(value, use)) return {TensorKind::Parameter, "bias of a layer"};
   if (node.type.starts_with("Gather") && looksLikeMask(value)) return constant("mask");
-  if (role == InputRole::Weight) return {TensorKind::Parameter, "weight of " + node.type};
+  if (role == OperandRole::Weight) return {TensorKind::Parameter, "weight of " + node.type};
   if (value.size() == 1) return constant(kScalar);
   if (looksLikeMask(value)) return constant("mask");
   if (normalisesInput(value, use)) return constant("input normalisation");

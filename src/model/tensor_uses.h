@@ -34,6 +34,12 @@ class TensorUses {
   const std::vector<Use>& directUses(const std::string& name) const;
   /// The uses that remain after looking through nodes that only move or convert the tensor.
   std::vector<Use> finalUses(const std::vector<Use>& direct) const;
+  /// Null if no node that the outputs need defines it.
+  const onnx::NodeRecord* producerOf(const std::string& name) const;
+  /// An initializer or a Constant's value, or null.
+  const onnx::TensorRecord* storedTensor(const std::string& name) const;
+  /// Whether a layer has its parameter there, at once or after nodes that only move or convert it.
+  bool isTakenAsWeight(const Use& use) const;
   /// The verdict on a tensor, if these were its only direct uses.
   Verdict judge(const std::string& name, const Tensor& value, const std::vector<Use>& direct) const;
 
@@ -54,7 +60,6 @@ class TensorUses {
   bool isRawInput(const std::string& name, int depth) const;
   bool dependsOnFloatInput(const std::string& name) const { return fromFloatInput_.contains(name); }
   bool reaches(const onnx::NodeRecord& node, const std::function<bool(const Use&)>& isGoal, int depth) const;
-  const onnx::NodeRecord* producerOf(const std::string& name) const;
   const std::string* adjustedOperand(const onnx::NodeRecord* node) const;
   bool isLayer(const onnx::NodeRecord* node) const;
   size_t dataInputsOf(const onnx::NodeRecord& node) const;
@@ -65,7 +70,7 @@ class TensorUses {
   onnx::Names modelOutputs_;
   std::set<std::string> fromInput_;
   std::set<std::string> fromFloatInput_;
-  std::unordered_map<std::string, Tensor> stored_;
+  std::unordered_map<std::string, const onnx::TensorRecord*> stored_;
   std::unordered_map<std::string, std::vector<Use>> uses_;
   std::unordered_map<std::string, const onnx::NodeRecord*> producers_;
   std::unordered_map<std::string, std::string> returnedAs_;  ///< From the result of a branch to that of its If.

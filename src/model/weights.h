@@ -1,6 +1,6 @@
 #pragma once
 
-#include "onnx/model.h"
+#include "model/grid.h"
 #include "onnxfit/options.h"
 
 namespace onnxfit {
@@ -18,11 +18,21 @@ struct StoredTensor {
   bool isTransposedCopy = false;
   bool isQuantised = false;            ///< A quantised weight, or its scales or zero points.
   std::optional<TensorType> unpacked;  ///< Of a four-bit tensor, whose `value` is its bytes.
-  bool isPruned = false;               ///< Its zeros stay zero.
-  Tensor padding;                      ///< Of a recurrent layer's bias: true where a converter padded it. Else empty.
+  std::optional<Grid> grid;            ///< Of a quantised weight that can train.
+  bool isStuck = false;                ///< A quantised weight that cannot.
+  bool isOfTeacher = false;
+  bool isPruned = false;  ///< Its zeros stay zero.
+  Tensor padding;         ///< Of a recurrent layer's bias: true where a converter padded it. Else empty.
 
   /// Whether it has a State of its own.
   bool isState() const { return role != Role::Constant && tiedTo.empty(); }
+  /// Whether its State has real values in place of its levels.
+  bool hasShadow() const { return grid && role == Role::Trained; }
+  /// Of a quantised weight's levels, and otherwise 0.
+  int64_t bits() const;
+  /// A value of its State as the file would hold it, and the other way round.
+  Tensor asInFile(const Tensor& state) const;
+  Tensor asState(const Tensor& stored) const;
   bool matches(const std::string& glob) const;
   bool matchesAny(const onnx::Names& globs) const;
 };
@@ -43,7 +53,7 @@ StoredTensors frozenWeights(const onnx::Model& model, const onnx::Names& outputs
 /// The tensor whose State a tied copy shares, or else the tensor itself.
 const StoredTensor& originalOf(const StoredTensor& tensor, const StoredTensors& tensors);
 bool isTransposeOf(const Tensor& a, const Tensor& b);
-/// The type of a stored tensor's State.
+/// The type of a stored tensor's State. A large matrix that is frozen stays as narrow as the file has it.
 TensorType stateType(const StoredTensor& tensor);
 
 /// The `--train` and `--freeze` flags to add to `options` for the weights that train to be those that `didTrain`, such

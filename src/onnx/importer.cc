@@ -7,6 +7,7 @@
 #include "ir/builder.h"
 #include "onnx/bag_pooling.h"
 #include "onnx/functions.h"
+#include "onnx/levels.h"
 #include "onnx/lowering.h"
 #include "onnx/strings.h"
 #include "onnx/validation.h"
@@ -89,10 +90,11 @@ Importer::Importer(const Model& model, Graph& graph, ImportSettings settings)
       main_{model.graph, model.opsets, nullptr, "", 0, {}},
       evaluator_(settings_.leafValue) {}
 
-void Importer::bind(const std::string& name, Value value) {
+void Importer::bind(const std::string& name, Value value, const Item::Twin& twin) {
   const auto holdsThem = [&](const ValueRecord& input) { return input.isString && input.name == name; };
   const bool areCodes = value.dtype() == DType::U64 && std::ranges::any_of(model_.graph.inputs, holdsThem);
-  main_.values[name] = Item{.tensor = widened(value), .strings = areCodes ? Item::Strings::AsCodes : Item::Strings::No};
+  main_.values[name] =
+      Item{.tensor = widened(value), .strings = areCodes ? Item::Strings::AsCodes : Item::Strings::No, .twin = twin};
 }
 
 std::map<std::string, Value> Importer::tensors() const {
@@ -106,6 +108,8 @@ std::map<std::string, Value> Importer::tensors() const {
 Values Importer::lower(const Names& names) {
   Values values;
   for (const Item& item : lowerIn(main_, names)) {
+    if (item.twin.shadow)
+      reject("\"{}\" holds levels of a weight that trains, so only its floats can be read", names[values.size()]);
     values.push_back(within(fmt::format("output \"{}\"", names[values.size()]), [&] { return item.asTensor(); }));
   }
   return values;
@@ -140,7 +144,9 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
     const int64_t count = evaluator_(reshape(tensorNamed(bags->count), {})).integer(0);
     std::ranges::move(lowerBagLoop(*bags, count, tensorNamed), back_inserter(results));
   } else {
-    results = lowerOperator(OnnxNode(*this, scope, record, std::move(inputs)));
+    const auto lowerFor = [&](Items given) { return lowerOperator(OnnxNode(*this, scope, record, std::move(given))); };
+    results = lowerFor(inputs);
+    passTwinsOn(record, inputs, results, lowerFor);
   }
   checkWork(work_, graph_);
   // An output that we do not compute is a fault only if something reads it.

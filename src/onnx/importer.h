@@ -25,6 +25,8 @@ struct ImportSettings {
   BatchNormMode batchNorm = BatchNormMode::AsExported;
   int64_t examples = 1;  ///< In the batch that the graph is made for.
   int64_t replicas = 1;  ///< That the file's own collectives work across.
+  /// Optional bools [examples, tokens]. Dynamic quantisation takes its range only from where they are true.
+  Value realTokens;
   /// The value of an Input or a State that an operator needs in order to compile, such as a Reshape's target.
   std::function<Tensor(const Node&)> leafValue;
   /// If set, it is told of each node that may have been misread, and the import goes on instead of refusing it.
@@ -37,10 +39,22 @@ struct Item {
   /// How the tensor stands for strings, if it does. See strings.h.
   enum class Strings { No, AsPlaces, AsCodes };
 
+  /// The floats behind quantised integers, through which their gradient passes. See levels.h.
+  struct Twin {
+    Value levels;     ///< The same numbers.
+    Value unrounded;  ///< Straight from a quantiser: what it was given, and its scale.
+    Value scale;
+    /// Of a weight that trains: its real values, which are rounded to this range where they are dequantised. The
+    /// integers then only show their type.
+    Value shadow;
+    std::pair<double, double> range;
+  };
+
   Value tensor;
   std::optional<Values> sequence;
   Strings strings = Strings::No;
   Value codes;  ///< Of stored strings.
+  Twin twin;
 
   bool isNothing() const { return !tensor && !sequence; }
   Value asTensor() const;
@@ -68,7 +82,7 @@ class Importer {
   Importer(const Model& model, Graph& graph, ImportSettings settings);
 
   /// Gives a graph input its value, or replaces a stored tensor.
-  void bind(const std::string& name, Value value);
+  void bind(const std::string& name, Value value, const Item::Twin& twin = {});
   /// Lowers what the named tensors need, and nothing else.
   Values lower(const Names& names);
   /// The main graph's tensors that have been lowered, by name.

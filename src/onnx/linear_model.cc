@@ -49,9 +49,9 @@ bool isMirrored(const std::vector<double>& numbers) {
 }
 
 /// Adds the standard nodes for one linear model.
-class Expansion {
+class LinearNodes {
  public:
-  Expansion(Editor& editor, GraphRecord& graph, const NodeRecord& node, const LinearModel& linear)
+  LinearNodes(Editor& editor, GraphRecord& graph, const NodeRecord& node, const LinearModel& linear)
       : editor_(editor), graph_(graph), node_(node), linear_(linear) {}
 
   void add() {
@@ -175,7 +175,7 @@ void expandLinearModels(Model& model) {
   }
   Editor editor(model);
   std::erase_if(nodes, [](const NodeRecord& node) { return tryLinearModel(node).has_value(); });
-  for (const NodeRecord& node : linear) Expansion(editor, model.graph, node, LinearModel(node)).add();
+  for (const NodeRecord& node : linear) LinearNodes(editor, model.graph, node, LinearModel(node)).add();
   sortNodes(model.graph);
 }
 

@@ -122,7 +122,7 @@ class Lowering {
 
 /// What a float tensor stored in the file is taken to be when it feeds an input. One letter for each input; the last
 /// also holds for any that follow.
-enum class InputRole : char {
+enum class OperandRole : char {
   Data = 'd',       ///< Its values and uses decide: a bias or a scale trains, a mask or an epsilon does not.
   Weight = 'w',     ///< A layer's parameter.
   Passed = 'p',     ///< Only moved or converted: what reads the result decides.
@@ -135,7 +135,9 @@ struct Operator {
   Lowering lower;
   std::string_view roles = "d";
 
-  InputRole role(size_t position) const { return static_cast<InputRole>(roles[std::min(position, roles.size() - 1)]); }
+  OperandRole role(size_t position) const {
+    return static_cast<OperandRole>(roles[std::min(position, roles.size() - 1)]);
+  }
 };
 
 using Operators = std::vector<Operator>;

@@ -50,6 +50,10 @@ int64_t NodeRecord::integer(std::string_view attributeName, int64_t fallback) co
   return found->ints[0];
 }
 
+bool NodeRecord::is(std::initializer_list<std::string_view> types) const {
+  return std::ranges::find(types, type) != types.end();
+}
+
 std::string NodeRecord::qualifiedType() const { return domain.empty() ? type : domain + "." + type; }
 
 std::string NodeRecord::describe() const {

@@ -47,6 +47,8 @@ AttributeRecord intsAttribute(std::string name, Ints values);
 AttributeRecord realsAttribute(std::string name, std::vector<double> values);
 AttributeRecord textsAttribute(std::string name, Names values);
 
+struct Expansion;
+
 struct NodeRecord {
   std::string name;
   std::string type;
@@ -57,9 +59,13 @@ struct NodeRecord {
   std::string overload;
   std::string modulePath;  ///< Where PyTorch's newer exporter says that it came from.
   Bytes source;
+  std::shared_ptr<const Expansion> expansion;  ///< If it is a part of one.
+  size_t placeInExpansion = 0;
 
   const AttributeRecord* attribute(std::string_view attributeName) const;
   int64_t integer(std::string_view attributeName, int64_t fallback) const;
+  /// Whether it has one of these types, in any domain.
+  bool is(std::initializer_list<std::string_view> types) const;
   /// "Relu", or "com.microsoft.FastGelu".
   std::string qualifiedType() const;
   /// `Gather "/embeddings/Gather"`, for messages.
@@ -132,6 +138,10 @@ struct Model {
   std::vector<std::pair<std::string, std::shared_ptr<const MappedFile>>> files;
 
   Names paths() const { return keysOf(files); }
+  /// Gives back the memory of the files' pages that have been read so far.
+  void releasePages() const {
+    for (const auto& entry : files) entry.second->releasePages();
+  }
   int64_t opset() const { return opsets.contains("") ? opsets.at("") : 0; }
   const FunctionRecord* functionCalledBy(const NodeRecord& node) const;
 };

@@ -1,6 +1,7 @@
 #include "onnx/packed.h"
 
 #include "ir/builder.h"
+#include "ir/composites.h"
 #include "onnx/fields.h"
 #include "onnx/wire.h"
 
@@ -19,20 +20,16 @@ std::optional<TensorType> fourBitType(const TensorRecord& record) {
   return TensorType{code == kSignedCode ? DType::I8 : DType::U8, shape};
 }
 
-Value bitField(Value bytes, int64_t bits, int64_t position) {
-  const int64_t shift = bits * position;
-  return cast(bytes & static_cast<double>(((1 << bits) - 1) << shift), DType::F32) * (1.0 / (1 << shift));
-}
-
-Value unpackRows(Value bytes, int64_t bits) {
-  Values fields;
-  for (const int64_t position : range(0, 8 / bits)) fields.push_back(unsqueeze(bitField(bytes, bits, position), 2));
-  return flatten(concat(fields, 2), 1);
+Value unpack(Value bytes, int64_t bits, bool isSigned) {
+  const auto number = [&](double value) { return full(bytes.graph(), {DType::F32, {}}, value); };
+  return dequantised(bytes, number(1), number(0), {{"bits", bits}, {"signed", int64_t{isSigned}}});
 }
 
 Value unpackFourBits(Value bytes, const TensorType& type) {
-  const Value numbers = reshape(sliceAxis(unpackRows(unsqueeze(bytes, 0), 4), 1, 0, type.size()), type.shape);
-  return isSignedInteger(type.dtype) ? select(less(numbers, 8.0), numbers, numbers - 16.0) : numbers;
+  const bool isSigned = isSignedInteger(type.dtype);
+  if (type.rank() > 0 && type.shape.back() % 2 == 0)
+    return unpack(reshape(bytes, replaced(type.shape, type.rank() - 1, type.shape.back() / 2)), 4, isSigned);
+  return reshape(sliceAxis(unpack(bytes, 4, isSigned), 0, 0, type.size()), type.shape);
 }
 
 }  // namespace onnxfit::onnx

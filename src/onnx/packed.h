@@ -13,11 +13,8 @@ constexpr bool isFourBitCode(int64_t code) { return code == 21 || code == 22; }
 /// The shape of a four-bit tensor, with uint8 or int8 for whether it has a sign. Nothing for any other tensor.
 std::optional<TensorType> fourBitType(const TensorRecord& record);
 
-/// The number at one position in every byte, as float32.
-Value bitField(Value bytes, int64_t bits, int64_t position);
-
-/// The numbers in a matrix of bytes, as float32 and in order along each row.
-Value unpackRows(Value bytes, int64_t bits);
+/// The numbers in some bytes, as float32 and in order along the last axis.
+Value unpack(Value bytes, int64_t bits, bool isSigned = false);
 
 /// The numbers in the bytes of a four-bit tensor, as float32.
 Value unpackFourBits(Value bytes, const TensorType& type);

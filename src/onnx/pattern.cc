@@ -8,14 +8,14 @@
 namespace onnxfit::onnx {
 namespace {
 
-struct Definition {
+struct Found {
   std::string name;
   Scopes scopes;  ///< The last one defines it.
   const NodeRecord* node;
 };
 
 /// A number is the same in any dtype, so the search for one goes on through casts.
-Definition findDefinition(std::string name, Scopes scopes, bool throughCasts) {
+Found findDefinition(std::string name, Scopes scopes, bool throughCasts) {
   constexpr int kMostCopies = 16;  // No exporter leaves so many in a row, and each is a search of the graph.
   for (int copies = 0;; ++copies) {
     while (scopes.size() > 1 && !scopes.back()->definedNames().contains(name)) scopes.pop_back();
@@ -27,7 +27,7 @@ Definition findDefinition(std::string name, Scopes scopes, bool throughCasts) {
   }
 }
 
-bool isNumber(const Definition& found, int64_t number) {
+bool isNumber(const Found& found, int64_t number) {
   const TensorRecord* stored = found.scopes.back()->storedTensor(found.name);
   if (stored == nullptr || !stored->unsupported.empty() || stored->value.size() == 0) return false;
   return std::ranges::all_of(stored->value.reals(), [&](double value) { return value == static_cast<double>(number); });
@@ -41,7 +41,7 @@ bool isUnderstood(const AttributeRecord& attribute) {
   return isAnnotation(attribute.name) || std::ranges::count(kNames, attribute.name) > 0;
 }
 
-bool isOperator(const Definition& found, const Pattern& pattern, Captures& captures) {
+bool isOperator(const Found& found, const Pattern& pattern, Captures& captures) {
   const NodeRecord* node = found.node;
   if (node == nullptr || node->qualifiedType() != pattern.name || node->outputs.size() != 1 ||
       !std::ranges::all_of(node->attributes, isUnderstood) || node->integer("axis", 0) != 0 ||
@@ -72,7 +72,7 @@ bool isOperator(const Definition& found, const Pattern& pattern, Captures& captu
 }  // namespace
 
 bool matches(const Pattern& pattern, const std::string& tensor, const Scopes& scopes, Captures& captures) {
-  const Definition found = findDefinition(tensor, scopes, pattern.kind == Pattern::Kind::Number);
+  const Found found = findDefinition(tensor, scopes, pattern.kind == Pattern::Kind::Number);
   if (pattern.kind == Pattern::Kind::Number) return isNumber(found, pattern.value);
   if (pattern.kind == Pattern::Kind::Operator) return isOperator(found, pattern, captures);
   if (found.scopes.size() == 1) captures.try_emplace(pattern.name, found.name);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "onnx/expansion.h"
 #include "onnx/external_data.h"
 #include "onnx/fields.h"
 #include "onnx/metadata.h"
@@ -281,6 +282,7 @@ std::string metadataOf(const NodeRecord& node, const std::string& key) {
 Model readModel(const std::string& path) {
   Model model{.path = path, .files = {{path, MappedFile::open(path)}}};
   within(path, [&] { Reader(model).read(); });
+  expandQuantisedOperators(model);
   return model;
 }
 

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/error.h"
+#include "onnx/expansion.h"
 #include "onnx/fields.h"
 #include "onnx/packed.h"
 #include "onnx/wire.h"
@@ -55,7 +56,7 @@ Sink sinkFor(AtomicFile& file, const Model& model) {
   return [&](Bytes bytes) {
     file.write(bytes);
     if (bytes.size() < kLargePiece) return;
-    for (const auto& [path, source] : model.files) source->releasePages();
+    model.releasePages();
   };
 }
 
@@ -64,7 +65,8 @@ class Encoder {
   Encoder(std::string dataFileName, bool allLargeAreExternal)
       : dataFileName_(std::move(dataFileName)), allLargeAreExternal_(allLargeAreExternal) {}
 
-  Message model(const Model& model, const Metadata& metadata) {
+  Message model(const Model& expanded, const Metadata& metadata) {
+    const Model model = withOriginalsRestored(expanded);
     Message message;
     auto nextFunction = model.functions.begin();
     for (const Field& field : fieldsOf(model.files[0].second->bytes())) {

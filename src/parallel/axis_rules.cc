@@ -130,6 +130,8 @@ std::vector<AxisRule> axisRules(const Node& node) {
     case Op::AttentionGrad: return sharedAxes(node, {0, 1});
     case Op::PackedAttention:
     case Op::PackedAttentionGrad: return packedAttentionRules(node);
+    case Op::Dequantise:
+      return sharedAxes(node, range(0, node.types[0].rank() - (node.attributes.integer("bits") < 8 ? 1 : 0)));
     case Op::Ctc: return sharedAxes(node, {0});
     case Op::Random: return randomRules(node);
     case Op::GatherAlong:

@@ -11,7 +11,7 @@ namespace onnxfit {
 namespace {
 
 /// How far back a whole value's computation is repeated on a part, before the value is simply cut. Bounds the stack.
-constexpr int kDeepestNarrowing = 100;
+constexpr int kDeepestPart = 100;
 
 /// The split of a slice that takes whole outer runs.
 std::optional<Split> sliced(const Split& split, const Node& slice) {
@@ -155,7 +155,7 @@ class TensorSplitter {
     if (const Value found = known(value, wanted)) return found;
     // A mask or a bias need never exist for the other devices' heads.
     const bool canNarrow = (isView(value.op()) || !dependence_.needsWeights(value)) &&
-                           !formOf(value).placement.isSplit() && narrowing_ < kDeepestNarrowing;
+                           !formOf(value).placement.isSplit() && narrowing_ < kDeepestPart;
     const auto strategy = canNarrow ? splitStrategy(value.node(), Side::Result, value.index(), split) : std::nullopt;
     if (!strategy) return record(value, wanted, split.takePart(opened(value), device_));
     ++narrowing_;

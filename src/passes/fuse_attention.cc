@@ -46,9 +46,9 @@ Value viewedLike(Value x, Value other) {
 Value beneathReshapes(Value x) { return x.op() == Op::Reshape || isBarrier(x) ? beneathReshapes(x.operand(0)) : x; }
 
 /// A graph that computes terms from views of smaller tensors. All its values have the scores' shape.
-class Body {
+class MaskBody {
  public:
-  explicit Body(const NodeTest& canFuse) : canFuse_(canFuse) {}
+  explicit MaskBody(const NodeTest& canFuse) : canFuse_(canFuse) {}
 
   void addTerm(Value term) { graph_->outputs.push_back({std::to_string(graph_->outputs.size()), absorb(term)}); }
   const Values& operands() const { return operands_; }
@@ -88,7 +88,7 @@ class Body {
 Graph fuseIntoAttention(const Graph& graph, const NodeTest& canFuse) {
   return rewrite(graph, [&](const Node& node) {
     if (!isAttention(node.op) || node.attributes.has("body")) return Values();
-    Body body(canFuse);
+    MaskBody body(canFuse);
     Values operands = node.operands;
     for (size_t i = firstAttentionTerm(node.op); i < operands.size(); ++i) body.addTerm(operands[i]);
     operands.resize(firstAttentionTerm(node.op));

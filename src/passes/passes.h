@@ -15,6 +15,10 @@ using NodeTest = std::function<bool(const Node&)>;
 /// stretched. States and Inputs are never folded.
 Graph simplify(const Graph& graph);
 
+/// Takes a table's rows before they are widened, dequantised or rounded, instead of after. So only they are, and the
+/// gradient stays a list of rows.
+Graph lookUpFirst(const Graph& graph);
+
 /// Gives a zero gradient to each weight that reaches the loss (the first output) in `original` but not in `simplified`,
 /// as behind an empty product. Such a weight would otherwise have no gradient, and would stop decaying.
 Graph keepWeights(const Graph& original, Graph simplified);
@@ -56,6 +60,10 @@ Graph sinkReshapes(const Graph& graph);
 /// either start with one convolution or matmul of two matrices, whose operands are then its first two, or end in sums
 /// over one set of axes. `canFuse` says which nodes of those kinds the back end accepts in a group.
 Graph fuse(const Graph& graph, const NodeTest& canFuse);
+
+/// Lets a product read a narrow right factor as it is stored, with the Dequantise or Cast in one Fused node around it.
+/// That node's first operands are the scales and zero points, if any, and the product's own follow.
+Graph fuseWidening(const Graph& graph, const NodeTest& hasKernel);
 
 /// Gives each large product of two float32 matrices bfloat16 operands, and stores the activations between such products
 /// in bfloat16 too. All arithmetic but the products' multiplications stays float32, as do the leaves and the roots.

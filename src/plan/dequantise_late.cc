@@ -18,14 +18,21 @@ bool isWeight(const Node& node) {
   return node.op == Op::State || (node.op == Op::AllGather && std::ranges::all_of(node.operands, isState));
 }
 
+/// A moment in bfloat16 is not one: it has a new value in each step.
+bool isNarrow(const Node& weight) {
+  const DType dtype = weight.types[0].dtype;
+  if (dtype == DType::Bool || byteSize(dtype) > 2) return false;
+  if (weight.op != Op::State) return true;
+  return std::ranges::count(weight.graph->updates, weight.attributes.text("name"), &NamedValue::name) == 0;
+}
+
 /// By node id.
 std::vector<Source> findSources(const Graph& graph) {
   std::vector<Source> sources(graph.nodes().size(), Source::Weights);
   for (const Node* node : graph.nodes()) {
     Source& source = sources[node->id];
-    const DType dtype = node->types[0].dtype;
     if (isWeight(*node)) {
-      source = isInteger(dtype) && byteSize(dtype) <= 2 ? Source::QuantisedWeights : Source::Weights;
+      source = isNarrow(*node) ? Source::QuantisedWeights : Source::Weights;
     } else if (node->op == Op::Input || isCollective(node->op)) {
       source = Source::Data;
     } else {
@@ -78,6 +85,12 @@ class Expander {
 };
 
 }  // namespace
+
+std::vector<bool> findNarrowWeights(const Graph& graph) {
+  std::vector<bool> flags;
+  for (const Source source : findSources(graph)) flags.push_back(source == Source::QuantisedWeights);
+  return flags;
+}
 
 Graph dequantiseLate(const Graph& graph) { return Expander(graph).run(); }
 

@@ -10,6 +10,8 @@ namespace {
 
 using Space = Buffer::Space;
 
+constexpr int64_t kLargestPage = 64 << 10;
+
 class Planner {
  public:
   Planner(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite)
@@ -27,7 +29,7 @@ class Planner {
     for (Value root : program.graph.roots()) lastRead_[storageOf(root)] = static_cast<int>(schedule.size());
   }
 
-  MemoryPlan run(const std::map<int, int>& heldUntil) {
+  MemoryPlan run(const std::map<int, int>& heldUntil, bool offloads) {
     for (const Node* node : program_.graph.nodes()) {
       if (isLeaf(node->op)) placeLeaf(*node);
     }
@@ -43,7 +45,15 @@ class Planner {
     for (Buffer& buffer : plan_.buffers) {
       if (heldUntil.contains(buffer.lastStep)) buffer.lastStep = heldUntil.at(buffer.lastStep);
     }
-    packArena();
+    findUses();
+    for (Buffer& buffer : plan_.buffers) {
+      if (offloads && isWorthOffloading(buffer)) {
+        buffer.space = Space::Offloaded;
+        buffer.bytes = roundUp(buffer.bytes, kLargestPage);
+      }
+    }
+    plan_.arenaBytes = pack(Space::Arena);
+    plan_.offloadedBytes = pack(Space::Offloaded);
     return std::move(plan_);
   }
 
@@ -133,11 +143,28 @@ class Planner {
     return newBuffer({.firstStep = step}, result);
   }
 
+  void findUses() {
+    for (int step = 0; step < std::ssize(schedule_); ++step) {
+      for (const Values& values : {schedule_[step]->operands, schedule_[step]->results()}) {
+        for (const Value value : values) plan_.buffers[plan_.bufferOf[value.id()]].uses.push_back(step);
+      }
+    }
+  }
+
+  bool isWorthOffloading(const Buffer& buffer) const {
+    const auto isLongWait = [&](int step, int next) {
+      return next - step > std::max<int64_t>(16, std::ssize(schedule_) / 16);
+    };
+    return buffer.space == Space::Arena && buffer.bytes >= kLargestPage && !buffer.isCommunicated &&
+           std::ranges::adjacent_find(buffer.uses, isLongWait) != buffer.uses.end();
+  }
+
   /// Places the largest buffers first, each in the lowest gap among the buffers that are live at the same time.
-  void packArena() {
+  int64_t pack(Space space) {
+    int64_t bytes = 0;
     std::vector<Buffer*> waiting;
     for (Buffer& buffer : plan_.buffers) {
-      if (buffer.space == Space::Arena) waiting.push_back(&buffer);
+      if (buffer.space == space) waiting.push_back(&buffer);
     }
     std::ranges::stable_sort(waiting, std::greater(), &Buffer::bytes);
     std::vector<const Buffer*> byOffset;
@@ -148,8 +175,9 @@ class Planner {
         buffer->offset = std::max(buffer->offset, other->offset + other->bytes);
       }
       byOffset.insert(std::ranges::upper_bound(byOffset, buffer->offset, {}, &Buffer::offset), buffer);
-      plan_.arenaBytes = std::max(plan_.arenaBytes, buffer->offset + buffer->bytes);
+      bytes = std::max(bytes, buffer->offset + buffer->bytes);
     }
+    return bytes;
   }
 
   const LaidOutGraph& program_;
@@ -166,8 +194,8 @@ class Planner {
 }  // namespace
 
 MemoryPlan planMemory(const LaidOutGraph& program, const Schedule& schedule, const OverwriteRule& canOverwrite,
-                      const std::map<int, int>& heldUntil) {
-  return Planner(program, schedule, canOverwrite).run(heldUntil);
+                      const std::map<int, int>& heldUntil, bool offloads) {
+  return Planner(program, schedule, canOverwrite).run(heldUntil, offloads);
 }
 
 }  // namespace onnxfit

@@ -25,7 +25,10 @@ struct ChunkLimits {
 /// needs.
 Graph chunkLogits(Graph graph, const ChunkLimits& limits = {});
 
-/// Expands a quantised weight just before each node that reads it, and for that node alone. So no float copy is held
+/// By node id: whether it is made of weights alone, of which some are quantised or 16 bits wide.
+std::vector<bool> findNarrowWeights(const Graph& graph);
+
+/// Expands such a weight just before each node that reads it, and for that node alone. So no float copy is held
 /// from the start of the step, or from the forward pass to the backward one.
 Graph dequantiseLate(const Graph& graph);
 

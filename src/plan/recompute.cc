@@ -27,12 +27,15 @@ int64_t typicalSize(Ints sizes) {
 struct Passes {
   explicit Passes(const Graph& graph)
       : isForward(findAncestors(graph, {graph.roots().at(0)})), isSaved(graph.valueCount()) {
+    // `dequantiseLate` computes these anew for each reader, so they are never held.
+    const std::vector<bool> isNarrow = findNarrowWeights(graph);
+    for (size_t id = 0; id < isNarrow.size(); ++id) isFree.push_back(isNarrow[id] || isLeaf(graph.nodes()[id]->op));
     Ints sizes;
     for (const Node* node : graph.nodes()) {
       if (isForward[node->id] || isView(node->op)) continue;
       for (Value operand : node->operands) {
         const Value storage = storageOf(operand);
-        if (!isForward[storage.node().id] || isLeaf(storage.op())) continue;
+        if (!isForward[storage.node().id] || isFree[storage.node().id]) continue;
         // Attention's masks are left out: they would dwarf the other sizes, and fusion keeps them from being stored.
         if (!isSaved[storage.id()] && !isAttention(node->op)) sizes.push_back(storage.type().bytes());
         isSaved[storage.id()] = true;
@@ -44,6 +47,7 @@ struct Passes {
   bool isNegligible(Value value) const { return value.type().bytes() <= negligibleBytes; }
 
   std::vector<bool> isForward;  ///< By node id.
+  std::vector<bool> isFree;     ///< By node id: it takes no memory of the step.
   std::vector<bool> isSaved;    ///< By value id.
   int64_t negligibleBytes = 0;
 };
@@ -73,7 +77,7 @@ class Recomputer {
 
   /// Without the barrier, the graph would merge the recomputed nodes with the originals.
   Value kept(Value value) const {
-    const bool isSetting = storageOf(value).op() == Op::State || storageOf(value).op() == Op::Constant;
+    const bool isSetting = passes_.isFree[storageOf(value).node().id] && storageOf(value).op() != Op::Input;
     return isSetting || value.op() == Op::Broadcast ? copier_[value] : behindBarrier(copier_[value]);
   }
 
@@ -116,7 +120,7 @@ class Timeline {
  public:
   Timeline(const Graph& graph, const Passes& passes) : passes_(passes), lastRead_(graph.valueCount(), -1) {
     for (const Node* node : graph.nodes()) {
-      if (!passes.isForward[node->id] || isLeaf(node->op) || isView(node->op)) continue;
+      if (!passes.isForward[node->id] || passes.isFree[node->id] || isView(node->op)) continue;
       for (Value operand : node->operands) lastRead_[storageOf(operand).id()] = std::ssize(nodes_);
       nodes_.push_back(node);
     }
@@ -185,12 +189,13 @@ Graph recomputeCheapValues(const Graph& source) {
   for (const Node* node : graph.nodes()) {
     const Value value = node->result();
     const bool isNorm = node->op == Op::LayerNorm || node->op == Op::BatchNorm;
-    if (!passes.isForward[node->id] || !(isElementwise(node->op) || isNorm)) continue;
+    if (!passes.isForward[node->id] || passes.isFree[node->id] || !(isElementwise(node->op) || isNorm)) continue;
     bool isCheap = !passes.isNegligible(value);
     for (Value operand : node->operands) {
       const Value from = storageOf(operand);
       distance[value.id()] = std::max(distance[value.id()], isDropped[from.id()] ? distance[from.id()] + 1 : 1);
-      isCheap &= isLeaf(from.op()) || passes.isNegligible(from) || passes.isSaved[from.id()] || isDropped[from.id()];
+      isCheap &= passes.isFree[from.node().id] || passes.isNegligible(from) || passes.isSaved[from.id()] ||
+                 isDropped[from.id()];
     }
     isDropped[value.id()] = isCheap && distance[value.id()] <= kLongestCheapChain;
   }

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/random.h"
 #include "reference/families.h"
 
 namespace onnxfit::reference {
@@ -62,6 +63,7 @@ double applyToReals(Op op, double a, double b) {
     case Op::Cos: return std::cos(a);
     case Op::Floor: return std::floor(a);
     case Op::Round: return std::nearbyint(a);
+    case Op::StochasticRound: return roundStochastically(static_cast<float>(a), static_cast<float>(b));
     case Op::Add: return a + b;
     case Op::Sub: return a - b;
     case Op::Mul: return a * b;

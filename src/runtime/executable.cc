@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/pages.h"
 #include "base/random.h"
+#include "plan/paging.h"
 
 namespace onnxfit {
 namespace {
@@ -34,13 +36,14 @@ Executable::Executable(const Graph& graph, Workspace& workspace, Communicator* c
                        std::optional<uint64_t> fingerprint)
     : workspace_(workspace),
       communicator_(communicator),
-      program_(graph, workspace.backend()),
+      program_(graph, workspace.backend(), workspace.offloads()),
       constants_(workspace.backend().allocate(program_.memory.constantBytes)),
       fingerprint_(fingerprint.value_or(fingerprintOf(program_.collectives()))) {
   bindLeavesAndRoots();
   for (const Program::Step& step : program_.steps) addCall(*step.node);
   arguments_.resize(addresses_.size());
-  workspace.reserveArena(arenaBytes());
+  planPaging();
+  workspace.reserveArena(arenaBytes(), program_.memory.offloadedBytes);
 }
 
 Executable::Address Executable::addressOf(Value value) const {
@@ -48,6 +51,7 @@ Executable::Address Executable::addressOf(Value value) const {
   const View& view = program_.laidOut.viewOf(value);
   const int64_t offset = buffer.offset + view.offset * byteSize(value.dtype());
   if (buffer.space == Buffer::Space::Arena) return {nullptr, offset};
+  if (buffer.space == Buffer::Space::Offloaded) return {nullptr, offset, true};
   if (buffer.space == Buffer::Space::Constants) return {constants_.get(), offset};
   const Value whole = view.storage.op() == Op::State
                           ? view.storage
@@ -89,6 +93,24 @@ void Executable::addCall(const Node& node) {
   calls_.push_back(call);
 }
 
+void Executable::planPaging() {
+  // Far enough ahead for a disk to keep up.
+  constexpr size_t kStepsAhead = 8;
+  const MemoryPlan& memory = program_.memory;
+  const auto callAt = [&](int place) { return std::min(program_.stepAt[place], calls_.size() - 1); };
+  for (const auto& [index, first, last] : planResidences(memory, std::bind_front(&Workspace::isPaged, &workspace_))) {
+    const Buffer& buffer = memory.buffers[index];
+    if (calls_.empty()) return;
+    const bool isState = buffer.space == Buffer::Space::State;
+    const Bytes state = isState ? workspace_.memoryOf(buffer.state) : Bytes();
+    const Pages pages = isState ? Pages{{const_cast<std::byte*>(state.data()), 0}, std::ssize(state)}
+                                : Pages{{nullptr, buffer.offset, true}, buffer.bytes};
+    if (isState || first > buffer.firstStep)
+      calls_[callAt(first) - std::min(callAt(first), kStepsAhead)].fetchedBefore.push_back(pages);
+    calls_[callAt(last)].droppedAfter.push_back(pages);
+  }
+}
+
 void Executable::setInput(size_t position, Bytes elements) {
   const Port& port = inputs_.at(position);
   if (std::ssize(elements) != port.type.bytes()) fail("input \"{}\" must be {}", port.name, toString(port.type));
@@ -113,7 +135,9 @@ void Executable::runSteps() {
     Call& call = calls_[i];
     if (timed_) call.start = Clock::now();
     try {
+      for (const auto& [start, bytes] : call.fetchedBefore) fetchPages({resolve(start), static_cast<size_t>(bytes)});
       runStep(step, call);
+      for (const auto& [start, bytes] : call.droppedAfter) dropPages({resolve(start), static_cast<size_t>(bytes)});
       if (timed_ && step.kernel) workspace_.backend().wait();
     } catch (...) {
       if (!step.kernel) throw;
@@ -130,9 +154,9 @@ void Executable::runSteps() {
 
 void Executable::run(const std::function<void()>& meanwhile) {
   Backend& backend = workspace_.backend();
-  if (boundArena_ != workspace_.arena()) {
+  if (const decltype(boundArenas_) arenas = {workspace_.arena(), workspace_.offloadedArena()}; boundArenas_ != arenas) {
     std::ranges::transform(addresses_, arguments_.begin(), [&](Address address) { return resolve(address); });
-    boundArena_ = workspace_.arena();
+    boundArenas_ = arenas;
     replay_ = {};
   }
   timedRuns_ += timed_ ? 1 : 0;

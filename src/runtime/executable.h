@@ -13,10 +13,11 @@ class Executable {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// `offset` bytes into `base`, or into the arena if that is null.
+  /// `offset` bytes into `base`, or into an arena if that is null.
   struct Address {
     std::byte* base;
     int64_t offset;
+    bool isOffloaded = false;
   };
   /// An Input or an output. Callers find theirs by name once, and by position from then on.
   struct Port {
@@ -61,11 +62,19 @@ class Executable {
   std::vector<Span> lastRun() const;
 
  private:
+  /// Memory in a file.
+  struct Pages {
+    Address start;
+    int64_t bytes;
+  };
+
   /// What one of the program's steps runs on.
   struct Call {
     size_t firstArgument;  ///< Its operands, its results, and then its scratch or staging memory.
     size_t lastArgument;
     Exchange* exchange;
+    std::vector<Pages> fetchedBefore;
+    std::vector<Pages> droppedAfter;
     double seconds = 0;
     Clock::time_point start;  ///< In the last timed run, as is the end.
     Clock::time_point end;
@@ -79,10 +88,12 @@ class Executable {
 
   Address addressOf(Value value) const;
   std::byte* resolve(Address address) const {
-    return (address.base != nullptr ? address.base : workspace_.arena()) + address.offset;
+    if (address.base != nullptr) return address.base + address.offset;
+    return (address.isOffloaded ? workspace_.offloadedArena() : workspace_.arena()) + address.offset;
   }
   void bindLeavesAndRoots();
   void addCall(const Node& node);
+  void planPaging();
   void runStep(const Program::Step& step, const Call& call);
   void runSteps();
 
@@ -97,7 +108,7 @@ class Executable {
   uint64_t fingerprint_ = 0;
   std::vector<Address> addresses_;
   std::vector<std::byte*> arguments_;
-  const std::byte* boundArena_ = nullptr;
+  std::pair<const std::byte*, const std::byte*> boundArenas_;
   std::vector<LateUpdate> lateUpdates_;
   bool hasRun_ = false;
   Replay replay_;

@@ -21,14 +21,15 @@ LayoutRules withCollectives(LayoutRules rules) {
 
 }  // namespace
 
-Program::Program(const Graph& source, Backend& backend)
+Program::Program(const Graph& source, Backend& backend, bool offloads)
     : laidOut(assignLayouts(source, withCollectives(backend.layoutRules()))) {
   verify(graph());
   const auto [order, heldUntil] =
       gatherUpdates(laidOut, schedule(laidOut), std::bind_front(&Backend::launchesTogether, &backend));
-  memory = planMemory(laidOut, order, std::bind_front(&Backend::canOverwrite, &backend), heldUntil);
+  memory = planMemory(laidOut, order, std::bind_front(&Backend::canOverwrite, &backend), heldUntil, offloads);
   std::set<const Node*> started;
   for (const Node* node : order) {
+    stepAt.push_back(steps.size());
     if (isCollective(node->op)) {
       steps.push_back({started.insert(node).second ? Step::Kind::Start : Step::Kind::Finish, node});
     } else if (std::ranges::any_of(node->types, [](const TensorType& type) { return type.size() > 0; })) {

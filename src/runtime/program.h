@@ -14,7 +14,7 @@ struct Program {
     std::unique_ptr<Kernel> kernel;  ///< Null for the two steps of a collective.
   };
 
-  Program(const Graph& source, Backend& backend);
+  Program(const Graph& source, Backend& backend, bool offloads = false);
 
   const Graph& graph() const { return laidOut.graph; }
   KernelSpec specOf(const Node& node) const;
@@ -24,7 +24,8 @@ struct Program {
   LaidOutGraph laidOut;
   MemoryPlan memory;
   std::vector<Step> steps;
-  int64_t scratchBytes = 0;  ///< For the kernel that needs the most. It lies after the arena.
+  std::vector<size_t> stepAt;  ///< For each place in the schedule, the first step that is not before it.
+  int64_t scratchBytes = 0;    ///< For the kernel that needs the most. It lies after the arena.
 };
 
 /// Whether a kernel only puts elements in another place.

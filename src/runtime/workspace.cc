@@ -1,6 +1,7 @@
 #include "runtime/workspace.h"
 
 #include "base/error.h"
+#include "base/pages.h"
 
 namespace onnxfit {
 
@@ -21,14 +22,32 @@ DeviceMemory Workspace::carve(int64_t bytes) {
 }
 
 std::byte* Workspace::state(const std::string& name, const TensorType& type) {
-  if (!hasState(name)) states_[name] = {type, carve(type.bytes())};
+  if (!hasState(name)) {
+    const bool isOffloaded = offloads() && paging_.isOffloaded(name) && type.bytes() >= kSmallestOffloaded;
+    states_[name] = isOffloaded
+                        ? State{type, mapScratchFile(paging_.folder, type.bytes() + kAlignment), Home::Offloaded}
+                        : State{type, carve(type.bytes())};
+  }
   const State& state = states_[name];
   if (state.type != type) fail("state \"{}\" is {}, not {}", name, toString(state.type), toString(type));
   return state.memory.get();
 }
 
 void Workspace::write(const std::string& name, const Tensor& value) {
-  backend_.upload(state(name, value.type()), value.bytes());
+  if (isBorrowed(name)) fail("state \"{}\" lies in the model's file", name);
+  std::byte* memory = state(name, value.type());
+  backend_.upload(memory, value.bytes());
+  if (isPaged(name)) dropPages({memory, value.bytes().size()});
+}
+
+void Workspace::borrow(const std::string& name, const Tensor& mapped) {
+  const auto owner = std::make_shared<Tensor>(mapped);
+  states_[name] = {mapped.type(), {owner, owner->data()}, Home::Borrowed};
+}
+
+bool Workspace::isPaged(const std::string& name) const {
+  const Home home = states_.at(name).home;
+  return home == Home::Offloaded || (home == Home::Borrowed && paging_.pagesBorrowed);
 }
 
 Tensor Workspace::read(const std::string& name) const {
@@ -36,12 +55,15 @@ Tensor Workspace::read(const std::string& name) const {
   const State& state = states_.at(name);
   Tensor value(state.type);
   backend_.download({value.data(), value.bytes().size()}, state.memory.get());
+  if (isPaged(name)) dropPages({state.memory.get(), value.bytes().size()});
   return value;
 }
 
 void Workspace::releaseArena() {
   arena_.reset();
   arenaBytes_ = -1;
+  offloaded_.reset();
+  offloadedBytes_ = 0;
 }
 
 void Workspace::releaseStates(const std::function<bool(const std::string&)>& test) {
@@ -50,12 +72,16 @@ void Workspace::releaseStates(const std::function<bool(const std::string&)>& tes
   unused_ = {};
 }
 
-void Workspace::reserveArena(int64_t bytes) {
-  if (bytes <= arenaBytes_) return;
+void Workspace::reserveArena(int64_t bytes, int64_t offloadedBytes) {
+  if (bytes <= arenaBytes_ && offloadedBytes <= offloadedBytes_) return;
+  bytes = std::max(bytes, arenaBytes_);
+  offloadedBytes = std::max(offloadedBytes, offloadedBytes_);
   // The old arena goes first, so that both never exist at once.
   releaseArena();
   arena_ = backend_.allocate(bytes);
+  if (offloadedBytes > 0) offloaded_ = mapScratchFile(paging_.folder, offloadedBytes);
   arenaBytes_ = bytes;
+  offloadedBytes_ = offloadedBytes;
 }
 
 }  // namespace onnxfit

@@ -90,6 +90,15 @@ Value Objective::realPositions(Value given, int64_t count) const {
   return inputs().roles.contains(mask()) && inputs().roles.at(mask()).marksPadding ? isZero : logicalNot(isZero);
 }
 
+Value Objective::realElements(Value output, const Batch& batch) const {
+  const Value isReal = batch.inputOf(output.graph(), kIsRealInput);
+  const Value given = mask().empty() ? Value() : batch.inputOf(output.graph(), mask());
+  if (!given) return isReal;
+  const int64_t axis = facts().tokenAxis.value();
+  const Value positions = realPositions(given, output.dim(axis < facts().exampleAxis ? axis + 1 : axis));
+  return isReal ? positions & unsqueeze(isReal, 1) : positions;
+}
+
 void Objective::beginLoss(Value output) {
   if (!isFloat(output.dtype())) {
     reject("the loss needs floats, but the model's output is {}. Choose another with --model-output.",
@@ -106,6 +115,10 @@ std::unique_ptr<Objective> makeObjective(ObjectiveContext context) {
   refuseOptionsOfOtherLosses(row, context.options, context.hasNewHead);
   context.argument = name.substr(name.find(':') + 1);
   return row.make(context);
+}
+
+double temperatureOf(const EvalOptions& options) {
+  return options.temperature.value_or(options.teacher.empty() ? 0.05 : 2);
 }
 
 std::string chooseLabels(const EvalOptions& options, const ArrayFile& file) {

@@ -3,6 +3,7 @@
 #include "data/dataset.h"
 #include "model/import.h"
 #include "model/signature.h"
+#include "model/teacher.h"
 #include "train/metrics.h"
 
 namespace onnxfit {
@@ -16,6 +17,7 @@ struct ObjectiveContext {
   const ArrayFile& sample;
   std::function<Signature(const onnx::Names&)> signatureOf;
   const Observer& observer;
+  const Teacher* teacher = nullptr;
 };
 
 /// A loss on a model: the tensors that it reads, the arrays that it needs, and its graph. Each is a file in losses/ and
@@ -58,7 +60,7 @@ class Objective {
   /// The file's name for one of the arrays.
   virtual std::string nameInFile(const std::string& array, const ArrayFile& /*file*/) const { return array; }
 
-  /// `values` are those of `tensors`.
+  /// `values` are those of `tensors`, and then the teacher's output if there is one.
   virtual LossTerms loss(const Values& values, const Batch& batch, const onnx::ImportSettings& settings) const = 0;
 
   /// For Coupling::Features: a row for each example, and then each example's loss from those of a whole batch.
@@ -76,6 +78,9 @@ class Objective {
   Value examplesFirst(Value output) const;
   /// A mask's Input as bools that are true at the last `count` positions that are real. Null if the batch has none.
   Value realPositions(Value mask, int64_t count) const;
+  /// For the first tensor with its examples in front: false for the examples that only fill a batch, and on a second
+  /// axis for the positions that are masked. Null if all count.
+  Value realElements(Value output, const Batch& batch) const;
 
  private:
   onnx::Names tensors_;
@@ -84,6 +89,8 @@ class Objective {
 
 /// The objective that `--loss` names. Rejects the options that are only for other losses.
 std::unique_ptr<Objective> makeObjective(ObjectiveContext context);
+
+double temperatureOf(const EvalOptions& options);
 
 /// The name of the labels' array in a file. Empty for a loss that takes none.
 std::string chooseLabels(const EvalOptions& options, const ArrayFile& file);

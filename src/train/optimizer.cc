@@ -12,7 +12,7 @@ namespace onnxfit {
 namespace {
 
 /// The numbers that the host works out for each step, in double precision.
-enum StepNumber : int64_t { kRate, kMeanCorrection, kDeviationCorrection, kStepNumbers };
+enum StepNumber : int64_t { kRate, kMeanCorrection, kDeviationCorrection, kChance, kStepNumbers };
 
 std::string stepInputName(DType dtype) { return fmt::format("onnxfit::step.{}", shortNameOf(dtype)); }
 
@@ -50,7 +50,10 @@ Operand gated(const Parameter& parameter, double coefficient, double neutral) {
 
 /// The part of a State that starts at zero, as the last step left it.
 Value oldMoment(const Parameter& parameter, std::string_view kind) {
-  return partOf(parameter, state(parameter.weight.graph(), stateName(kind, parameter.name), parameter.weight.type()));
+  const Value weight = parameter.weight;
+  return cast(
+      partOf(parameter, state(weight.graph(), stateName(kind, parameter.name), {parameter.momentType, weight.shape()})),
+      weight.dtype());
 }
 
 /// Gives that part a new value, and returns it.
@@ -66,6 +69,12 @@ Value decayingSum(const Parameter& parameter, std::string_view kind, double keep
 
 Value runningSquare(const Parameter& parameter, std::string_view kind, double keep, Value x) {
   return decayingSum(parameter, kind, keep, (1 - keep) * x * x);
+}
+
+/// Rounding to the nearest would freeze a moment whose change in a step is less than half its last digit.
+Value asStored(Value value, DType dtype) {
+  if (value.dtype() == dtype) return value;
+  return cast(elementwise(Op::StochasticRound, value, stepNumber(value, kChance)), dtype);
 }
 
 /// Only an update that skips the other rows can work on a list, and a shard does not end with a row. Otherwise the
@@ -254,6 +263,7 @@ Value Optimizer::markTouchedRows(const Parameter& parameter) const {
 void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
   Graph& graph = given.weight.graph();
   graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
+  given.momentType = momentType(given.weight.dtype());
   Value rate = stepNumber(given.weight, kRate);
   if (given.rateFactor != 1) rate = rate * given.rateFactor;
   // Guarding each element would slow a large table's update, so its few listed rows are checked instead.
@@ -268,7 +278,14 @@ void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
   const Value updated = (this->*rule_.newWeight)(parameter, rate);
   graph.updates.push_back({parameter.name, unlessFixed(parameter, updated, partOf(parameter, parameter.weight))});
   const std::span<NamedValue> updates = std::span(graph.updates).subspan(first);
-  const auto stateOf = [&](const NamedValue& update) { return state(graph, update.name, parameter.weight.type()); };
+  const auto stateOf = [&](const NamedValue& update) {
+    const DType dtype = update.name == parameter.name ? parameter.weight.dtype() : parameter.momentType;
+    return state(graph, update.name, {dtype, parameter.weight.shape()});
+  };
+  const auto store = [&] {
+    for (NamedValue& update : updates) update.value = asStored(update.value, stateOf(update).dtype());
+  };
+  if (parameter.gate) store();
   // The other rows would get these values anyway. To say so lets a kernel pass them by. The weight's
   // choice comes first, so that the moments' can join its fused group.
   for (auto place = updates.rbegin(); isTouched && place != updates.rend(); ++place) {
@@ -281,11 +298,13 @@ void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
   if (parameter.gate) return;
 
   Values old;
-  for (const NamedValue& update : updates) old.push_back(partOf(parameter, stateOf(update)));
+  for (const NamedValue& update : updates)
+    old.push_back(cast(partOf(parameter, stateOf(update)), parameter.weight.dtype()));
   // LAMB's weight waits for norms, perhaps from other ranks, and its new moments should not take memory meanwhile.
   const size_t early = rule_.newWeight == &Optimizer::lamb ? updates.size() - 1 : 0;
   guard.protect(parameter.name, updates.first(early), std::span(old).first(early), unusedRows(parameter));
   guard.protect(parameter.name, updates.subspan(early), std::span(old).subspan(early), unusedRows(parameter));
+  store();
   if (!parameter.listedRows) return;
   // The rows go back only now, so that nothing stands between the nodes that should fuse.
   for (NamedValue& update : updates) {
@@ -311,9 +330,9 @@ std::vector<std::string> Optimizer::stateNames(const std::string& weight) const 
   return names;
 }
 
-NamedTensors Optimizer::stepInputs(double rate, int64_t step) const {
+NamedTensors Optimizer::stepInputs(double rate, int64_t step, float chance) const {
   const auto correction = [&](double beta) { return options_.no_bias_correction ? 1 : 1 / (1 - std::pow(beta, step)); };
-  const std::vector<double> numbers = {rate, correction(options_.beta1), std::sqrt(correction(options_.beta2))};
+  const std::vector<double> numbers = {rate, correction(options_.beta1), std::sqrt(correction(options_.beta2)), chance};
   NamedTensors inputs;
   for (const DType dtype : {DType::F32, DType::F64}) {
     inputs[stepInputName(dtype)] = Tensor::ofReals({dtype, {kStepNumbers}}, numbers);

@@ -19,6 +19,7 @@ class Optimizer {
     Value weight;
     Value gradient;
     bool decays;
+    DType momentType = DType::F32;
     double rateFactor = 1;    ///< Its learning rate, over that of `--lr`.
     Value isFixed;            ///< If not null, true where the weight has no gradient and no decay.
     bool keepsZeros = false;  ///< The same holds where the weight is zero.
@@ -42,13 +43,18 @@ class Optimizer {
   bool updatesSparsely() const { return options_.sparse_updates; }
   double epsilon() const { return options_.eps.value_or(rule_.epsilon); }
   double rho() const { return options_.rho.value_or(rule_.rho); }
-  /// The States that it keeps for a weight, each of the weight's type.
+  /// That of the moments of a weight of this dtype.
+  DType momentType(DType weight) const {
+    return options_.optimizer_state == "bf16" && weight == DType::F32 ? DType::BF16 : weight;
+  }
+  /// The States that it keeps for a weight, each of the weight's shape.
   std::vector<std::string> stateNames(const std::string& weight) const;
 
   static std::string touchedRowsOf(const std::string& weight) { return "onnxfit::touched_rows/" + weight; }
 
-  /// The values of the Inputs that the updates may have, for a step that counts from 1.
-  NamedTensors stepInputs(double rate, int64_t step) const;
+  /// The values of the Inputs that the updates may have, for a step that counts from 1. `chance` is the key of
+  /// stochastic rounding.
+  NamedTensors stepInputs(double rate, int64_t step, float chance = 0) const;
 
  private:
   /// What a value of `--optimizer` stands for.

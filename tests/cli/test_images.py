@@ -246,3 +246,15 @@ def test_a_launched_job_learns_what_one_process_does(command, rng):
     subprocess.run(line, check=True, env=os.environ | {"PYTHONPATH": str(Path(package.__file__).parents[1])})
     one, two = (weights_of(onnx.load(name)) for name in ("one.onnx", "two.onnx"))
     np.testing.assert_allclose(two["head.weight"], one["head.weight"], atol=1e-5)
+
+
+def test_a_teacher_labels_loose_images(command, rng):
+    save_classifier()
+    save_photos(rng)
+    command("train", "base", data="photos", out="teacher/", epochs=9, batch_size=6, lr=0.01)
+    command("train", "base", data="photos", out="student/", lr=0)
+    Path("loose").mkdir()
+    for photo in Path("photos").glob("*/*.png"):
+        Path("loose", photo.name).write_bytes(photo.read_bytes())
+    command("train", "student", data="loose", teacher="teacher", out="tuned/", steps=40, batch_size=6, lr=0.01)
+    assert command.eval("photos")["accuracy"] == 1

@@ -135,20 +135,33 @@ def test_a_head_external_data_and_a_second_round(onnxfit, rng, data, layer, tmp_
 
 @pytest.mark.parametrize(("layer", "bits"), [(int8, 8), (int4, 6.5), (n_bits, 6)])
 @pytest.mark.parametrize("recompute", ["none", "all"])
-def test_only_one_weight_at_a_time_is_expanded(onnxfit, rng, layer, bits, recompute):
+def test_no_weight_is_expanded(onnxfit, rng, layer, bits, recompute):
     data = {"x": floats(rng, 2, 512), "labels": np.zeros(2, int)}
     memory = onnxfit.plan(stack(rng, layer, [512] * 13), data, **RUN, recompute=recompute)["memory"]
     assert memory["weights"] + memory["constants"] < 1.1 * 12 * 512 * 512 * bits / 8
-    assert memory["activations"] < 4 * 512 * 512 * 4
+    assert memory["activations"] < 512 * 512 * 4 * 1.5
 
 
-def test_inspect_shows_them_as_frozen(onnxfit, rng):
-    tensors = onnxfit.inspect(stack(rng, int4, [37, 3]), train="*_w")["tensors"]
-    assert [(each["dtype"], each["shape"], each["trainable"]) for each in tensors] == [
-        ("int4", [37, 3], False),
-        ("float32", [3, 3], False),
-        ("int4", [3, 3], False),
+def test_inspect_shows_levels_as_weights_and_scales_as_fixed(onnxfit, rng):
+    tensors = onnxfit.inspect(stack(rng, int4, [37, 3]), train="*")["tensors"]
+    assert [(each["dtype"], each["shape"], each["trainable"], each["bits"]) for each in tensors] == [
+        ("int4", [37, 3], True, 4),
+        ("float32", [3, 3], False, 0),
+        ("int4", [3, 3], False, 0),
     ]
+
+
+@pytest.mark.parametrize(("layer", "options"), [(int4, {}), (n_bits, {"zero_points": "packed"}), (n_bits, {"bits": 2})])
+def test_packed_levels_train_and_are_packed_again(onnxfit, rng, data, layer, options):
+    model = stack(rng, layer, [37, 32, 3], **options)
+    run = {"loss": "cross-entropy", "lr": 0.01, "eval_data": onnxfit.data_file(data, "held.npz")}
+    assert onnxfit.train(model, data, **run | {"lr": 0}).graph.initializer == model.graph.initializer
+    assert "No weight has moved half a level" in onnxfit.stderr
+    tuned = onnxfit.train(model, data, **run, steps=20)
+    loss = -log_softmax(logits_of(tuned, data))[range(8), data["labels"]].mean()
+    assert loss == pytest.approx(onnxfit.log[-1]["eval_loss"], 1e-4)
+    assert loss < 0.7 * onnxfit.losses[0]
+    assert tuned.ByteSize() == model.ByteSize()
 
 
 @pytest.mark.parametrize(("name", "value"), [("bits", 3), ("N", 4), ("N", -1), ("K", 36), ("block_size", 0)])
@@ -157,18 +170,3 @@ def test_attributes_that_do_not_fit_are_refused(onnxfit, rng, data, name, value)
     next(each for each in model.graph.node[0].attribute if each.name == name).i = value
     with pytest.raises(Refused, match='MatMulNBits "z1"'):
         onnxfit.run(model, data)
-
-
-def test_rounded_activations_are_refused(onnxfit, rng, data):
-    weights = {"w": floats(rng, 37, 8), "q": rng.integers(-9, 9, (8, 3), np.int8), "step": np.float32(0.1)}
-    dynamic = [
-        node("DynamicQuantizeLinear", ["h"], ["levels", "scale", "zero"]),
-        node("MatMulInteger", ["levels", "q", "zero"], ["sums"]),
-        node("Cast", ["sums"], ["y"], to=TensorProto.FLOAT),
-    ]
-    static = [node("QuantizeLinear", ["h", "step"], ["levels"]), node("DequantizeLinear", ["levels", "step"], ["y"])]
-    for nodes, culprit in [(dynamic, "MatMulInteger"), (static, "QuantizeLinear")]:
-        ports = [declare("x", ["n", 37])], [declare("y", None)]
-        model = make_model([node("MatMul", ["x", "w"], ["h"]), *nodes], *ports, weights)
-        with pytest.raises(Refused, match=f"cannot train through {culprit}.*only the weights are quantised"):
-            onnxfit.train(model, data, **RUN)

@@ -233,3 +233,14 @@ def test_reranking(command):
     assert command.predict("red", "cat") == [{"score": pytest.approx(1 / (1 + np.exp(-logit)))}]
     with pytest.raises(Refused, match="takes 2 values for each"):
         command.predict("red")
+
+
+def test_a_teacher_needs_no_labels(command):
+    save_encoder()
+    command.train(TOPICS)
+    Path("tuned").rename("teacher")
+    command("train", "base", data=save_rows(TOPICS), out="student/", lr=0)
+    texts = save_rows([{"text": row["text"]} for row in TOPICS], "texts.jsonl")
+    command("train", "student", data=texts, teacher="teacher", out="tuned/", lr=0.03, steps=100, threads=1)
+    assert "agreement" in command.stderr
+    assert command.eval(save_rows(TOPICS))["accuracy"] == 1

@@ -21,7 +21,7 @@ Value skewedIndices(TestGraph& t, const Shape& shape, int64_t rows) {
   return constant(t.graph, Tensor::ofInts({DType::I64, shape}, indices)) + t.in({}, DType::I64) * 0.0;
 }
 
-void outWithGradients(TestGraph& t, Value y, const Values& tables) {
+void lookupsWithGradients(TestGraph& t, Value y, const Values& tables) {
   t.out(y);
   for (Value gradient : gradients(total(y * t.in(y.shape())), tables)) t.out(gradient);
 }
@@ -96,8 +96,8 @@ TEST(FuseLookups, BagsStoreNoRowsInEitherDirection) {
       Value rows = gather(table, skewedIndices(t, ids, 40), 0);
       if (kind % 2 == 1) rows = t.in(joined(ids, {1})) * rows;
       const Value zeros = full(t.graph, {DType::F32, {bags, 37}}, 0);
-      outWithGradients(t, isRagged ? scatterAdd(zeros, skewedIndices(t, ids, bags), rows, 0) : mean(rows, {1}),
-                       {table});
+      lookupsWithGradients(t, isRagged ? scatterAdd(zeros, skewedIndices(t, ids, bags), rows, 0) : mean(rows, {1}),
+                           {table});
       const Graph fused = fuseAllLookups(t.graph);
       EXPECT_EQ(countNodes(fused, Op::BagSum), 2) << toText(fused);
       EXPECT_EQ(countNodes(fused, Op::Gather) + countNodes(fused, Op::ScatterAdd), 0);
@@ -122,7 +122,7 @@ TEST(FuseLookups, ConcatenatedLookupsWriteStraightIntoTheResult) {
   Values parts;
   for (Value table : tables) parts.push_back(unsqueeze(gather(table, skewedIndices(t, {600}, table.dim(0)), 0), 1));
   parts.push_back(transpose(t.in({20, 2, 600}), {2, 1, 0}));
-  outWithGradients(t, concat(parts, 1), tables);
+  lookupsWithGradients(t, concat(parts, 1), tables);
   EXPECT_EQ(countNodes(fuseAllLookups(t.graph), Op::GatherConcat), 1);
   expectCpuMatchesOracle(t.graph);
 }

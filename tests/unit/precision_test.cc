@@ -116,7 +116,7 @@ TEST(Precision, KeepsAWeightsGradientExact) {
 }
 
 /// Runs the graph's kernels as they stand, and checks that none is left to the oracle.
-void expectKernelsMatchOracle(const Graph& graph, double tolerance) {
+void expectRoundedMatchesOracle(const Graph& graph, double tolerance) {
   const NamedTensors leaves = randomLeaves(graph);
   const NamedTensors expected = reference::run(graph, leaves);
   forEachInstructionSet([&] {
@@ -153,7 +153,7 @@ TEST(StagedKernels, RowsAreRoundedAsTheyAreWritten) {
   const Value shares = softmax(t.in({3, 5, 7}), 2);
   outWithCasts(t, shares.node(), {}, {{0, kWide}, {0, kNarrow}});
   outWithCasts(t, apply(Op::SoftmaxGrad, {shares, t.in({3, 5, 7})}).node(), {}, {{0, kNarrow}});
-  expectKernelsMatchOracle(t.graph, kStep);
+  expectRoundedMatchesOracle(t.graph, kStep);
 }
 
 TEST(StagedKernels, AttentionTakesGroupedHeadsInEitherPrecision) {
@@ -176,7 +176,7 @@ TEST(StagedKernels, AttentionTakesGroupedHeadsInEitherPrecision) {
     }
     const Node& backward = apply(Op::AttentionGrad, operands, attributes).node();
     outWithCasts(t, backward, narrow, {{0, kNarrow}, {1, kWide}, {2, kNarrow}, {1, kNarrow}});
-    expectKernelsMatchOracle(t.graph, kStep);
+    expectRoundedMatchesOracle(t.graph, kStep);
   }
 }
 
@@ -212,7 +212,7 @@ TEST_F(BFloat16Products, AnyStridesAndEpilogueSumInFloat32) {
       for (Value result : t.graph.add(Op::Fused, operands, {{"body", body}}).results()) t.out(result);
     }
     SCOPED_TRACE(toText(t.graph));
-    expectKernelsMatchOracle(t.graph, 1e-5);
+    expectRoundedMatchesOracle(t.graph, 1e-5);
   }
 }
 
@@ -225,7 +225,7 @@ TEST_F(BFloat16Products, TallResultsGoInPanels) {
   TestGraph t;
   t.out(matmul(t.in({1030, 32}), t.in({32, 520})) * t.in({1030, 1}) + t.in({1030, 520}));
   t.out(matmul(t.in({1030, 32}), t.in({32, 520})));
-  expectKernelsMatchOracle(lowered(t.graph), 1e-5);
+  expectRoundedMatchesOracle(lowered(t.graph), 1e-5);
 }
 
 // The float32 kernel is the measure here, since the oracle would take long.
@@ -242,7 +242,7 @@ TEST_F(BFloat16Products, InfinitiesAndNaNGetThrough) {
   const Value row = cast(iota(t.graph, {32, 32}, 0), DType::F32);
   const Value x = select(equal(row, 1.0), INFINITY, select(equal(row, 2.0), NAN, abs(t.in({32, 32}))));
   t.out(matmul(x, abs(t.in({32, 32})) + 1.0));
-  expectKernelsMatchOracle(lowered(t.graph), 1e-5);
+  expectRoundedMatchesOracle(lowered(t.graph), 1e-5);
 }
 
 TEST_F(BFloat16Products, AGatedLayerAndItsGradientsHaveNoCastsButTheLeaves) {
@@ -254,7 +254,7 @@ TEST_F(BFloat16Products, AGatedLayerAndItsGradientsHaveNoCastsButTheLeaves) {
   for (Value gradient : gradients(t.graph.outputs[0].value, leaves)) t.out(gradient);
   const Graph graph = lowered(t.graph);
   EXPECT_EQ(countNodes(graph, Op::Cast), 3);
-  expectKernelsMatchOracle(graph, kStep);
+  expectRoundedMatchesOracle(graph, kStep);
   const NamedTensors values = randomLeaves(t.graph);
   expectClose(reference::run(graph, values), reference::run(t.graph, values), 2 * kStep);
 }

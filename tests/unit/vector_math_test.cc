@@ -12,11 +12,18 @@
 namespace onnxfit::test {
 namespace {
 
-using Limits = std::numeric_limits<float>;
+using FloatLimits = std::numeric_limits<float>;
 
 std::vector<float> arguments() {
-  std::vector<float> values = {
-      0, 1, 88.7F, 88.8F, 200, Limits::min(), Limits::max(), Limits::infinity(), Limits::quiet_NaN()};
+  std::vector<float> values = {0,
+                               1,
+                               88.7F,
+                               88.8F,
+                               200,
+                               FloatLimits::min(),
+                               FloatLimits::max(),
+                               FloatLimits::infinity(),
+                               FloatLimits::quiet_NaN()};
   for (int i = -3000; i <= 3000; ++i) values.push_back(std::pow(10.0F, static_cast<float>(i) / 100));
   for (int i = 1; i < 2000; ++i) values.push_back(static_cast<float>(i) / 200);
   for (size_t i = 0, count = values.size(); i < count; ++i) values.push_back(-values[i]);
@@ -67,8 +74,8 @@ TEST(VectorMath, IsAccurateEverywhereIncludingZerosInfinitiesAndNaN) {
 }
 
 TEST(VectorMath, ExtremaPropagateNaNFromEitherSide) {
-  const std::vector<float> a = {Limits::quiet_NaN(), 1};
-  const std::vector<float> b = {1, Limits::quiet_NaN()};
+  const std::vector<float> a = {FloatLimits::quiet_NaN(), 1};
+  const std::vector<float> b = {1, FloatLimits::quiet_NaN()};
   forEachInstructionSet([&] {
     for (const Op op : {Op::Max, Op::Min}) {
       std::vector<float> y(2);

@@ -66,6 +66,10 @@ class Job:
             return False
         return has_mask or ids[0].name == "input_ids" or self.model.folder.companion("tokenizer.json") is not None
 
+    def follows_teacher_alone(self, table: Table) -> bool:
+        """Whether the data has nothing but inputs, so that a teacher gives the only targets."""
+        return "teacher" in self.running and len(table.names) == 1 and not self.writes
+
     @property
     def writes(self) -> bool:
         return self.takes_text and self.text_model.writes

@@ -71,7 +71,10 @@ class Model:
         self.classes: list[str] = signature["class_names"] or list(map(str, signature["classes"]))
         self.metadata: dict[str, str] = inspection["metadata"]
         self.parameters: int = inspection["trainable_parameters"]
-        self.is_quantised = any(tensor["reason"] == "quantised values" for tensor in inspection["tensors"])
+        levels = [tensor for tensor in inspection["tensors"] if tensor["bits"]]
+        self.is_quantised = bool(levels)
+        # Its levels are too far apart for a tuning to reach the next, or cannot train at all.
+        self.is_coarse = any(tensor["bits"] < 8 or not tensor["trainable"] for tensor in levels)
         self.matrices = [tensor for tensor in inspection["tensors"] if len(tensor["shape"]) == 2]
         if inspection["unsupported"]:
             raise UserError(f"{path}: onnxfit lacks its operators {quoted(inspection['unsupported'])}")

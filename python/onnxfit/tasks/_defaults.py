@@ -66,7 +66,7 @@ def defaults_for(
             chosen[name] = value
         return given.get(name, value)
 
-    wants_lora = model.is_quantised or (writes and model.parameters >= LARGE_DECODER)
+    wants_lora = model.is_coarse or (writes and model.parameters >= LARGE_DECODER)
     if wants_lora and not given.keys() & {"train", "freeze", "adapter"}:
         choose("lora", 16)
     has_lora = "lora" in given or "lora" in chosen or "adapter" in given
@@ -86,7 +86,8 @@ def defaults_for(
     choose("warmup", given.get("steps", steps) // 10)
     choose("weight_decay", 0.01)
     choose("clip_norm", 1)
-    choose("dropout", recipe.dropout if is_text and not writes else 0)
+    # Noise would only keep a model from matching its teacher.
+    choose("dropout", recipe.dropout if is_text and not writes and "teacher" not in given else 0)
     # A few examples would choose by chance.
     if held_out >= FEWEST_TO_HOLD_OUT and choose("keep_best", True) and recipe.monitor != "loss":
         choose("monitor", recipe.monitor)

@@ -203,6 +203,8 @@ class Labelled(Task):
 
     def lacks_labels(self, table: Table) -> bool:
         options = self.job.options
+        if self.job.follows_teacher_alone(table):
+            return True
         return bool(options.like and not options.labels and not any(map(table.has, self.label_columns(table))))
 
     def targets(self, rows: Rows) -> Examples:

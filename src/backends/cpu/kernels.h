@@ -28,6 +28,7 @@ extern const KernelFamily kGatherKernels;
 extern const KernelFamily kIndexKernels;
 extern const KernelFamily kMatMulKernels;
 extern const KernelFamily kMovementKernels;
+extern const KernelFamily kNarrowKernels;
 extern const KernelFamily kPackedAttentionKernels;
 extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;

@@ -10,6 +10,7 @@
 #include <array>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/narrow.h"
 #include "backends/cpu/simd/tiles.h"
 #include "backends/cpu/threads.h"
 #include "backends/cpu/tile_program.h"
@@ -22,6 +23,8 @@ constexpr int64_t kBlockDepth = 384;
 constexpr int64_t kBlockRows = 2048;
 /// Rows of a transposed `a` that are packed together: whole cache lines, and whole strips.
 constexpr int64_t kGroupRows = 48;
+/// Whole panels on any processor, and whole blocks of most quantised weights.
+constexpr int64_t kWidenedColumns = 192;
 constexpr int64_t kFloatBytes = sizeof(float);
 
 /// The packed part of b takes 600 KB of a 1 MB L2 cache, or half that of a smaller one. The rest is for what streams
@@ -51,7 +54,8 @@ class PrefetchList {
 
 class MatMulKernel final : public Kernel {
  public:
-  MatMulKernel(const KernelSpec& spec, int threads) : strides_(spec.strides), threads_(threads) {
+  MatMulKernel(const KernelSpec& spec, int threads, std::optional<NarrowFactor> narrow = {})
+      : strides_(spec.strides), threads_(threads), narrow_(std::move(narrow)) {
     const Value a = spec.node.operands[0];
     batchShape_ = sublist(a.shape(), 0, a.rank() - 2);
     rows_ = a.dim(-2);
@@ -66,16 +70,17 @@ class MatMulKernel final : public Kernel {
     const bool isNarrow = epilogue_ && columnBlocks_ == 1 && columns_ * tiles_.stripRows <= epilogue_->tileSize();
     sumStride_ = isNarrow ? columns_ : blockColumns_;
     epilogueRows_ = isNarrow ? epilogue_->tileSize() / columns_ / tiles_.stripRows * tiles_.stripRows : 1;
-    const Ints floats = {tiles_.packedSize(blockDepth_, blockColumns_), blockDepth_ * kGroupRows,
-                         std::max(tiles_.stripRows, epilogueRows_) * sumStride_,
-                         keepsPartials ? blockRows_ * blockColumns_ : 0,
-                         epilogue_ ? epilogue_->frameBytes() / kFloatBytes : 0};
+    const Ints floats = {
+        tiles_.packedSize(blockDepth_, blockColumns_),          blockDepth_ * kGroupRows,
+        std::max(tiles_.stripRows, epilogueRows_) * sumStride_, keepsPartials ? blockRows_ * blockColumns_ : 0,
+        epilogue_ ? epilogue_->frameBytes() / kFloatBytes : 0,  narrow_ ? blockDepth_ * kWidenedColumns : 0};
     for (size_t part = 0; part < kParts; ++part) offsets_[part + 1] = offsets_[part] + roundUp(floats[part], 16);
   }
 
   int64_t scratchBytes() const override { return threads_ * offsets_.back() * kFloatBytes; }
 
-  void run(const KernelArguments& arguments) override {
+  void run(const KernelArguments& given) override {
+    const KernelArguments arguments = {given.tensors + (narrow_ ? narrow_->extraOperands : 0), given.scratch};
     const int64_t blocks = elementCount(batchShape_) * rowBlocks_ * columnBlocks_;
     // Cores that share their hardware run at different speeds. So the last block of each thread is cut in two, and
     // the small pieces go to whichever threads finish first.
@@ -95,7 +100,7 @@ class MatMulKernel final : public Kernel {
 
  private:
   /// The parts of a thread's scratch memory.
-  enum Part : size_t { kPackedB, kPackedA, kFinishedStrip, kPartials, kFrame, kParts };
+  enum Part : size_t { kPackedB, kPackedA, kFinishedStrip, kPartials, kFrame, kWidened, kParts };
 
   struct Block {
     int64_t batch;
@@ -205,11 +210,29 @@ class MatMulKernel final : public Kernel {
                  strip.depth * (inGroup + height) / kGroupRows - first);
   }
 
+  void packB(const KernelArguments& arguments, const Block& block, int64_t k, int64_t depth, float* scratch) const {
+    float* packed = scratch + offsets_[kPackedB];
+    if (!narrow_)
+      return tiles_.packPanels(packed, matrixOf(arguments, 1, block.batch).from(k, block.firstColumn), depth,
+                               block.columns);
+    const auto& [tensor, width, isTransposed, extra] = *narrow_;
+    float* wide = scratch + offsets_[kWidened];
+    // A transposed panel stays in L1. The rows of another are short, so several panels share each.
+    const int64_t most = isTransposed ? tiles_.panelColumns : kWidenedColumns;
+    for (int64_t done = 0; done < block.columns; done += most) {
+      const int64_t column = block.firstColumn + done;
+      const int64_t columns = std::min(most, block.columns - done);
+      isTransposed ? tensor.widen(wide, arguments.tensors - extra, column * width + k, depth, columns, width)
+                   : tensor.widen(wide, arguments.tensors - extra, k * width + column, columns, depth, width);
+      tiles_.packPanels(packed + tiles_.packedSize(depth, done),
+                        isTransposed ? Matrix{wide, 1, depth} : Matrix{wide, columns, 1}, depth, columns);
+    }
+  }
+
   void multiplyBlock(const KernelArguments& arguments, const Block& block, float* scratch) const {
     const auto [batch, firstRow, firstColumn, rows, columns] = block;
     if (rows == 0 || columns == 0) return;
     const Matrix a = matrixOf(arguments, 0, batch).from(firstRow, 0);
-    const Matrix b = matrixOf(arguments, 1, batch).from(0, firstColumn);
     const Matrix sums = epilogue_ ? Matrix{scratch + offsets_[kPartials], sumStride_, 1}
                                   : matrixOf(arguments, 2, batch).from(firstRow, firstColumn);
     std::optional<TileProgram::Frame> frame;
@@ -221,7 +244,7 @@ class MatMulKernel final : public Kernel {
       Strip strip{
           .packedB = scratch + offsets_[kPackedB], .columns = columns, .depth = std::min(blockDepth_, depth_ - k)};
       const bool finishes = frame && k + strip.depth == depth_;
-      tiles_.packPanels(scratch + offsets_[kPackedB], b.from(k, 0), strip.depth, columns);
+      packB(arguments, block, k, strip.depth, scratch);
       for (int64_t row = 0; row < rows; row += height) {
         strip.rows = std::min(height, rows - row);
         strip.initial = k > 0 ? sums.at(row, 0) : nullptr;
@@ -248,6 +271,7 @@ class MatMulKernel final : public Kernel {
   const TileRoutines& tiles_ = tileRoutines();
   std::vector<Ints> strides_;
   int threads_;
+  std::optional<NarrowFactor> narrow_;
   Shape batchShape_;
   int64_t rows_ = 0;
   int64_t columns_ = 0;
@@ -274,6 +298,10 @@ Form form(const Node& node, size_t slot) { return slot >= node.operands.size() ?
 bool canOverwrite(const Node& /*node*/, size_t operand, size_t /*result*/) { return operand >= 2; }
 
 }  // namespace
+
+std::unique_ptr<Kernel> makeMatMul(const KernelSpec& product, int threads, std::optional<NarrowFactor> b) {
+  return std::make_unique<MatMulKernel>(product, threads, std::move(b));
+}
 
 const KernelFamily kMatMulKernels = {accepts, makeKernel<MatMulKernel>, form, canOverwrite};
 

@@ -41,7 +41,7 @@ void* entryOf(const Module& module) {
 }
 
 int localRank() {
-  const std::optional<Launch> launch = findLaunch();
+  const std::optional<onnxfit::Launch> launch = findLaunch();
   if (!launch) return 0;
   for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
     if (const char* text = std::getenv(name)) return std::atoi(text);

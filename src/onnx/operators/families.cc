@@ -21,6 +21,8 @@ const Operators& allOperators() {
              lossOperators,
              machineLearningOperators,
              microsoftAttentionOperators,
+             microsoftBlockOperators,
+             microsoftExpertOperators,
              microsoftFusedOperators,
              normalizationOperators,
              packingOperators,

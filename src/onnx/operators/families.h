@@ -17,6 +17,8 @@ Operators logicOperators();
 Operators lossOperators();
 Operators machineLearningOperators();
 Operators microsoftAttentionOperators();
+Operators microsoftBlockOperators();
+Operators microsoftExpertOperators();
 Operators microsoftFusedOperators();
 Operators normalizationOperators();
 Operators packingOperators();

@@ -6,7 +6,7 @@ namespace onnxfit::onnx {
 namespace {
 
 template <Op kOp, bool kSwapped = false>
-Value binary(const OnnxNode& node) {
+Value comparison(const OnnxNode& node) {
   return elementwise(kOp, node.input(kSwapped ? 1 : 0), node.input(kSwapped ? 0 : 1));
 }
 
@@ -71,25 +71,25 @@ Value bitShift(const OnnxNode& node) {
 
 Operators logicOperators() {
   return {
-      {"And", binary<Op::And>, "-"},
+      {"And", comparison<Op::And>, "-"},
       {"BitShift", bitShift, "-"},
-      {"BitwiseAnd", binary<Op::And>, "-"},
+      {"BitwiseAnd", comparison<Op::And>, "-"},
       {"BitwiseNot", bitwiseNot, "-"},
-      {"BitwiseOr", binary<Op::Or>, "-"},
-      {"BitwiseXor", binary<Op::Xor>, "-"},
+      {"BitwiseOr", comparison<Op::Or>, "-"},
+      {"BitwiseXor", comparison<Op::Xor>, "-"},
       {"Cast", convert, "p"},
       {"CastLike", convertLike, "p-"},
-      {"Equal", binary<Op::Equal>, "-"},
-      {"Greater", binary<Op::Less, true>, "-"},
-      {"GreaterOrEqual", binary<Op::LessEqual, true>, "-"},
+      {"Equal", comparison<Op::Equal>, "-"},
+      {"Greater", comparison<Op::Less, true>, "-"},
+      {"GreaterOrEqual", comparison<Op::LessEqual, true>, "-"},
       {"IsInf", infinite, "-"},
       {"IsNaN", notANumber, "-"},
-      {"Less", binary<Op::Less>, "-"},
-      {"LessOrEqual", binary<Op::LessEqual>, "-"},
+      {"Less", comparison<Op::Less>, "-"},
+      {"LessOrEqual", comparison<Op::LessEqual>, "-"},
       {"Not", negation, "-"},
-      {"Or", binary<Op::Or>, "-"},
+      {"Or", comparison<Op::Or>, "-"},
       {"Where", where, "-d"},
-      {"Xor", binary<Op::Xor>, "-"},
+      {"Xor", comparison<Op::Xor>, "-"},
   };
 }
 

@@ -23,7 +23,7 @@ Value listOf(const OnnxNode& node, std::string_view name) {
 }
 
 /// An attribute with one number for all features of `x`, or one for each.
-Value perFeature(const OnnxNode& node, std::string_view name, Value x) {
+Value featureAttribute(const OnnxNode& node, std::string_view name, Value x) {
   return stretchedTo(cast(listOf(node, name), x.dtype()), x.shape(), name);
 }
 
@@ -32,7 +32,7 @@ Value asRows(Value x) { return x.rank() == 1 ? unsqueeze(x, 0) : x; }
 
 Value scaler(const OnnxNode& node) {
   const Value x = isFloat(node.input(0).dtype()) ? node.input(0) : cast(node.input(0), DType::F32);
-  return cast((x - perFeature(node, "offset", x)) * perFeature(node, "scale", x), DType::F32);
+  return cast((x - featureAttribute(node, "offset", x)) * featureAttribute(node, "scale", x), DType::F32);
 }
 
 Value imputer(const OnnxNode& node) {
@@ -40,10 +40,10 @@ Value imputer(const OnnxNode& node) {
   const double missingFloat = node.real("replaced_value_float", 0);
   const Value missingInteger = constant(node.graph(), Ints{node.integer("replaced_value_int64", 0)});
   if (!isFloat(x.dtype())) {
-    return select(equal(cast(x, DType::I64), missingInteger), perFeature(node, "imputed_value_int64s", x), x);
+    return select(equal(cast(x, DType::I64), missingInteger), featureAttribute(node, "imputed_value_int64s", x), x);
   }
   const Value isMissing = std::isnan(missingFloat) ? isNaN(x) : equal(x, missingFloat);
-  return select(isMissing, perFeature(node, "imputed_value_floats", x), x);
+  return select(isMissing, featureAttribute(node, "imputed_value_floats", x), x);
 }
 
 Value normalizer(const OnnxNode& node) {

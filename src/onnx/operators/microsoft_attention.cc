@@ -119,7 +119,7 @@ Value rotateAt(Value x, Value positions, Value cosines, Value sines, bool interl
 
 Value countingFrom(Value first, int64_t count) { return cast(first, DType::I64) + iota(first.graph(), {1, count}, 1); }
 
-Value rotaryEmbedding(const OnnxNode& node) {
+Value rotaryAtPositions(const OnnxNode& node) {
   refuseFlags(node, {"is_packed_batching"});
   if (node.real("scale", 1) != 1) reject("a scale other than 1 is not supported");
   const Value given = node.input(0);
@@ -243,7 +243,7 @@ Operators microsoftAttentionOperators() {
       {"com.microsoft.Attention", projectedAttention, "dww-dd-"},
       {"com.microsoft.GroupQueryAttention", groupQueryAttention, "ddddd-----dw--ww-"},
       {"com.microsoft.MultiHeadAttention", multiHeadAttention, "dddw-ddd-"},
-      {"com.microsoft.RotaryEmbedding", rotaryEmbedding, "d-"},
+      {"com.microsoft.RotaryEmbedding", rotaryAtPositions, "d-"},
   };
 }
 

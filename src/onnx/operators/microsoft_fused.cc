@@ -12,14 +12,16 @@ Value perFeature(const OnnxNode& node, size_t position, Value x) {
   return withShape(node.input(position), {x.dim(-1)}, fmt::format("input {}", position));
 }
 
-Value withBias(const OnnxNode& node, size_t position, Value x) {
+Value withFeatureBias(const OnnxNode& node, size_t position, Value x) {
   return node.hasInput(position) ? x + perFeature(node, position, x) : x;
 }
 
 Value plainGelu(const OnnxNode& node) { return gelu(node.input(0), false); }
 Value biasGelu(const OnnxNode& node) { return gelu(node.input(0) + perFeature(node, 1, node.input(0)), false); }
-Value fastGelu(const OnnxNode& node) { return gelu(withBias(node, 1, node.input(0)), true); }
-Value gemmFastGelu(const OnnxNode& node) { return gelu(withBias(node, 2, matmul(node.input(0), node.input(1))), true); }
+Value fastGelu(const OnnxNode& node) { return gelu(withFeatureBias(node, 1, node.input(0)), true); }
+Value gemmFastGelu(const OnnxNode& node) {
+  return gelu(withFeatureBias(node, 2, matmul(node.input(0), node.input(1))), true);
+}
 Value quickGelu(const OnnxNode& node) { return node.input(0) * sigmoid(node.real("alpha", 1.702F) * node.input(0)); }
 
 Value biasAdd(const OnnxNode& node) {
@@ -79,17 +81,17 @@ Value channelsLastConv(const OnnxNode& node) {
   return moveAxis(y, 1, y.rank() - 1);
 }
 
-double epsilonOf(const OnnxNode& node) { return node.real("epsilon", 1e-12F); }
+double fusedEpsilon(const OnnxNode& node) { return node.real("epsilon", 1e-12F); }
 
 /// With the scale at input `position`, and the optional bias after it.
 Value normalised(const OnnxNode& node, size_t position, Value x) {
   const Value bias =
       node.hasInput(position + 1) ? perFeature(node, position + 1, x) : full(x.graph(), {x.dtype(), {}}, 0);
-  return layerNorm(x, perFeature(node, position, x), bias, x.rank() - 1, epsilonOf(node));
+  return layerNorm(x, perFeature(node, position, x), bias, x.rank() - 1, fusedEpsilon(node));
 }
 
 Value withSkip(const OnnxNode& node, size_t biasPosition) {
-  return withBias(node, biasPosition, node.input(0)) + stretchedTo(node.input(1), node.input(0).shape(), "skip");
+  return withFeatureBias(node, biasPosition, node.input(0)) + stretchedTo(node.input(1), node.input(0).shape(), "skip");
 }
 
 Value featureMean(Value x) { return mean(x, {wrapAxis(-1, x.rank())}); }
@@ -97,12 +99,12 @@ Value featureMean(Value x) { return mean(x, {wrapAxis(-1, x.rank())}); }
 Values skipLayerNormalization(const OnnxNode& node) {
   const Value x = withSkip(node, 4);
   const Value centre = featureMean(x);
-  return {normalised(node, 2, x), centre, 1.0 / sqrt(featureMean(square(x - centre)) + epsilonOf(node)), x};
+  return {normalised(node, 2, x), centre, 1.0 / sqrt(featureMean(square(x - centre)) + fusedEpsilon(node)), x};
 }
 
 Values skipSimplifiedLayerNormalization(const OnnxNode& node) {
   const Value x = withSkip(node, 3);
-  const Value inverse = 1.0 / sqrt(featureMean(square(x)) + epsilonOf(node));
+  const Value inverse = 1.0 / sqrt(featureMean(square(x)) + fusedEpsilon(node));
   return {x * inverse * perFeature(node, 2, x), fullLike(inverse, 0), inverse, x};
 }
 

@@ -61,7 +61,7 @@ int64_t bitsOfWord(DType dtype) {
 
 /// Applies `convert` to an int64 matrix whose rows are the input's lines along the node's axis.
 template <class Convert>
-Value alongAxis(const OnnxNode& node, DType dtype, Convert convert) {
+Value packAlongAxis(const OnnxNode& node, DType dtype, Convert convert) {
   const int64_t axis = node.axis(-1);
   const int64_t last = node.input(0).rank() - 1;
   const Value x = moveAxis(node.input(0), axis, last);
@@ -72,7 +72,7 @@ Value alongAxis(const OnnxNode& node, DType dtype, Convert convert) {
 Value pack(const OnnxNode& node) {
   const CodeGroup group(node);
   const DType word = node.has("output_type") ? node.dtype("output_type") : DType::U8;
-  return alongAxis(node, word, [&](Value codes) {
+  return packAlongAxis(node, word, [&](Value codes) {
     return fromDigits(toDigits(fromDigits(codes, group.radix, group.size), 2, group.bits), 2, bitsOfWord(word));
   });
 }
@@ -82,7 +82,7 @@ Value unpack(const OnnxNode& node) {
   const int64_t wordBits = bitsOfWord(node.input(0).dtype());
   const int64_t count = elementCount({node.knownScalar(1).integer(0)});
   const int64_t usedBits = ceilDiv(count, group.size) * group.bits;
-  return alongAxis(node, DType::U8, [&](Value words) {
+  return packAlongAxis(node, DType::U8, [&](Value words) {
     if (words.dim(1) != ceilDiv(usedBits, wordBits)) {
       reject("{} codes take {} words, but there are {}", count, ceilDiv(usedBits, wordBits), words.dim(1));
     }

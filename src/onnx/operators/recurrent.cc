@@ -1,11 +1,15 @@
 // RNN, GRU and LSTM, unrolled over time.
+#include "onnx/expansion.h"
 #include "onnx/expect.h"
+#include "onnx/levels.h"
 #include "onnx/operators/families.h"
 #include "onnx/operators/named_activation.h"
 #include "onnx/unrolling.h"
 
 namespace onnxfit::onnx {
 namespace {
+
+Value asFactor(const OnnxNode& node, Value x) { return node.has(kRoundsOperands) ? roundDynamically(node, x) : x; }
 
 /// What one direction of a layer needs at every step.
 struct Cell {
@@ -45,7 +49,7 @@ Values gruStep(const Cell& cell, Value x, const Values& state) {
 }
 
 Values lstmStep(const Cell& cell, Value x, const Values& state) {
-  const Value gates = x + matmul(state[0], cell.recurrence);
+  const Value gates = x + matmul(asFactor(cell.node, state[0]), cell.recurrence);
   const auto opened = [&](int64_t which, Value c) {
     const Value sum = cell.gate(gates, which);
     return cell.activate(0, cell.peepholes ? sum + cell.gate(cell.peepholes, which) * c : sum);
@@ -135,7 +139,8 @@ class Layer {
   /// x W + bias for all time steps at once. Sets the cell's late bias.
   Value project(int64_t direction, Cell& cell) const {
     const int64_t width = kind_.gates * hidden_;
-    const Value product = matmul(x_, transposeMatrix(part(node_.input(1), direction, {width, x_.dim(2)}, "W")));
+    const Value product =
+        matmul(asFactor(node_, x_), transposeMatrix(part(node_.input(1), direction, {width, x_.dim(2)}, "W")));
     cell.lateBias = full(node_.graph(), {x_.dtype(), {}}, 0);
     if (!node_.hasInput(3)) return product;
     const Value biases = part(node_.input(3), direction, {2 * width}, "B");

@@ -76,7 +76,7 @@ Value allGather(const OnnxNode& node, Value x) {
   return apply(collective.op, {x}, collective.attributes(), {{x.dtype(), {elements}}});
 }
 
-Value combine(const Values& terms, Reduction reduction) {
+Value combineParts(const Values& terms, Reduction reduction) {
   const bool isLogical = reduction == Reduction::And || reduction == Reduction::Or;
   const Op op = reduction == Reduction::Multiply                             ? Op::Mul
                 : reduction == Reduction::Min || reduction == Reduction::And ? Op::Min
@@ -130,7 +130,7 @@ Values allReduceWithinReplica(const OnnxNode& node) {
            toString(x.type()));
   }
   const Reduction reduction = reductionOf(node);
-  const Value all = combine(inputs, reduction);
+  const Value all = combineParts(inputs, reduction);
   Values results;
   for (Value own : inputs) {
     const Value value = node.integer("identicalInputs", 0) != 0 ? own : all;

@@ -58,7 +58,7 @@ Value areaCosine(Value x) {
 Value areaTangent(Value x) { return 0.5 * (log1p(x) - log1p(-x)); }
 
 template <Value (*kFunction)(Value)>
-Value unary(const OnnxNode& node) {
+Value ofAngles(const OnnxNode& node) {
   return kFunction(node.input(0));
 }
 
@@ -66,9 +66,9 @@ Value unary(const OnnxNode& node) {
 
 Operators trigonometryOperators() {
   return {
-      {"Acos", unary<arcCosine>},        {"Acosh", unary<areaCosine>},    {"Asin", unary<arcSine>},
-      {"Asinh", unary<areaSine>},        {"Atan", unary<arcTangent>},     {"Atanh", unary<areaTangent>},
-      {"Cosh", unary<hyperbolicCosine>}, {"Sinh", unary<hyperbolicSine>}, {"Tan", unary<tangent>},
+      {"Acos", ofAngles<arcCosine>},        {"Acosh", ofAngles<areaCosine>},    {"Asin", ofAngles<arcSine>},
+      {"Asinh", ofAngles<areaSine>},        {"Atan", ofAngles<arcTangent>},     {"Atanh", ofAngles<areaTangent>},
+      {"Cosh", ofAngles<hyperbolicCosine>}, {"Sinh", ofAngles<hyperbolicSine>}, {"Tan", ofAngles<tangent>},
   };
 }
 

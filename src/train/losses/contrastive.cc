@@ -18,7 +18,7 @@ Value areSame(Value a, Value b) { return equal(squeeze(sum(abs(unsqueeze(a, 1) -
 class Contrastive : public EmbeddingObjective {
  public:
   explicit Contrastive(const ObjectiveContext& context)
-      : EmbeddingObjective(context, /*takesNegatives=*/true), temperature_(context.options.temperature) {}
+      : EmbeddingObjective(context, /*takesNegatives=*/true), temperature_(temperatureOf(context.options)) {}
 
   Coupling coupling() const override { return Coupling::Features; }
   bool hasAccuracy() const override { return true; }

@@ -50,6 +50,9 @@ LabelledObjective::LabelledObjective(const ObjectiveContext& context, Reads read
     : Objective(context, {chooseOutput(context.model, context.options.model_output)}),
       options_(context.options),
       reads_(reads) {
+  using enum Divergence::Of;
+  if (context.teacher != nullptr)
+    divergence_.emplace(context, reads == Reads::Logits ? Classes : reads == Reads::LogOdds ? Flags : Numbers);
   if (!context.hasNewHead && context.options.model_output.empty()) classes_ = findClassNumbers(context.model);
   if (reads < Reads::Logits || !isProbability(facts().meaning)) return;
   notify(context.observer, "The output \"{}\" holds {}, since {}. So the loss reads the logits behind them.",
@@ -105,13 +108,17 @@ LossTerms LabelledObjective::loss(const Values& values, const Batch& batch, cons
                                      : reads_ == Reads::LogOdds ? logOddsOf(values[0], meaning)
                                                                 : values[0]);
   const Value labels = batch.inputOf(graph, kLabelsInput);
-  Value isReal = batch.inputOf(graph, kIsRealInput);
-  if (const Value given = mask().empty() ? Value() : batch.inputOf(graph, mask())) {
-    const int64_t axis = facts().tokenAxis.value();
-    const Value positions = realPositions(given, output.dim(axis < facts().exampleAxis ? axis + 1 : axis));
-    isReal = isReal ? positions & unsqueeze(isReal, 1) : positions;
-  }
-  return compareWithLabels(output, labels, isReal);
+  const LossTerms terms = compareWithLabels(output, labels, realElements(output, batch));
+  if (!divergence_) return terms;
+  // The teacher counts wherever a label does, so that both means have one divisor.
+  Values both = {output, divergence_->targetFor(output, values.back())};
+  for (Value& x : both) x = reads_ == Reads::Logits ? moveAxis(x, findClassAxis(output, labels), x.rank() - 1) : x;
+  const Value counts = less(0.0, terms.summands.at(1));
+  const Value distances = select(counts, reshape(divergence_->between(both[0], both[1]), counts.shape()), 0.0);
+  LossTerms mixed = terms;
+  mixed.summands[0] = (1 - options_.teacher_weight) * terms.summands[0] + options_.teacher_weight * distances;
+  mixed.sum = total(mixed.summands[0]);
+  return mixed;
 }
 
 int64_t LabelledObjective::findClassAxis(Value scores, Value labels) const {

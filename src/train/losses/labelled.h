@@ -1,6 +1,7 @@
 // What the losses have in common that compare one of the model's tensors with an array of labels.
 #pragma once
 
+#include "train/losses/distillation.h"
 #include "train/objective.h"
 
 namespace onnxfit {
@@ -39,6 +40,7 @@ class LabelledObjective : public Objective {
 
  private:
   Reads reads_;
+  std::optional<Divergence> divergence_;
   Ints classes_;  // The number that the model gives each class, if that is not its place.
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/cpu/simd/targets.h"
+#include "base/random.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/simd/loops.cc"
@@ -60,6 +61,8 @@ HWY_INLINE Vector applyToVectors(Vector a, [[maybe_unused]] Vector b) {
   if constexpr (kOp == Op::Sigmoid) return sigmoid(a);
   if constexpr (kOp == Op::Erf) return erf(a);
   if constexpr (kOp == Op::Sin || kOp == Op::Cos) return sinOrCos<kOp>(a);
+  if constexpr (kOp == Op::Floor) return hn::Floor(a);
+  if constexpr (kOp == Op::Round) return hn::Round(a);
   if constexpr (kOp == Op::Add) return hn::Add(a, b);
   if constexpr (kOp == Op::Sub) return hn::Sub(a, b);
   if constexpr (kOp == Op::Mul) return hn::Mul(a, b);
@@ -99,8 +102,7 @@ HWY_INLINE auto applyToScalars(T a, [[maybe_unused]] T b) {
   } else if constexpr (std::is_floating_point_v<T>) {
     if constexpr (kOp == Op::Pow) return std::pow(a, b);
     if constexpr (kOp == Op::Rem) return std::fmod(a, b);
-    if constexpr (kOp == Op::Floor) return std::floor(a);
-    if constexpr (kOp == Op::Round) return std::nearbyint(a);
+    if constexpr (kOp == Op::StochasticRound) return roundStochastically(a, b);
   } else {
     using Bits = std::make_unsigned_t<T>;  // Overflow wraps.
     const T negated = static_cast<T>(Bits{0} - static_cast<Bits>(a));
@@ -205,6 +207,17 @@ HWY_INLINE void widenVector(float* wide, const uint16_t* narrow) {
   hn::StoreU(hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)), kFloats, wide);
 }
 
+/// Integer arithmetic, because Highway's own conversion knows no infinities on some processors.
+HWY_INLINE void widenHalfVector(float* wide, const uint16_t* narrow) {
+  const auto word = [](int32_t value) HWY_ATTR { return hn::Set(Words(), value); };
+  const auto bits = hn::PromoteTo(Words(), hn::LoadU(HalfWords(), narrow));
+  const auto size = hn::And(bits, word(0x7fff));
+  const auto bias = hn::IfThenElse(hn::Gt(size, word(0x7bff)), word(224 << 23), word(112 << 23));
+  const auto tiny = hn::BitCast(Words(), hn::Mul(hn::ConvertTo(kFloats, size), splat(0x1p-24F)));
+  const auto magnitude = hn::IfThenElse(hn::Lt(size, word(0x400)), tiny, hn::Add(hn::ShiftLeft<13>(size), bias));
+  hn::StoreU(hn::BitCast(kFloats, hn::Or(magnitude, hn::ShiftLeft<16>(hn::Xor(bits, size)))), kFloats, wide);
+}
+
 /// To the nearest, and ties to even. Highway's own conversion truncates.
 HWY_INLINE void roundVector(uint16_t* narrow, const float* wide) {
   constexpr hn::RebindToUnsigned<Floats> kBits;
@@ -218,7 +231,7 @@ HWY_INLINE void roundVector(uint16_t* narrow, const float* wide) {
 }
 
 template <class From, class To, void (*kConvert)(To*, const From*)>
-void bfloat16Loop(void* result, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+void sixteenBitLoop(void* result, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
   auto* to = static_cast<To*>(result);
   const auto* from = static_cast<const From*>(a);
   int64_t at = 0;
@@ -239,7 +252,7 @@ Loop findCast(DType to) {
     case DType::U8: return castLoop<From, uint8_t>;
     case DType::I32: return castLoop<From, int32_t>;
     case DType::I64: return castLoop<From, int64_t>;
-    case DType::BF16: return std::is_same_v<From, float> ? bfloat16Loop<float, uint16_t, roundVector> : Loop();
+    case DType::BF16: return std::is_same_v<From, float> ? sixteenBitLoop<float, uint16_t, roundVector> : Loop();
     case DType::F32: return castLoop<From, float>;
     default: return nullptr;
   }
@@ -264,9 +277,9 @@ Loop findFloatLoop(const LoopKey& key) {
   if (key.scalarOperand == 0) return findVectorLoop<0, Add, Sub, Mul, Div, Max, Min>(key.op);
   if (key.scalarOperand == 1) return findVectorLoop<1, Add, Sub, Mul, Div, Max, Min>(key.op);
   if (key.tanhForm) return key.op == Gelu ? vectorLoop<Gelu, true> : vectorLoop<GeluGrad, true>;
-  const Loop loop = findVectorLoop<-1, Neg, Abs, Exp, Log, Log1p, Sqrt, Tanh, Sigmoid, Erf, Sin, Cos, Add, Sub, Mul,
-                                   Div, Max, Min, Gelu, GeluGrad>(key.op);
-  return loop != nullptr ? loop : findScalarLoop<float, Equal, Less, LessEqual, Pow, Rem, Floor, Round>(key.op);
+  const Loop loop = findVectorLoop<-1, Neg, Abs, Exp, Log, Log1p, Sqrt, Tanh, Sigmoid, Erf, Sin, Cos, Floor, Round, Add,
+                                   Sub, Mul, Div, Max, Min, Gelu, GeluGrad>(key.op);
+  return loop != nullptr ? loop : findScalarLoop<float, Equal, Less, LessEqual, Pow, Rem, StochasticRound>(key.op);
 }
 
 template <class T>
@@ -287,7 +300,11 @@ Loop findLoopHere(const LoopKey& key) {
       return isCast ? findCast<int64_t>(key.result) : isSelect ? selectLoop<int64_t> : findIntegerLoop<int64_t>(key.op);
     case DType::I32:
       return isCast ? findCast<int32_t>(key.result) : isSelect ? selectLoop<int32_t> : findIntegerLoop<int32_t>(key.op);
-    case DType::BF16: return isCast && key.result == DType::F32 ? bfloat16Loop<uint16_t, float, widenVector> : Loop();
+    case DType::BF16:
+      if (isSelect) return selectLoop<uint16_t>;
+      return isCast && key.result == DType::F32 ? sixteenBitLoop<uint16_t, float, widenVector> : Loop();
+    case DType::F16:
+      return isCast && key.result == DType::F32 ? sixteenBitLoop<uint16_t, float, widenHalfVector> : Loop();
     case DType::I8: return isCast ? findCast<int8_t>(key.result) : nullptr;
     case DType::U8:
     case DType::Bool:

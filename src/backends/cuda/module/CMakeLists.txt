@@ -11,6 +11,7 @@ function(add_cuda_module name)
   set_target_properties(${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/onnxfit CXX_VISIBILITY_PRESET hidden
     BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+  onnxfit_compile_by_folder(${name})
   install(TARGETS ${name} DESTINATION lib/onnxfit COMPONENT runtime)
   add_dependencies(onnxfit ${name})
 endfunction()

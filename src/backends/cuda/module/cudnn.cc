@@ -113,7 +113,7 @@ class Descriptor {
   std::shared_ptr<void> handle_;
 };
 
-cudnnDataType_t typeOf(DType dtype) {
+cudnnDataType_t cudnnTypeOf(DType dtype) {
   switch (dtype) {
     case DType::F16: return CUDNN_DATA_HALF;
     case DType::BF16: return CUDNN_DATA_BFLOAT16;
@@ -126,7 +126,7 @@ int64_t idOf(size_t tensor) { return static_cast<int64_t>(tensor) + 1; }
 
 Descriptor describeTensor(const OperationGraph::Tensor& tensor, int64_t id) {
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, typeOf(tensor.dtype))
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, cudnnTypeOf(tensor.dtype))
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, tensor.shape)
       .set(CUDNN_ATTR_TENSOR_STRIDES, tensor.strides)
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "backends/cpu/simd/loops.h"
+#include "backends/cpu/simd/widen.h"
+#include "runtime/backend.h"
+
+namespace onnxfit::cpu {
+
+/// The result of a Dequantise, or of a Cast from a 16-bit float, of which any stretch can be computed.
+class NarrowTensor {
+ public:
+  /// `slots` are the places of the node's operands among a kernel's.
+  NarrowTensor(const Node& node, const std::vector<Ints>& strides, const std::vector<size_t>& slots);
+
+  /// Writes `runs` stretches of the flattened result one after another. They start `distance` apart.
+  void widen(float* to, std::byte* const* tensors, int64_t first, int64_t count, int64_t runs = 1,
+             int64_t distance = 0) const;
+
+ private:
+  struct Stream {
+    size_t slot;
+    Ints strides;
+  };
+
+  Shape shape_;
+  std::vector<Stream> streams_;
+  WidenLevels widenLevels_ = nullptr;
+  Loop widenFloats_ = nullptr;
+  std::vector<float> codes_;
+};
+
+/// The right factor of a product, which is a NarrowTensor as a matrix, perhaps transposed.
+struct NarrowFactor {
+  NarrowTensor tensor;
+  int64_t storedColumns;
+  bool isTransposed;
+  size_t extraOperands;  ///< Ahead of the product's own.
+};
+
+std::unique_ptr<Kernel> makeMatMul(const KernelSpec& product, int threads, std::optional<NarrowFactor> b);
+
+}  // namespace onnxfit::cpu
