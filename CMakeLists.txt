@@ -3,6 +3,7 @@ project(onnxfit VERSION 0.1.0 DESCRIPTION "Trains ONNX models" LANGUAGES CXX)
 
 option(ONNXFIT_TESTS "Build the C++ tests" OFF)
 option(ONNXFIT_CUDA "Build the CUDA modules, if the toolkit is there" ON)
+option(ONNXFIT_LINUX "Use cgroups, affinity and /proc, and not only POSIX" ${LINUX})
 option(ONNXFIT_PYTHON "Build the Python package" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

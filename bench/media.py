@@ -181,24 +181,22 @@ def decoding(data: Path, flags: list[str]) -> Figures:
     yield "for 2,560", f"{epoch('more', '--holdout=0')[1]:.0f} MB"
 
 
-TRIALS = {trial.__name__: trial for trial in (clothes, digits, lines, shapes, penguins, decoding)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_trials(description: str, trials: list[Callable[[Path, list[str]], Figures]]) -> None:
+    by_name = {trial.__name__: trial for trial in trials}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"any of {', '.join(TRIALS)} (all)")
+    parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"any of {', '.join(by_name)} (all)")
     parser.add_argument("--flags", default="", help="further ones for `onnxfit train`")
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the data and the tuned models")
     options = parser.parse_args()
     data, keep = options.data.resolve(), options.keep and options.keep.resolve()
-    for name in options.trials or TRIALS:
+    for name in options.trials or by_name:
         with tempfile.TemporaryDirectory() as scratch:
             (folder := Path(keep or scratch, name)).mkdir(parents=True, exist_ok=True)
             os.chdir(folder)
-            figures = [" ".join(pair) for pair in TRIALS[name](data, shlex.split(options.flags))]
+            figures = [" ".join(pair) for pair in by_name[name](data, shlex.split(options.flags))]
         print(f"{name}: {', '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_trials(__doc__, [clothes, digits, lines, shapes, penguins, decoding])

@@ -1,5 +1,10 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/src/(comm/mpi|backends/cuda/module)/")
+if(ONNXFIT_LINUX)
+  list(FILTER sources EXCLUDE REGEX "/src/base/posix/")
+else()
+  list(FILTER sources EXCLUDE REGEX "/src/base/linux/")
+endif()
 
 # Only the back end, the oracle and a few loops over whole tensors take time. The rest is built for a quick compile.
 set(hot ${sources})

@@ -18,8 +18,8 @@
   X(std::string, device, "cpu", "NAME", Rounding, Same, Module, \
     "Of these, cuda has not yet run on a GPU, and reference is the slow scalar oracle", \
     .choices = "cpu cuda reference") \
-  X(std::string, precision, "fp32", "NAME", Rounding, Same, Step, "Of large products and their activations", \
-    .choices = "fp32 bf16") \
+  X(std::string, precision, "fp32", "NAME", Rounding, Same, Step, "Of large products; auto is the fastest here", \
+    .choices = "fp32 bf16 int16 auto") \
   X(std::optional<int64_t>, replicas, {}, "N", Rounding, Own, Module, \
     "Data-parallel copies (1, or as many as mpirun or srun started)", .range = between(1, kMostRanks)) \
   X(double, bucket_mb, 25, "X", Rounding, Same, Step, "The size of a merged collective in MiB; 0 merges none", \

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autodiff/loop.h"
 #include "autodiff/rules.h"
 #include "base/error.h"
 #include "ir/builder.h"
@@ -24,27 +25,36 @@ std::vector<bool> findVarying(const Graph& graph, const Values& wrt) {
 
 Values gradients(Value loss, const Values& wrt) {
   if (loss.rank() != 0 || !isFloat(loss.dtype())) fail("cannot differentiate {}", toString(loss.type()));
-  Graph& graph = loss.graph();
+  return gradients({loss}, {fullLike(loss, 1)}, wrt);
+}
+
+Values gradients(const Values& outputs, const Values& dOutputs, const Values& wrt) {
+  Graph& graph = outputs.at(0).graph();
   const std::vector<bool> varying = findVarying(graph, wrt);
   Values gradientOf(graph.valueCount());
-  gradientOf[loss.id()] = fullLike(loss, 1);
-
-  for (int id = loss.node().id; id >= 0; --id) {
+  const auto add = [&](Value x, Value share) {
+    Value& sum = gradientOf[x.id()];
+    if (share) sum = sum ? sum + share : share;
+  };
+  for (size_t i = 0; i < outputs.size(); ++i) add(outputs[i], dOutputs[i]);
+  for (int id = std::ranges::max(outputs, {}, &Value::id).node().id; id >= 0; --id) {
     const Node& node = *graph.nodes()[id];
     const Values dResults(gradientOf.begin() + node.firstValueId,
                           gradientOf.begin() + node.firstValueId + std::ssize(node.types));
     if (dResults == Values(dResults.size())) continue;
     graph.setOrigin(node.origin);
+    std::vector<bool> wanted;
+    for (const Value operand : node.operands) wanted.push_back(varying[operand.id()]);
+    const bool isLoop = node.op == Op::Scan && std::ranges::count(wanted, true) > 0;
+    const Values ofLoop = isLoop ? scanGradients(node, dResults, wanted) : Values();
     for (size_t position = 0; position < node.operands.size(); ++position) {
-      const Value operand = node.operands[position];
-      const Value share = varying[operand.id()] ? operandGradient(node, position, dResults) : Value();
-      if (!share) continue;
-      if (share.type() != operand.type()) fail("the gradient rule of {} gave the wrong type", nameOf(node.op));
-      Value& sum = gradientOf[operand.id()];
-      sum = sum ? sum + share : share;
+      if (!wanted[position]) continue;
+      const Value share = isLoop ? ofLoop[position] : operandGradient(node, position, dResults);
+      if (share && share.type() != node.operands[position].type())
+        fail("the gradient rule of {} gave the wrong type", nameOf(node.op));
+      add(node.operands[position], share);
     }
   }
-
   Values result;
   for (Value value : wrt) result.push_back(gradientOf[value.id()]);
   return result;

@@ -1,73 +1,57 @@
 #include "base/cores.h"
 
-#include <fmt/core.h>
-#include <omp.h>
-#include <sched.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <fstream>
+#include <thread>
 
-#include "base/cgroup.h"
+#include "base/system.h"
+#include "base/workers.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 namespace onnxfit {
 namespace {
 
-int withinQuota(int64_t cores) { return static_cast<int>(std::min(cores, cgroupCores().value_or(cores))); }
+int withinQuota(int64_t cores) { return static_cast<int>(std::min(cores, coreQuota().value_or(cores))); }
 
-/// The cores in the calling thread's affinity mask, or none if the system does not tell.
-std::vector<int> readMask() {
-  cpu_set_t mask;
-  std::vector<int> cores;
-  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) return cores;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &mask)) cores.push_back(core);
-  }
-  return cores;
-}
-
-/// Only speed depends on the mask, so a refusal is no error.
-void writeMask(const std::vector<int>& cores) {
+void confineTo(const std::vector<int>& cores) {
   if (cores.empty()) return;
-  cpu_set_t mask;
-  CPU_ZERO(&mask);
-  for (int core : cores) CPU_SET(core, &mask);
-  sched_setaffinity(0, sizeof(mask), &mask);
+  setAffinity(cores);
   endWorkerThreads();  // They keep the mask that they started with.
-}
-
-int topologyNumber(int core, std::string_view name) {
-  int number = 0;
-  std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/{}", core, name)) >> number;
-  return number;
 }
 
 }  // namespace
 
-void endWorkerThreads() { omp_pause_resource_all(omp_pause_soft); }
+void endWorkerThreads() {
+  endWorkers();
+#ifdef _OPENMP
+  omp_pause_resource_all(omp_pause_soft);
+#endif
+}
 
-int usableCores() { return withinQuota(omp_get_num_procs()); }
+int usableCores() {
+  const std::vector<int> cores = affinity();
+  return cores.empty() ? machineCores() : withinQuota(std::ssize(cores));
+}
 
-int machineCores() { return withinQuota(std::max<int64_t>(sysconf(_SC_NPROCESSORS_ONLN), 1)); }
+int machineCores() { return withinQuota(std::max(std::thread::hardware_concurrency(), 1U)); }
 
 std::vector<int> allowedCores() {
-  std::vector<int> cores = readMask();
-  std::vector<std::array<int, 3>> places;
+  std::vector<std::pair<std::pair<int, int>, int>> places;
+  std::vector<int> cores = affinity();
   places.reserve(cores.size());
-  for (int core : cores) {
-    places.push_back({topologyNumber(core, "physical_package_id"), topologyNumber(core, "core_id"), core});
-  }
+  for (const int core : cores) places.emplace_back(placeOfCore(core), core);
   std::ranges::sort(places);
-  std::ranges::transform(places, cores.begin(), [](const auto& place) { return place.back(); });
+  std::ranges::transform(places, cores.begin(), [](const auto& place) { return place.second; });
   return cores;
 }
 
 AffinityScope::AffinityScope(const std::vector<int>& cores) {
-  if (!cores.empty()) previous_ = readMask();
-  writeMask(cores);
+  if (!cores.empty()) previous_ = affinity();
+  confineTo(cores);
 }
 
-AffinityScope::~AffinityScope() { writeMask(previous_); }
+AffinityScope::~AffinityScope() { confineTo(previous_); }
 
 }  // namespace onnxfit

@@ -13,7 +13,7 @@ int machineCores();
 /// The cores in the calling thread's affinity mask. Those of one socket stand together, and so do hyperthreads.
 std::vector<int> allowedCores();
 
-/// Confines the calling thread and its OpenMP pool to some cores, and frees them again. An empty list does nothing.
+/// Confines the calling thread and its workers to some cores, and frees them again. An empty list does nothing.
 class AffinityScope {
  public:
   explicit AffinityScope(const std::vector<int>& cores);
@@ -25,7 +25,7 @@ class AffinityScope {
   std::vector<int> previous_;
 };
 
-/// Ends the OpenMP threads that work for the calling thread. Its next parallel region makes new ones.
+/// Ends the threads that work for the calling thread, ours and OpenMP's. Its next tasks make new ones.
 void endWorkerThreads();
 
 }  // namespace onnxfit

@@ -1,10 +1,8 @@
 #include "base/file.h"
 
 #include <fcntl.h>
-#include <linux/limits.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -12,6 +10,7 @@
 #include <random>
 #include <system_error>
 
+#include "base/system.h"
 #include "base/error.h"
 
 namespace onnxfit {
@@ -26,15 +25,9 @@ std::string partialPathFor(const std::string& path) {
 
 /// As far as this user and the file system allow. The new file is never open to more users than the old one.
 void copyPermissions(const std::string& from, const struct stat& status, int descriptor) {
-  constexpr const char* kAccessList = "system.posix_acl_access";
   const bool hasGroup = fchown(descriptor, status.st_uid, status.st_gid) == 0 ||
                         fchown(descriptor, static_cast<uid_t>(-1), status.st_gid) == 0;
-  std::string list(XATTR_SIZE_MAX, '\0');
-  if (const ssize_t size = getxattr(from.c_str(), kAccessList, list.data(), list.size()); size > 0) {
-    fsetxattr(descriptor, kAccessList, list.data(), size, 0);
-  } else {
-    fremovexattr(descriptor, kAccessList);  // The folder may have given it one.
-  }
+  copyAccessList(from, descriptor);
   // Another group gets only what everyone had.
   const mode_t mode = status.st_mode & ACCESSPERMS;
   fchmod(descriptor, hasGroup ? mode : mode & (~S_IRWXG | (mode & S_IRWXO) << 3));

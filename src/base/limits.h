@@ -24,6 +24,8 @@ inline constexpr int kDeepestNesting = 64;
 inline constexpr int64_t kMostNodes = orWhenFuzzing(2'000'000, 2'000);
 /// The iterations that one loop or operator is unrolled to, and the length of a sequence.
 inline constexpr int64_t kMostTurns = orWhenFuzzing(10'000, 64);
+/// How often the body of a loop within loops runs.
+inline constexpr int64_t kMostNestedTurns = orWhenFuzzing(1'000'000, 256);
 inline constexpr int64_t kLargestFixedBatch = 1 << 24;
 /// The size, for each example, of a tensor that depends on no input and no weight, even if it is never stored.
 inline constexpr int64_t kLargestConstant = int64_t{1} << 36;

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "base/system.h"
+
 namespace onnxfit {
 
 // The build folder is laid out like an installation, so one relative path serves both.
@@ -17,7 +19,7 @@ std::string modulePath(const char* file, const char* variable) {
     const std::filesystem::path beside = std::filesystem::path(self.dli_fname).parent_path() / module;
     if (std::filesystem::exists(beside, ignored)) return beside;
   }
-  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  const std::filesystem::path program = programPath();
   return program.parent_path().parent_path() / module;
 }
 

@@ -1,14 +1,13 @@
 #include "base/pages.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 
+#include "base/system.h"
 #include "base/error.h"
 
 namespace onnxfit {
@@ -29,7 +28,7 @@ std::shared_ptr<std::byte> mapScratchFile(const std::string& folder, int64_t byt
   const int descriptor = mkostemp(path.data(), O_CLOEXEC);
   int fault = descriptor < 0 ? errno : 0;
   if (fault == 0) unlink(path.c_str());
-  if (fault == 0) fault = posix_fallocate(descriptor, 0, bytes);
+  if (fault == 0) fault = reserveOnDisk(descriptor, bytes);
   void* mapping = fault == 0 ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : MAP_FAILED;
   if (fault == 0 && mapping == MAP_FAILED) fault = errno;
   if (descriptor >= 0) close(descriptor);
@@ -43,9 +42,7 @@ std::shared_ptr<std::byte> mapScratchFile(const std::string& folder, int64_t byt
 std::string folderOnDisk() {
   std::error_code ignored;
   for (const std::string& folder : {std::filesystem::temp_directory_path(ignored).string(), std::string("/var/tmp")}) {
-    struct statfs about {};
-    if (access(folder.c_str(), W_OK) == 0 && statfs(folder.c_str(), &about) == 0 && about.f_type != TMPFS_MAGIC)
-      return folder;
+    if (access(folder.c_str(), W_OK) == 0 && !keepsFilesInMemory(folder)) return folder;
   }
   return "";
 }

@@ -59,7 +59,7 @@ void Watchdog::watch() noexcept {
       const Seconds rested = std::min<Seconds>(Clock::now() - start, 2 * kHeartbeat);
       silence = listen() || previousHasLeft_ ? Seconds() : silence + rested;
       if (timeout_.seconds > 0 && silence.count() > timeout_.seconds) raiseAlarm(previous_);
-      if (untoldAlarm_ || isEnding || life_.showsLife()) say(isEnding ? kFarewell : kAlive);
+      if (untoldAlarm_ || isEnding || showsLife_()) say(isEnding ? kFarewell : kAlive);
     }
   } catch (const std::exception&) {
     // The transport has broken for good, as the replica's own thread will find.

@@ -5,7 +5,7 @@
 #include <optional>
 #include <thread>
 
-#include "base/life_signs.h"
+#include "base/system.h"
 #include "comm/timeout.h"
 #include "comm/transport.h"
 
@@ -35,7 +35,7 @@ class Watchdog {
 
   Transport& transport_;
   Timeout timeout_;
-  LifeSigns life_;
+  std::function<bool()> showsLife_ = lifeSignsOfThisThread();
   int64_t previous_;
   std::unique_ptr<Message> tell_;
   std::unique_ptr<Message> hear_;

@@ -2,7 +2,7 @@
 // later.
 #pragma once
 
-#include "base/memory_pools.h"
+#include "base/system.h"
 #include "runtime/backend.h"
 
 namespace onnxfit {

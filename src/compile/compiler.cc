@@ -147,7 +147,7 @@ Graph Compiler::compile(const StepPlan& plan, const GraphSpec& spec, const Batch
             return leaf == Op::State ? states.at(name).placement : batch.placementOf(name);
           },
       .homeOf = std::bind_front(&StateTable::stageOf, &states),
-      .usesBFloat16 = plan.options.precision == "bf16"};
+      .factors = Factors(choiceIndex("precision", plan.options.precision))};
   return runPasses(compileForward(variant, batch, context), Phase::Backward, Phase::Lower, context);
 }
 

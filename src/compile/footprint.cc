@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/resident.h"
+#include "base/system.h"
 #include "comm/launch.h"
 #include "plan/paging.h"
 #include "runtime/workspace.h"
@@ -105,8 +105,13 @@ Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
                                   : plan.offloads(name) && heldBytes(name) >= Workspace::kSmallestOffloaded;
   };
   std::map<std::string, int64_t> updated;
+  std::set<std::pair<std::string, std::string>> packed;
   for (const auto& [program, runs] : step.programs) {
     for (const auto& [name, value] : program.graph().updates) updated[name] = isPaged(name) ? 0 : value.type().bytes();
+    for (const Program::Step& each : program.steps) {
+      const std::optional<Program::StateForm> form = program.stateFormOf(each);
+      if (form && plan.keepsPacked(form->state) && packed.emplace(form->state, form->name).second) memory.weights += form->bytes;
+    }
     memory.constants += program.memory.constantBytes;
     memory.paged = std::max(memory.paged, peakResidentBytes(program.memory, planResidences(program.memory, isPaged)));
     const int64_t arena = program.memory.arenaBytes + program.scratchBytes;

@@ -43,16 +43,16 @@ double operationsOf(const Node& node) {
     const int64_t scores = elementCount(node.operands[0].shape(), 0, 3) * ceilDiv(node.operands[1].dim(2), sequences);
     return product(scores, isAttentionGrad(node.op) ? 2 * depths : depths);
   }
-  if (node.op >= Op::Conv && node.op <= Op::ConvWeightGrad) {
+  if (isConvolution(node.op)) {
     const SlidingWindow geometry(node);
     const int64_t channels = geometry.inputShape[1] / node.attributes.integer("groups");
     return product(elementCount(geometry.outputShape), channels * elementCount(geometry.window));
   }
   double total = 0;
-  if (node.op == Op::Fused) {
+  if (node.op == Op::Fused || node.op == Op::Scan) {
     for (const Node* inner : node.attributes.graph("body").nodes()) total += operationsOf(*inner);
   }
-  return total;
+  return node.op == Op::Scan ? total * static_cast<double>(node.attributes.integer("turns")) : total;
 }
 
 double bytesMovedBy(const Node& node) {
@@ -67,7 +67,7 @@ double bytesMovedBy(const Node& node) {
 std::string kernelName(const Node& node) {
   constexpr size_t kMostListed = 5;
   std::vector<std::string_view> names;
-  if (node.op == Op::ScatterFused || isAttention(node.op)) names.push_back(nameOf(node.op));
+  if (node.op == Op::ScatterFused || node.op == Op::Scan || isAttention(node.op)) names.push_back(nameOf(node.op));
   for (const Node* inner : node.attributes.has("body") ? node.attributes.graph("body").nodes() : std::vector{&node}) {
     if (inner->op != Op::Input && std::ranges::count(names, nameOf(inner->op)) == 0) names.push_back(nameOf(inner->op));
   }

@@ -119,9 +119,25 @@ StepPlan fitInAvailableMemory(const StepPlan& plan, const Dataset& data, const O
   return plan.with(*choice, data);
 }
 
+/// Packed for the forward and the backward product, int16 weights take as much again as they do in float32.
+bool canSpareMemoryForPacking(const StepPlan& plan, const Dataset& data) {
+  const TrainOptions& options = plan.options;
+  const bool isFrugal = options.page_weights || (!options.memory_limit.empty() && options.memory_limit != "auto");
+  if (options.precision != "int16" || options.device != "cpu" || isFrugal) return false;
+  int64_t bytes = 0;
+  for (const auto& [name, type] : plan.states.ofKinds({StateKind::FrozenWeight})) bytes += type.bytes();
+  const int64_t copies = findLaunch() ? 1 : plan.mesh().ranks();
+  return findShortage(memoryPools(), generousNeed(plan, data) + 2 * copies * bytes).empty();
+}
+
 }  // namespace
 
 StepPlan fitInMemory(const StepPlan& plan, const Dataset& data, const Observer& observer) {
+  if (canSpareMemoryForPacking(plan, data)) {
+    StepPlan ample = plan;
+    ample.packsFrozenWeights = true;
+    return ample;
+  }
   if (plan.options.memory_limit.empty()) return plan;
   if (plan.options.memory_limit == "auto") return fitInAvailableMemory(plan, data, observer);
   if (plan.shapesVary)

@@ -1,7 +1,9 @@
 #include "compile/passes.h"
 
+#include <limits>
 #include <algorithm>
 
+#include "parallel/loop_parts.h"
 #include "ir/rewrite.h"
 #include "ir/text.h"
 #include "ir/verify.h"
@@ -33,6 +35,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
   const Distribution* spread = c.distribution;
   // The reference back end skips every pass that only speed depends on.
   const bool optimises = c.backend.wantsOptimisation();
+  const bool usesBFloat16 = c.factors == Factors::BFloat16;
   const auto hasKernel = std::bind_front(&Backend::hasKernel, &c.backend);
   const auto canFuse = std::bind_front(&Backend::canFuse, &c.backend);
   const auto wantsRounded = std::bind_front(&Backend::wantsRounded, &c.backend);
@@ -46,9 +49,15 @@ std::vector<Pass> allPasses(const PassContext& c) {
     const bool communicates = mesh.ranks() > 1 || std::ranges::any_of(g.nodes(), isCollective, &Node::op);
     return communicates ? mergeCollectives(g, spread->bucketBytes, only) : std::move(g);
   };
+  constexpr int64_t kShortLoop = 4;
+  const int64_t mostUnrolled = c.backend.loopParts() > 0 ? kShortLoop : std::numeric_limits<int64_t>::max();
+  const auto lowerBody = [&c](Graph body) {
+    return runPasses(dropStraightThroughs(body), Lower, Lower, {.backend = c.backend, .factors = c.factors});
+  };
   // clang-format off
 #define RUN(call) [=, &c](Graph& g) { static_cast<void>(c); return call; }
   return {
+      {Reveal, "unroll-loops", RUN(unrollLoops(std::move(g), mostUnrolled))},
       {Reveal, "look-up-first", lookUpFirst, optimises},
       {Reveal, "simplify", simplifyForward, optimises || mesh.splitsModel()},
       {Reveal, "recognise", recognise, optimises || mesh.splitsModel()},
@@ -71,7 +80,8 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Distribute, "merge-tensor", RUN(merge(mesh.tensorGroups(), g)), mesh.devices > 1},
       {Distribute, "merge", RUN(merge(std::nullopt, g)), spread != nullptr},
 
-      {Lower, "mark-rounded", RUN(markRounded(g, wantsRounded)), optimises && c.usesBFloat16},
+      {Lower, "mark-rounded", RUN(markRounded(g, wantsRounded)), optimises && usesBFloat16},
+      {Lower, "prune-loops", RUN(pruneLoops(std::move(g)))},
       {Lower, "decompose", RUN(decomposeUnless(g, hasKernel))},
       {Lower, "simplify", simplify, optimises},
       {Lower, "fuse-attention", RUN(fuseIntoAttention(g, canFuse)), optimises},
@@ -79,10 +89,12 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Lower, "sink-reshapes", sinkReshapes, optimises},
       {Lower, "chunk-logits", RUN(chunkLogits(std::move(g))), optimises},
       {Lower, "dequantise-late", dequantiseLate, optimises},
+      {Lower, "mark-factors", RUN(markFactors(g, c.factors)), c.factors != Factors::Float32 && c.backend.roundsFactors()},
       {Lower, "fuse", RUN(fuse(g, canFuse)), optimises},
       {Lower, "fuse-scatters", RUN(fuseScatters(g, hasKernel)), optimises},
       {Lower, "fuse-widening", RUN(fuseWidening(g, hasKernel)), optimises},
-      {Lower, "precision", RUN(lowerToBFloat16(g, storesRounded)), c.usesBFloat16},
+      {Lower, "precision", RUN(lowerToBFloat16(g, storesRounded)), usesBFloat16},
+      {Lower, "lower-loops", RUN(lowerLoops(std::move(g), c.backend.loopParts(), lowerBody)), optimises},
   };
 #undef RUN
   // clang-format on

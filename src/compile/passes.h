@@ -1,6 +1,7 @@
 // The one list of passes, which is in passes.cc. The verifier runs after each, and ONNXFIT_DUMP gets the IR.
 #pragma once
 
+#include "ir/factors.h"
 #include "compile/distribution.h"
 #include "layout/weight_layout.h"
 #include "parallel/partition.h"
@@ -34,7 +35,7 @@ struct PassContext {
   Recomputation recomputation = Recomputation::None;
   PlaceLeaf placeLeaf;
   HomeOf homeOf;
-  bool usesBFloat16 = false;
+  Factors factors = Factors::Float32;
 
   Mesh mesh() const { return distribution != nullptr ? distribution->mesh : Mesh(); }
 };

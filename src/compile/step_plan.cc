@@ -202,6 +202,10 @@ bool StepPlan::offloads(const std::string& state) const {
          (kind == StateKind::FrozenWeight && options.page_weights);
 }
 
+bool StepPlan::keepsPacked(const std::string& state) const {
+  return packsFrozenWeights && states.contains(state) && states.at(state).kind == StateKind::FrozenWeight;
+}
+
 bool StepPlan::compilesAlike(const StepPlan& other) const {
   const auto keyOf = [](const StepPlan& plan) {
     Settings key = settingsOf(plan.options, Scope::Step);

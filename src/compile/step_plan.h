@@ -40,6 +40,8 @@ struct StepPlan {
   bool readsInPlace(const StoredTensor& tensor, int64_t rank) const;
   /// Whether a State that is large enough lies in a file of `--offload`.
   bool offloads(const std::string& state) const;
+  /// Whether the forms in which products read a State are kept from step to step.
+  bool keepsPacked(const std::string& state) const;
   /// Whether the two plans' executables are the same.
   bool compilesAlike(const StepPlan& other) const;
 
@@ -53,6 +55,7 @@ struct StepPlan {
   BatchRules batching;
   std::vector<TrainedWeight> weights;
   FrozenPart frozenPart;
+  bool packsFrozenWeights = false;
   bool shapesVary = false;  ///< The data that it was made for is only the first batch.
   double forwardBytes = 0;  ///< Of all values of a micro-batch's forward pass. 0 if the layouts were inherited.
 };

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -15,6 +14,7 @@
 #include <mutex>
 #include <system_error>
 
+#include "base/system.h"
 #include "base/error.h"
 
 namespace onnxfit {
@@ -45,8 +45,7 @@ class StreamedFile {
   }
 
   void copy(Bytes part, std::byte* to) const {
-    const iovec whole{to, part.size()};
-    if (!hasWaited_ && preadv2(descriptor_, &whole, 1, offsetOf(part), RWF_NOWAIT) == std::ssize(part)) return;
+    if (!hasWaited_ && readWithoutWaiting(descriptor_, {to, part.size()}, offsetOf(part))) return;
     hasWaited_ = true;
     while (!part.empty()) {
       const ssize_t count = pread(descriptor_, to, part.size(), offsetOf(part));
@@ -58,7 +57,7 @@ class StreamedFile {
     }
   }
 
-  void prefetch(Bytes part) const { posix_fadvise(descriptor_, offsetOf(part), std::ssize(part), POSIX_FADV_WILLNEED); }
+  void prefetch(Bytes part) const { prefetchFile(descriptor_, offsetOf(part), std::ssize(part)); }
 
   /// With the neighbours that may have been mapped along with it.
   void release(Bytes part) const {
@@ -79,7 +78,7 @@ class StreamedFile {
   Ints stamp() const {
     struct stat status {};
     fstat(descriptor_, &status);
-    return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+    return {status.st_size, modificationTime(status).tv_sec, modificationTime(status).tv_nsec};
   }
 
   std::shared_ptr<const MappedFile> mapping_;

@@ -19,6 +19,7 @@ void Rank::follow(std::shared_ptr<const StepPlan> plan) {
   plan_ = std::move(plan);
   workspace_.setPaging({plan_->options.page_weights, plan_->options.offload,
                         [this](const std::string& state) { return plan_->offloads(state); }});
+  workspace_.keepPrepared([this](const std::string& state) { return plan_->keepsPacked(state); });
   batcher_ = Batcher(plan_->batching, plan_->mesh().positionOf(communicator_.rank()).replica);
 }
 

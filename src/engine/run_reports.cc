@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "base/error.h"
-#include "base/resident.h"
+#include "base/system.h"
 #include "report/chart.h"
 
 namespace onnxfit {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/builder.h"
@@ -168,6 +169,7 @@ Values decompose(const Node& composite, const Values& operands) {
     case Op::GatherAlong: return {gather(flat(in[0]), flatPositions(in[0], in[1]), 0)};
     case Op::GatherConcat: return {decomposeGatherConcat(in)};
     case Op::ScatterFused: return decomposeScatterFused(in, attributes.graph("body"));
+    case Op::Scan: return decomposeScan(composite, in);
     case Op::Fused: return inlineGraph(attributes.graph("body"), in.at(0).graph(), in);
     default: fail("{} is not a composite", nameOf(composite.op));
   }

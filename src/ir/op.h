@@ -141,6 +141,7 @@ enum class Op : uint8_t {
   /// indices [N], updates [N, C], operands... {body}: a Fused whose first Input is zero but for those updates, added to
   /// its rows of C elements.
   ScatterFused,
+  Scan,  ///< {body, carried, scanned, turns, reversed}: a loop. See loop.h.
 
   Fused,  ///< {body}: a graph run as one kernel. Its Inputs are the operands, in order, and its outputs the results.
 };
@@ -150,6 +151,7 @@ inline constexpr int kOpCount = static_cast<int>(Op::Fused) + 1;
 constexpr bool isLeaf(Op op) { return op <= Op::Constant; }
 constexpr bool isElementwise(Op op) { return op >= Op::Neg && op <= Op::GeluGrad; }
 constexpr bool isView(Op op) { return op >= Op::Reshape && op <= Op::Slice; }
+constexpr bool isConvolution(Op op) { return op >= Op::Conv && op <= Op::ConvWeightGrad; }
 constexpr bool isCollective(Op op) { return op >= Op::AllReduce && op <= Op::Receive; }
 constexpr bool isPointToPoint(Op op) { return op == Op::Send || op == Op::Receive; }
 constexpr bool isAttention(Op op) { return op >= Op::Attention && op <= Op::PackedAttentionGrad; }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/collective.h"
@@ -407,6 +408,29 @@ Types fused(const Candidate& c) {
   return results;
 }
 
+Types scanResults(const Candidate& c) {
+  const Graph& body = c.attributes.graph("body");
+  const int64_t carried = c.attributes.integer("carried");
+  const int64_t invariants = carried + c.attributes.integer("scanned");
+  const int64_t turns = c.attributes.integer("turns");
+  c.require(turns > 0 && invariants <= std::ssize(c.operands) && carried <= std::ssize(body.outputs),
+            "a turn, and as many operands as it carries and scans");
+  const auto stacked = [&](const TensorType& type) { return TensorType{type.dtype, joined({turns}, type.shape)}; };
+  for (const Node* node : body.nodes()) {
+    if (node->op != Op::Input) continue;
+    const auto position = static_cast<int64_t>(Scan::positionOf(*node));
+    c.require(position < std::ssize(c.operands), "an operand for each input of its body");
+    c.requireTypes(position, {position >= carried && position < invariants ? stacked(node->types[0]) : node->types[0]});
+  }
+  Types results;
+  for (const Value output : body.roots()) {
+    const bool isCarried = std::ssize(results) < carried;
+    if (isCarried) c.requireTypes(results.size(), {output.type()});
+    results.push_back(isCarried ? output.type() : stacked(output.type()));
+  }
+  return results;
+}
+
 struct Primitive {
   Op op;
   std::string_view name;
@@ -506,6 +530,7 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::GatherAlong, "gather_along", 2, gatherAlong},
     {Op::GatherConcat, "gather_concat", kAny, gatherConcat},
     {Op::ScatterFused, "scatter_fused", kAny, fused},
+    {Op::Scan, "scan", kAny, scanResults},
     {Op::Fused, "fused", kAny, fused},
 }};
 

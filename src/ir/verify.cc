@@ -18,7 +18,7 @@ void verifyNode(const Graph& graph, const Node& node) {
   if (inferTypes(node.op, node.operands, node.attributes, node.types) != node.types) {
     fail("{} has other types than its shape rule gives", nameOf(node.op));
   }
-  if (node.op == Op::Fused) verify(node.attributes.graph("body"));
+  if (node.op == Op::Fused || node.op == Op::Scan) verify(node.attributes.graph("body"));
 }
 
 void verifyRoots(const Graph& graph, const std::vector<NamedValue>& roots) {

@@ -1,7 +1,9 @@
 #include "model/reach.h"
 
+#include <numeric>
 #include <algorithm>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/builder.h"
@@ -111,13 +113,72 @@ Reach::Reach(const Graph& graph, const std::map<std::string, int64_t>& sources, 
       reach_[node->id] = store(positions_(question == Question::Earliest ? reverse(positions, axis) : positions));
       continue;
     }
-    const bool mayHide = seesValues_ && isElementwise(node->op) && std::ranges::any_of(node->operands, isKnown);
-    if (!mayHide &&
-        std::ranges::none_of(node->operands, [&](Value operand) { return bool(reach_[operand.node().id]); }))
-      continue;
-    const Value found = follow(*node);
-    const Value stored = found.op() == Op::Constant ? found : store(positions_(found));
-    if (uniformValue(stored) != kNone) reach_[node->id] = stored;
+    visit(*node);
+  }
+}
+
+Reach::Reach(const Graph& body, const std::vector<Tensor>& inputs, Question question)
+    : question_(question), seesValues_(false), values_(nullptr), reach_(body.nodes().size()), isKnown_(body.nodes().size()) {
+  for (const Node* node : body.nodes()) {
+    if (node->op == Op::Input) reach_[node->id] = store(inputs[Scan::positionOf(*node)]);
+    if (node->types[0].size() > 0) visit(*node);
+  }
+}
+
+void Reach::visit(const Node& node) {
+  const bool mayHide = seesValues_ && isElementwise(node.op) && std::ranges::any_of(node.operands, [&](Value x) { return isKnown_[x.node().id]; });
+  if (!mayHide && std::ranges::none_of(node.operands, [&](Value x) { return bool(reach_[x.node().id]); })) return;
+  if (node.op == Op::Scan) return followLoop(node);
+  const Value found = follow(node);
+  const Value stored = found.op() == Op::Constant ? found : store(positions_(found));
+  if (uniformValue(stored) != kNone) reach_[node.id] = stored;
+}
+
+// A result reaches no further than it would if all turns read what any does, nor further than its own turn and the
+// earlier ones have read.
+void Reach::followLoop(const Node& node) {
+  constexpr int kMostRounds = 8;
+  const Scan scan(node);
+  Values inputs;
+  Value read = full(scratch_, {DType::F32, {1}}, kNone);
+  for (const Value operand : node.operands) {
+    const bool isScanned = scan.isScanned(inputs.size());
+    const Value x = plain(at(operand));
+    inputs.push_back(isScanned ? squeeze(mix(x, {0}), 0) : x);
+    read = maximum(read, flat(mix(x, range(isScanned ? 1 : 0, x.rank()))));
+  }
+  std::vector<double> bounds = positions_(read).reals();
+  const auto later = [](double a, double b) { return std::max(a, b); };
+  if (question_ != Question::Aligned && scan.carried > 0) {
+    if (scan.isReversed) std::partial_sum(bounds.rbegin(), bounds.rend(), bounds.rbegin(), later);
+    if (!scan.isReversed) std::partial_sum(bounds.begin(), bounds.end(), bounds.begin(), later);
+  }
+  Values outputs;
+  for (int round = 0, changes = 1; changes > 0; ++round) {
+    std::vector<Tensor> given;
+    for (const Value x : inputs) given.push_back(positions_(x));
+    Reach turn(scan.body, given, question_);
+    outputs.clear();
+    for (const Value output : scan.body.roots()) outputs.push_back(store(turn.of(output)));
+    isExact_ &= turn.isExact_ && round < kMostRounds;
+    changes = 0;
+    for (size_t i = 0; i < scan.carried; ++i) {
+      const Value next = round < kMostRounds ? maximum(inputs[i], outputs[i])
+                                             : fullLike(mix(inputs[i], range(0, inputs[i].rank())), std::ranges::max(bounds));
+      const Value before = store(given[i]);
+      inputs[i] = store(positions_(next));
+      changes += inputs[i] != before ? 1 : 0;
+    }
+  }
+  const Value byTurn = store(Tensor::ofReals({DType::F32, {std::ssize(bounds)}}, bounds));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Value x = outputs[i];
+    if (i >= scan.carried) {
+      const Value bound = reshape(byTurn, joined({byTurn.size()}, Shape(x.rank(), 1)));
+      x = unsqueeze(x, 0);
+      if (bound.size() > 1) x = question_ == Question::Aligned ? select(less(x, 0.0), x, bound) : minimum(x, bound);
+    }
+    reach_[node.id] = ofLoops_[node.result(i).id()] = store(positions_(x));
   }
 }
 
@@ -144,7 +205,7 @@ std::optional<Tensor> Reach::knownValue(Value value) {
 Value Reach::at(Value value, bool isNegated) {
   // Lower scores than this vanish in a softmax.
   constexpr double kHidden = -1000;
-  if (const Value found = reach_[value.node().id]) {
+  if (const Value found = ofLoops_.contains(value.id()) ? ofLoops_[value.id()] : reach_[value.node().id]) {
     if (found.rank() == value.rank()) return isNegated ? plain(found) : found;
   }
   while (value.op() == Op::Broadcast) value = value.operand(0);

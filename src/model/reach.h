@@ -30,6 +30,11 @@ class Reach {
   bool isExact() const { return isExact_; }
 
  private:
+  /// For a loop's body, given what its Inputs reach, by position.
+  Reach(const Graph& body, const std::vector<Tensor>& inputs, Question question);
+
+  void visit(const Node& node);
+  void followLoop(const Node& node);
   Value at(Value value, bool isNegated = false);
   Value store(const Tensor& positions);
   Value mix(Value positions, const Ints& axes) const;
@@ -51,6 +56,7 @@ class Reach {
   reference::Evaluator positions_{{}};
   reference::Evaluator values_;
   Values reach_;  // By node. Null if there is nothing to say of it.
+  std::map<int, Value> ofLoops_;  // By value.
   std::vector<bool> isKnown_;
 };
 

@@ -53,6 +53,9 @@ bool isRecurrent(const onnx::Model& model) {
   });
 }
 
+/// `Reach` is exact for a loop that is unrolled, and gives only a bound for a longer one.
+constexpr int64_t kLongestFollowed = 32;
+
 /// One import of a model, under one reading of its inputs.
 class Study {
  public:
@@ -62,7 +65,7 @@ class Study {
     const Batch sample = sampleBatch(inputs.datasetOf(file.path, inputs.arraysOf(file)), inputs.fixedBatch);
     const auto import = [&](const Batch& batch) {
       batch_ = batch;
-      imported_ = importModel(model, weights, names, {.mode = onnx::Mode::Inference, .replicas = replicas}, batch_,
+      imported_ = importModel(model, weights, names, {.mode = onnx::Mode::Inference, .replicas = replicas, .mostUnrolledTurns = kLongestFollowed}, batch_,
                               {inputs.roles});
     };
     try {

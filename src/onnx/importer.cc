@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "ir/builder.h"
@@ -88,7 +89,11 @@ Importer::Importer(const Model& model, Graph& graph, ImportSettings settings)
       graph_(graph),
       settings_(std::move(settings)),
       main_{model.graph, model.opsets, nullptr, "", 0, {}},
-      evaluator_(settings_.leafValue) {}
+      evaluator_([this](const Node& leaf) {
+        // The loop is then unrolled instead.
+        if (isPlaceholder(leaf)) reject("a shape or a setting changes from turn to turn");
+        return settings_.leafValue(leaf);
+      }) {}
 
 void Importer::bind(const std::string& name, Value value, const Item::Twin& twin) {
   const auto holdsThem = [&](const ValueRecord& input) { return input.isString && input.name == name; };

@@ -143,6 +143,15 @@ std::optional<Items> OnnxNode::trySubgraph(std::string_view name, const Items& a
   return std::nullopt;
 }
 
+std::optional<ScanValues> OnnxNode::tryScan(const ScanValues& inputs, const ScanSpec& spec, const Turn& turn) const {
+  if (spec.turns <= settings().mostUnrolledTurns) return std::nullopt;
+  return traceScan(graph(), inputs, spec, [&](const ScanValues& given) {
+    const int64_t draws = importer_.draws_;
+    std::optional<ScanValues> next = turn(given);
+    return importer_.draws_ == draws ? next : std::nullopt;
+  });
+}
+
 Items OnnxNode::usedItems() const {
   Items items;
   for (const std::string& name : record_.usedNames()) items.push_back(importer_.lookUp(scope_, name));
@@ -189,6 +198,7 @@ std::optional<Ints> OnnxNode::intsOrInput(std::string_view name, size_t position
 }
 
 Value OnnxNode::random(const Shape& shape) const {
+  ++importer_.draws_;
   uint64_t stream = 0;
   for (char c : scope_.path + record_.outputs.at(0)) stream = mixBits(stream + static_cast<unsigned char>(c));
   // A tensor that does not grow with the batch is drawn once for all of it.

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/builder.h"
 #include "onnx/importer.h"
@@ -68,6 +69,8 @@ class OnnxNode {
   Items lowerSubgraph(std::string_view name, const Items& arguments = {}, int64_t turn = 0) const;
   /// Like `lowerSubgraph`, for a branch that may never run: nothing if it is refused, or if it updates a statistic.
   std::optional<Items> trySubgraph(std::string_view name, const Items& arguments = {}, int64_t turn = 0) const;
+  /// A loop as a Scan. Nothing if it is short or draws random numbers, since each turn must draw its own.
+  std::optional<ScanValues> tryScan(const ScanValues& inputs, const ScanSpec& spec, const Turn& turn) const;
   /// The node's inputs, and what its subgraphs take from outside.
   Items usedItems() const;
 

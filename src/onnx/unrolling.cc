@@ -1,21 +1,10 @@
 #include "onnx/unrolling.h"
 
+#include "ir/loop.h"
 #include "base/limits.h"
 #include "onnx/lowering.h"
 
 namespace onnxfit::onnx {
-namespace {
-
-// A slice's gradient is as large as what it was cut from. Cutting in halves makes all gradients n log n, not n^2.
-void appendSlices(Value x, int64_t axis, Values& slices) {
-  const int64_t size = x.dim(axis);
-  if (size == 1) slices.push_back(squeeze(x, axis));
-  if (size <= 1) return;
-  appendSlices(sliceAxis(x, axis, 0, size / 2), axis, slices);
-  appendSlices(sliceAxis(x, axis, size / 2, size - size / 2), axis, slices);
-}
-
-}  // namespace
 
 void checkTurns(int64_t turns) {
   if (turns > kMostTurns)
@@ -30,9 +19,7 @@ void checkTable(const Shape& shape) {
 
 Values unstack(Value x, int64_t axis) {
   checkTurns(x.dim(axis));
-  Values slices;
-  appendSlices(x, axis, slices);
-  return slices;
+  return slicesAlong(x, axis);
 }
 
 Value stack(Values parts, int64_t axis) {

@@ -1,8 +1,10 @@
 #include "parallel/partition.h"
 
+#include <utility>
 #include <algorithm>
 #include <map>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/builder.h"
@@ -31,11 +33,7 @@ class Partitioner {
         readyAt_(graph.nodes().size()) {}
 
   Graph run() {
-    for (const Node* node : graph_.nodes()) {
-      current_ = node;
-      for (Value operand : node->operands) readyAt_[node->id] = std::max(readyAt_[node->id], readyAt(operand));
-      add(*node);
-    }
+    addAll();
     for (const NamedValue& output : graph_.outputs) {
       // Nothing needs an output before the end of the step.
       readyAt_[output.value.node().id] = static_cast<int>(graph_.nodes().size());
@@ -43,6 +41,17 @@ class Partitioner {
     }
     for (const NamedValue& update : graph_.updates) {
       local_.updates.push_back(placeRoot(update, spec_.placeLeaf(Op::State, update.name, update.value.type())));
+    }
+    return withoutDeadNodes(std::move(local_));
+  }
+
+  /// For a loop's body. An output keeps the placement that it gets, unless that is whole and `outputs` asks for another.
+  Graph runBody(Placements& outputs) {
+    addAll();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Placement own = forms_[graph_.outputs[i].value.id()][0].placement;
+      if (own != Placement::whole()) outputs[i] = own;
+      local_.outputs.push_back(placeRoot(graph_.outputs[i], outputs[i]));
     }
     return withoutDeadNodes(std::move(local_));
   }
@@ -77,12 +86,21 @@ class Partitioner {
     forms_[value.id()].push_back({placement, local});
   }
 
+  void addAll() {
+    for (const Node* node : graph_.nodes()) {
+      current_ = node;
+      for (Value operand : node->operands) readyAt_[node->id] = std::max(readyAt_[node->id], readyAt(operand));
+      add(*node);
+    }
+  }
+
   void add(const Node& node) {
     local_.setOrigin(node.origin);
     if (node.op == Op::Input || node.op == Op::State) return addLeaf(node);
     if (node.op == Op::Place && !isStaged(node)) return addPlace(node);
     if (isView(node.op) && showsShardedState(node.result())) return;
     if (node.attributes.has("local")) return addLocal(node);
+    if (node.op == Op::Scan && addLoop(node)) return;
     if (sumsShard(node)) {
       const Placement shard = placementOf(node.operands[0]);
       const Value partialSum = reshape(total(fetch(node.operands[0], shard)), node.types[0].shape);
@@ -140,6 +158,23 @@ class Partitioner {
     const Node& local = local_.add(node.op, operands, node.attributes);
     for (Value result : node.results())
       record(result, Placement::split(splitOf(result, node.op != Op::Gather)), local.result(result.index()));
+  }
+
+  bool addLoop(const Node& node) {
+    Placements given;
+    for (const Value x : node.operands) given.push_back(placementOf(x).isSplit() ? placementOf(x) : Placement::whole());
+    if (std::ranges::none_of(given, &Placement::isSplit)) return false;
+    std::optional<LoopShare> share = shareOfLoop(node, given, spec_.replica, all_.size);
+    if (!share) return false;
+    Values operands;
+    for (const Value x : node.operands) operands.push_back(fetch(x, share->strategy.operands[operands.size()]));
+    Attributes attributes = node.attributes;
+    attributes.set("body", std::make_shared<const Graph>(std::move(share->body)));
+    readyAt_[node.id] = node.id;
+    local_.setOrigin(node.origin);
+    for (const Value result : local_.add(Op::Scan, operands, attributes).results())
+      record(node.result(result.index()), share->strategy.results[result.index()], result);
+    return true;
   }
 
   /// Whether the node sums all of a sharded tensor. The sum of a tensor of one element appears as a Reshape.
@@ -301,6 +336,38 @@ class Partitioner {
 };
 
 }  // namespace
+
+std::optional<LoopShare> shareOfLoop(const Node& node, Placements operands, int64_t device, int64_t devices) {
+  const Scan scan(node);
+  const auto shifted = [](Placement placement, int64_t axes) {
+    placement.parts.axis += placement.isSplit() ? axes : 0;
+    return placement;
+  };
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (scan.isScanned(i) && operands[i].parts.axis == 0) operands[i] = Placement::whole();
+  }
+  const auto placeInput = [&](Op /*leaf*/, const std::string& name, const TensorType& /*type*/) {
+    const size_t position = std::stoul(name);
+    return shifted(operands[position], scan.isScanned(position) ? -1 : 0);
+  };
+  const PartitionSpec spec = {device, Grouping::all(devices), placeInput, {.replicas = devices}};
+  // A carried value that starts whole, as zeros do, takes the placement that the first turn leaves it in.
+  for (bool hasChanged = true; hasChanged;) {
+    Placements results(operands.begin(), operands.begin() + static_cast<int64_t>(scan.carried));
+    results.resize(node.types.size());
+    Graph body = Partitioner(scan.body, spec).runBody(results);
+    hasChanged = false;
+    for (size_t i = 0; i < scan.carried; ++i) {
+      if (results[i] == operands[i]) continue;
+      if (std::exchange(operands[i], results[i]) != Placement::whole()) return std::nullopt;
+      hasChanged = true;
+    }
+    if (hasChanged || std::ranges::any_of(body.nodes(), isCollective, &Node::op)) continue;
+    for (size_t i = scan.carried; i < results.size(); ++i) results[i] = shifted(results[i], 1);
+    return LoopShare{{operands, results}, std::move(body)};
+  }
+  return std::nullopt;
+}
 
 Graph partition(const Graph& graph, const PartitionSpec& spec) {
   // Decompose batch norm, so that the partitioner sees its sums over the examples.

@@ -29,4 +29,13 @@ struct PartitionSpec {
 /// {due}, for `mergeCollectives`.
 Graph partition(const Graph& graph, const PartitionSpec& spec);
 
+/// One device's share of a Scan.
+struct LoopShare {
+  Strategy strategy;
+  Graph body;
+};
+
+/// Spreads the operands' splits through the body. Nothing if the devices would have to communicate in each turn.
+std::optional<LoopShare> shareOfLoop(const Node& node, Placements operands, int64_t device, int64_t devices);
+
 }  // namespace onnxfit

@@ -4,12 +4,19 @@
 
 #include <functional>
 
+#include "ir/factors.h"
 #include "ir/graph.h"
 
 namespace onnxfit {
 
 /// A question to the back end.
 using NodeTest = std::function<bool(const Node&)>;
+
+/// Replaces each Scan of at most `mostTurns` with a copy of its body for each turn, which can fuse with its neighbours.
+Graph unrollLoops(Graph graph, int64_t mostTurns);
+
+/// Drops the stacked results of each Scan that nothing reads, such as those saved for a gradient that was not taken.
+Graph pruneLoops(Graph graph);
 
 /// Folds constants, drops arithmetic that changes nothing, and computes on broadcast operands before they are
 /// stretched. States and Inputs are never folded.
@@ -34,7 +41,6 @@ Graph markRounded(const Graph& graph, const NodeTest& wantsRounded);
 
 inline bool isRounded(const Node& node) { return node.attributes.has("rounded"); }
 
-constexpr bool isConvolution(Op op) { return op >= Op::Conv && op <= Op::ConvWeightGrad; }
 
 /// Replaces each composite for which `hasKernel` is false with its decomposition.
 Graph decomposeUnless(const Graph& graph, const NodeTest& hasKernel);
@@ -55,6 +61,9 @@ Graph fuseScatters(const Graph& graph, const NodeTest& hasKernel);
 /// Matmuls and norms work on matrices, which the model reshapes to [batch, tokens, features] and back. This moves the
 /// elementwise work between them onto the matrices, so that the reshapes cancel and cannot block fusion.
 Graph sinkReshapes(const Graph& graph);
+
+/// Gives {factors} to each product, convolution and attention node that is large enough to gain by it.
+Graph markFactors(const Graph& graph, Factors factors);
 
 /// Groups elementwise nodes of one shape into Fused nodes, each of which makes one pass over memory. A group may also
 /// either start with one convolution or matmul of two matrices, whose operands are then its first two, or end in sums

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/loop.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "ir/window.h"
@@ -25,7 +26,14 @@ void Cost::add(const Node& node) {
   for (const TensorType& type : node.types) elements += extentOf(type.shape);
   if (isView(node.op) || node.op == Op::Gather) return;
   for (Value operand : node.operands) operations += extentOf(operand.shape());
-  if (node.op == Op::MatMul) {
+  if (node.op == Op::Scan) {
+    Cost turn;
+    for (const Node* inner : Scan(node).body.nodes()) turn.add(*inner);
+    // Even an empty node has to be made and kept, once for each turn.
+    constexpr double kElementsOfNode = 64;
+    elements += static_cast<double>(Scan(node).turns) * (turn.elements + kElementsOfNode * static_cast<double>(Scan(node).body.nodes().size()));
+    operations += static_cast<double>(Scan(node).turns) * turn.operations;
+  } else if (node.op == Op::MatMul) {
     operations += extentOf(node.types[0].shape) * static_cast<double>(node.operands[0].dim(-1));
   } else if (node.op == Op::Attention) {
     operations += (extentOf(node.operands[0].shape()) + extentOf(node.types[0].shape)) *

@@ -1,6 +1,7 @@
 // The oracle's primitives, by family. Only oracle.cc calls these.
 #pragma once
 
+#include "ir/factors.h"
 #include "reference/oracle.h"
 
 namespace onnxfit::reference {
@@ -11,6 +12,8 @@ int64_t applyToIntegers(Op op, int64_t a, int64_t b, bool isUnsigned);
 Tensor evaluateElementwise(const Node& node, const Tensors& operands);
 Tensor evaluateMovement(const Node& node, const Tensors& operands);
 Tensor evaluateAlongAxes(const Node& node, const Tensor& x);
+/// The values that a product multiplies in place of a factor's own.
+std::vector<double> roundedFactor(const Tensor& factor, int64_t depthAxis, Factors form);
 Tensor evaluateMatMul(const Node& node, const Tensor& a, const Tensor& b);
 Tensor evaluateConvolution(const Node& node, const Tensors& operands);
 Tensors evaluatePool(const Node& node, const Tensors& operands);

@@ -26,6 +26,7 @@ struct KernelSpec {
 struct KernelArguments {
   std::byte* const* tensors;
   std::byte* scratch;
+  std::byte* prepared = nullptr;  ///< What `Kernel::prepare` has written, if anyone keeps that.
 
   template <class T>
   T* get(size_t slot) const {
@@ -40,6 +41,16 @@ class Kernel {
 
   /// Working memory that `run` needs. It holds nothing from one kernel to the next.
   virtual int64_t scratchBytes() const { return 0; }
+
+  /// Work on one operand that a kernel repeats in every run, unless its caller keeps the result.
+  struct Preparation {
+    size_t operand;
+    int64_t bytes;
+    std::string form;  ///< Kernels with the same form of the same operand can share it.
+  };
+  virtual std::optional<Preparation> preparation() const { return std::nullopt; }
+  virtual void prepare(const KernelArguments& /*arguments*/) {}
+
   /// Allocates nothing.
   virtual void run(const KernelArguments& arguments) = 0;
 };
@@ -89,6 +100,10 @@ class Backend {
   virtual bool packsAttention() const { return false; }
   /// Whether, with `--precision bf16`, the device would take a convolution or an attention node in bfloat16 too.
   virtual bool wantsRounded(const Node& /*node*/) const { return false; }
+  /// Whether its kernels go by {factors}.
+  virtual bool roundsFactors() const { return false; }
+  /// How many parts of a loop's rows it would like to run side by side. 0 if it needs loops unrolled.
+  virtual int64_t loopParts() const { return 0; }
   /// Whether many nodes like this one cost less if they stand together in the schedule.
   virtual bool launchesTogether(const Node& /*node*/) const { return false; }
 

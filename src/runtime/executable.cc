@@ -40,7 +40,7 @@ Executable::Executable(const Graph& graph, Workspace& workspace, Communicator* c
       constants_(workspace.backend().allocate(program_.memory.constantBytes)),
       fingerprint_(fingerprint.value_or(fingerprintOf(program_.collectives()))) {
   bindLeavesAndRoots();
-  for (const Program::Step& step : program_.steps) addCall(*step.node);
+  for (const Program::Step& step : program_.steps) addCall(step);
   arguments_.resize(addresses_.size());
   planPaging();
   workspace.reserveArena(arenaBytes(), program_.memory.offloadedBytes);
@@ -75,7 +75,8 @@ void Executable::bindLeavesAndRoots() {
   }
 }
 
-void Executable::addCall(const Node& node) {
+void Executable::addCall(const Program::Step& step) {
+  const Node& node = *step.node;
   Call call{.firstArgument = addresses_.size()};
   for (const Values& values : {node.operands, node.results()}) {
     for (Value value : values) addresses_.push_back(addressOf(value));
@@ -90,6 +91,7 @@ void Executable::addCall(const Node& node) {
     if (!exchange) exchange = workspace_.backend().prepare(program_.specOf(node), *communicator_);
     call.exchange = exchange.get();
   }
+  if (const auto form = program_.stateFormOf(step)) call.prepared = workspace_.prepared(form->state, form->name, form->bytes);
   calls_.push_back(call);
 }
 
@@ -118,7 +120,8 @@ void Executable::setInput(size_t position, Bytes elements) {
 }
 
 void Executable::runStep(const Program::Step& step, const Call& call) {
-  const KernelArguments arguments{&arguments_[call.firstArgument], arguments_[call.lastArgument]};
+  const KernelArguments arguments{&arguments_[call.firstArgument], arguments_[call.lastArgument], call.prepared ? call.prepared->memory.get() : nullptr};
+  if (call.prepared && !std::exchange(call.prepared->isCurrent, true)) step.kernel->prepare(arguments);
   switch (step.kind) {
     case Program::Step::Kind::Kernel: return step.kernel->run(arguments);
     case Program::Step::Kind::Start: return call.exchange->start(arguments);

@@ -73,6 +73,7 @@ class Executable {
     size_t firstArgument;  ///< Its operands, its results, and then its scratch or staging memory.
     size_t lastArgument;
     Exchange* exchange;
+    std::shared_ptr<Workspace::Prepared> prepared;
     std::vector<Pages> fetchedBefore;
     std::vector<Pages> droppedAfter;
     double seconds = 0;
@@ -92,7 +93,7 @@ class Executable {
     return (address.isOffloaded ? workspace_.offloadedArena() : workspace_.arena()) + address.offset;
   }
   void bindLeavesAndRoots();
-  void addCall(const Node& node);
+  void addCall(const Program::Step& step);
   void planPaging();
   void runStep(const Program::Step& step, const Call& call);
   void runSteps();

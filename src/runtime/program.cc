@@ -54,6 +54,14 @@ KernelSpec Program::specOf(const Node& node) const {
   return spec;
 }
 
+std::optional<Program::StateForm> Program::stateFormOf(const Step& step) const {
+  const std::optional<Kernel::Preparation> preparation = step.kernel ? step.kernel->preparation() : std::nullopt;
+  if (!preparation) return std::nullopt;
+  const View& view = laidOut.viewOf(step.node->operands[preparation->operand]);
+  if (view.storage.op() != Op::State) return std::nullopt;
+  return StateForm{view.storage.node().attributes.text("name"), std::to_string(view.offset) + preparation->form, preparation->bytes};
+}
+
 std::vector<const Node*> Program::collectives() const {
   std::vector<const Node*> nodes;
   for (const Step& step : steps) {

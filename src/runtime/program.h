@@ -18,6 +18,13 @@ struct Program {
 
   const Graph& graph() const { return laidOut.graph; }
   KernelSpec specOf(const Node& node) const;
+  /// What a step's kernel could prepare of a State once, for as long as that does not change.
+  struct StateForm {
+    std::string state;
+    std::string name;
+    int64_t bytes;
+  };
+  std::optional<StateForm> stateFormOf(const Step& step) const;
   /// In the order in which they start.
   std::vector<const Node*> collectives() const;
 

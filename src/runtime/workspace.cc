@@ -37,7 +37,19 @@ void Workspace::write(const std::string& name, const Tensor& value) {
   if (isBorrowed(name)) fail("state \"{}\" lies in the model's file", name);
   std::byte* memory = state(name, value.type());
   backend_.upload(memory, value.bytes());
+  for (const auto& [form, known] : states_[name].forms) {
+    if (const std::shared_ptr<Prepared> prepared = known.lock()) prepared->isCurrent = false;
+  }
   if (isPaged(name)) dropPages({memory, value.bytes().size()});
+}
+
+std::shared_ptr<Workspace::Prepared> Workspace::prepared(const std::string& state, const std::string& form, int64_t bytes) {
+  if (!keepsPrepared_ || !keepsPrepared_(state)) return nullptr;
+  std::weak_ptr<Prepared>& known = states_.at(state).forms[form];
+  if (!known.expired()) return known.lock();
+  auto made = std::make_shared<Prepared>(Prepared{carve(bytes)});
+  known = made;
+  return made;
 }
 
 void Workspace::borrow(const std::string& name, const Tensor& mapped) {

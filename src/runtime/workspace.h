@@ -25,6 +25,16 @@ class Workspace {
   bool offloads() const { return !paging_.folder.empty(); }
   bool isPaged(const std::string& name) const;
 
+  /// A form of a State that a kernel has prepared.
+  struct Prepared {
+    DeviceMemory memory;
+    bool isCurrent = false;
+  };
+  /// Chooses the States whose forms are kept from run to run. No executable may update them.
+  void keepPrepared(std::function<bool(const std::string& state)> test) { keepsPrepared_ = std::move(test); }
+  /// Null unless it is kept.
+  std::shared_ptr<Prepared> prepared(const std::string& state, const std::string& form, int64_t bytes);
+
   Backend& backend() const { return backend_; }
 
   /// The memory of a State, which starts as zeros.
@@ -55,6 +65,7 @@ class Workspace {
     TensorType type;
     DeviceMemory memory;  ///< It keeps its whole block alive.
     Home home = Home::Device;
+    std::map<std::string, std::weak_ptr<Prepared>> forms;
   };
 
   DeviceMemory carve(int64_t bytes);
@@ -68,6 +79,7 @@ class Workspace {
   DeviceMemory offloaded_;
   int64_t offloadedBytes_ = 0;
   Paging paging_;
+  std::function<bool(const std::string&)> keepsPrepared_;
 };
 
 }  // namespace onnxfit

@@ -49,7 +49,7 @@ void expectMatchesOracle(const Graph& graph, double tolerance = 2e-5, NamedTenso
 int expectMatchesOracleInBFloat16(const Graph& graph) {
   const NamedTensors leaves = randomLeaves(graph);
   const std::unique_ptr<Backend> backend = makeCudaBackend();
-  const Graph step = optimiseStep(withoutDeadNodes(graph), *backend, /*usesBFloat16=*/true);
+  const Graph step = optimiseStep(withoutDeadNodes(graph), *backend, Factors::BFloat16);
   expectClose(runTwice(step, *backend, leaves), reference::run(graph, leaves), 2e-2);
   return static_cast<int>(
       std::ranges::count_if(step.nodes(), [](const Node* node) { return isRounded(cuda::coreOf(*node)); }));

@@ -1,4 +1,4 @@
-#include "base/cgroup.h"
+#include "base/linux/cgroup.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "base/memory_pools.h"
+#include "base/linux/memory_pools.h"
 
 namespace onnxfit::test {
 namespace {
@@ -25,7 +25,7 @@ class Cgroup : public testing::Test {
   /// Without those of the process that runs the test.
   std::vector<int64_t> freeBytes() const {
     std::vector<int64_t> amounts;
-    for (const MemoryPool& pool : memoryPools(root)) {
+    for (const MemoryPool& pool : memoryPoolsUnder(root)) {
       if (!pool.countsUnusedPages) amounts.push_back(pool.freeBytes);
     }
     return amounts;

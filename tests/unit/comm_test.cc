@@ -118,15 +118,15 @@ void addEveryKind(TestGraph& t, const Grouping& grouping, DType dtype, const Int
   }
 }
 
-using Rows = std::vector<std::vector<double>>;
+using RowsByReplica = std::vector<std::vector<double>>;
 
 /// Each replica's result, for one operand each.
-Rows resultsFor(Op op, Reduction reduction, DType dtype, const Rows& operands) {
+RowsByReplica resultsFor(Op op, Reduction reduction, DType dtype, const RowsByReplica& operands) {
   const int64_t replicas = std::ssize(operands);
   const int64_t whole = std::ssize(operands[0]) * (op == Op::AllGather ? replicas : 1);
   TestGraph t;
   const Node& node = addCollective(t, {op, Grouping::all(replicas), reduction}, dtype, {whole});
-  Rows results(replicas);
+  RowsByReplica results(replicas);
   onReplicas(replicas, [&](Communicator& communicator) {
     const Tensor own = Tensor::ofReals(node.operands[0].type(), operands[communicator.rank()]);
     results[communicator.rank()] = Running(communicator, node, {own}).finish()[0].reals();
@@ -149,7 +149,7 @@ TEST(Groupings, HaveTheDocumentedMembers) {
 
 TEST(Collectives, ReduceAsByHand) {
   using enum Reduction;
-  const Rows operands = {{1, -2, 0, 0}, {2, -3, 5, 0}, {4, 0, -1, 0}};
+  const RowsByReplica operands = {{1, -2, 0, 0}, {2, -3, 5, 0}, {4, 0, -1, 0}};
   const auto reduced = [&](Reduction reduction) { return resultsFor(Op::AllReduce, reduction, DType::I32, operands); };
   EXPECT_THAT(reduced(Add), Each(ElementsAre(7, -5, 4, 0)));
   EXPECT_THAT(reduced(Mean), Each(ElementsAre(2, -1, 1, 0)));
@@ -163,9 +163,9 @@ TEST(Collectives, ReduceAsByHand) {
 }
 
 TEST(Collectives, ScatterAndGatherAsByHand) {
-  const Rows operands = {{1, 2, 3}, {10, 20, 30}};
-  EXPECT_EQ(resultsFor(Op::ReduceScatter, Reduction::Add, DType::F32, operands), (Rows{{11, 22}, {33, 0}}));
-  EXPECT_EQ(resultsFor(Op::ReduceScatter, Reduction::Local, DType::F32, operands), (Rows{{1, 2}, {30, 0}}));
+  const RowsByReplica operands = {{1, 2, 3}, {10, 20, 30}};
+  EXPECT_EQ(resultsFor(Op::ReduceScatter, Reduction::Add, DType::F32, operands), (RowsByReplica{{11, 22}, {33, 0}}));
+  EXPECT_EQ(resultsFor(Op::ReduceScatter, Reduction::Local, DType::F32, operands), (RowsByReplica{{1, 2}, {30, 0}}));
   EXPECT_THAT(resultsFor(Op::AllGather, Reduction::Add, DType::F32, operands), Each(ElementsAre(1, 2, 3, 10, 20, 30)));
 }
 

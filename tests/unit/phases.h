@@ -9,8 +9,8 @@ inline Graph optimiseForward(Graph graph, const Backend& backend) {
   return runPasses(std::move(graph), Phase::Reveal, Phase::Forward, {backend});
 }
 
-inline Graph optimiseStep(Graph graph, const Backend& backend, bool usesBFloat16 = false) {
-  return runPasses(std::move(graph), Phase::Lower, Phase::Lower, {.backend = backend, .usesBFloat16 = usesBFloat16});
+inline Graph optimiseStep(Graph graph, const Backend& backend, Factors factors = Factors::Float32) {
+  return runPasses(std::move(graph), Phase::Lower, Phase::Lower, {.backend = backend, .factors = factors});
 }
 
 }  // namespace onnxfit::test

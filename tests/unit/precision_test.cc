@@ -218,7 +218,7 @@ TEST_F(BFloat16Products, AnyStridesAndEpilogueSumInFloat32) {
 
 Graph lowered(const Graph& graph) {
   const std::unique_ptr<Backend> backend = makeCpuBackend(2);
-  return optimiseStep(withoutDeadNodes(graph), *backend, /*usesBFloat16=*/true);
+  return optimiseStep(withoutDeadNodes(graph), *backend, Factors::BFloat16);
 }
 
 TEST_F(BFloat16Products, TallResultsGoInPanels) {

@@ -22,7 +22,8 @@ using StripStatistics = std::array<SoftmaxStatistics, TileRoutines::kMostStripRo
 class Tiles final : public AttentionTiles {
  public:
   Tiles(const KernelSpec& spec, int threads)
-      : terms_(spec, threads),
+      : tiles_(tileRoutines(factorsOf(spec.node))),
+        terms_(spec, threads),
         isBackward_(isAttentionGrad(spec.node.op)),
         isGuarded_(spec.node.attributes.integer("guarded") != 0),
         scale_(static_cast<float>(spec.node.attributes.real("scale"))),
@@ -40,7 +41,8 @@ class Tiles final : public AttentionTiles {
         tiles_.packedSize(kBlockQueries, std::max(keyDepth_, valueDepth_)),
         kBlockQueries * scoreStride_,
         kBlockQueries * scoreStride_,
-        terms_.queries()};
+        terms_.queries(),
+        tiles_.multipliesPairs ? kBlockQueries * TileRoutines::kGroupRows : 0};
     for (size_t part = 0; part < kParts; ++part)
       offsets_[part + 1] = offsets_[part] + roundUp(sizes[part], kLineFloats);
   }
@@ -60,7 +62,7 @@ class Tiles final : public AttentionTiles {
 
  private:
   /// The parts of a thread's scratch memory.
-  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kQueries, kScores, kDScores, kWeightedSums, kParts };
+  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kQueries, kScores, kDScores, kWeightedSums, kPackedScores, kParts };
 
   /// Some of a head's keys. From here on, queries and keys are counted as the head's tensors have them.
   struct Block {
@@ -146,23 +148,10 @@ class Tiles final : public AttentionTiles {
   /// Rows of `tile`, from `tileRow` on, = the strip's rows of `left` x a packed, transposed block.
   void multiplyAcross(const Block& block, const Queries& strip, Part tile, int64_t tileRow, Role left, Part right,
                       int64_t depth, std::initializer_list<Role> fetched) const {
-    const float* packed = block.part(right) + (strip.keys.begin - block.keys.begin) * depth;
+    const float* packed = block.part(right) + tiles_.packedSize(depth, strip.keys.begin - block.keys.begin);
     tiles_.multiply({block.rowsFrom(left, strip.first), packed, strip.count, strip.keys.size(), depth,
                      block.score(tile, tileRow, strip.keys.begin), scoreStride_, nullptr,
                      Ahead(block, strip, fetched).upcoming()});
-  }
-
-  /// Multiplies by only some of the `packedRows` rows of a packed matrix, starting with `firstRow`.
-  void multiplyByRows(Strip strip, int64_t firstRow, int64_t packedRows) const {
-    strip.packedB += firstRow * tiles_.panelColumns;
-    for (int64_t left = strip.columns; left > 0; left -= tiles_.panelColumns) {
-      strip.columns = std::min(left, tiles_.panelColumns);
-      tiles_.multiply(strip);
-      strip.packedB += packedRows * tiles_.panelColumns;
-      strip.upcoming = {};
-      strip.c += strip.columns;
-      if (strip.initial != nullptr) strip.initial += strip.columns;
-    }
   }
 
   /// The strip's rows of `result` += rows of `tile`, from `tileRow` on, x a packed block.
@@ -170,9 +159,9 @@ class Tiles final : public AttentionTiles {
                     int64_t columns, std::initializer_list<Role> fetched) const {
     const Matrix left = {block.score(tile, tileRow, strip.keys.begin), scoreStride_, 1};
     float* sums = block.row(result, strip.first);
-    multiplyByRows({left, block.part(right), strip.count, columns, strip.keys.size(), sums, block.rowStride(result),
-                    strip.isFirstBlock ? nullptr : sums, Ahead(block, strip, fetched).upcoming()},
-                   strip.keys.begin - block.keys.begin, block.keys.size());
+    tiles_.multiply({left, block.part(right), strip.count, columns, strip.keys.size(), sums, block.rowStride(result),
+                     strip.isFirstBlock ? nullptr : sums, Ahead(block, strip, fetched).upcoming(),
+                     strip.keys.begin - block.keys.begin, block.keys.size()});
   }
 
   /// Calls `body(first query, the keys that it sees, rows)` for each run of a strip's queries that share their terms.
@@ -284,19 +273,21 @@ class Tiles final : public AttentionTiles {
   void sumOverQueries(const Block& block, const Queries& tile, Role result, Part left, Role right, int64_t columns,
                       bool isFirst) const {
     tiles_.packPanels(block.part(kQueries), block.rowsFrom(right, tile.first), tile.count, columns);
-    int64_t top = 0;
-    for (int64_t key = tile.keys.begin; key < tile.keys.end; key += tiles_.stripRows) {
-      while (top + 1 < tile.count && block.visibleKeys(tile.first + top).end <= key) ++top;
-      float* sums = block.row(result, key);
-      multiplyByRows({{block.score(left, top, key), 1, scoreStride_},
-                      block.part(kQueries),
-                      std::min(tiles_.stripRows, tile.keys.end - key),
-                      columns,
-                      tile.count - top,
-                      sums,
-                      block.rowStride(result),
-                      isFirst ? nullptr : sums},
-                     top, tile.count);
+    // Pairs must be packed, and that is done for several strips at once.
+    const int64_t group = tiles_.multipliesPairs ? TileRoutines::kGroupRows : tiles_.stripRows;
+    int64_t blind = 0;  // The queries that see none of the keys that are left.
+    for (int64_t first = tile.keys.begin; first < tile.keys.end; first += group) {
+      while (blind + 1 < tile.count && block.visibleKeys(tile.first + blind).end <= first) ++blind;
+      const int64_t top = blind / 2 * 2;
+      const int64_t keys = std::min(group, tile.keys.end - first);
+      const Matrix scores = {block.score(left, top, first), 1, scoreStride_};
+      if (tiles_.multipliesPairs) tiles_.packStrips(block.part(kPackedScores), scores, keys, tile.count - top);
+      for (int64_t key = 0; key < keys; key += tiles_.stripRows) {
+        float* sums = block.row(result, first + key);
+        tiles_.multiply({tiles_.multipliesPairs ? tiles_.stripOf(block.part(kPackedScores), key, 0) : scores,
+                         block.part(kQueries), std::min(tiles_.stripRows, keys - key), columns, tile.count - top, sums,
+                         block.rowStride(result), isFirst ? nullptr : sums, {}, top, tile.count});
+      }
     }
   }
 
@@ -317,7 +308,7 @@ class Tiles final : public AttentionTiles {
       const Queries tile = queriesFrom(block, first, kBlockQueries);
       if (tile.keys.size() == 0) continue;
       for (int64_t query = first; query < first + tile.count; query += tiles_.stripRows) {
-        backwardStrip(block, tile, queriesFrom(block, query, tiles_.stripRows));
+        backwardStrip(block, tile, queriesFrom(block, query, std::min(tiles_.stripRows, first + tile.count - query)));
       }
       if (isFirst) {
         clearGradients(block, {keys.begin, tile.keys.begin});
@@ -330,7 +321,7 @@ class Tiles final : public AttentionTiles {
     if (isFirst) clearGradients(block, keys);
   }
 
-  const TileRoutines& tiles_ = tileRoutines();
+  const TileRoutines& tiles_;
   const RowRoutines& rows_ = rowRoutines();
   TermRows terms_;
   bool isBackward_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/loop.h"
 #include "backends/cpu/fenced.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/threads.h"
@@ -38,7 +39,7 @@ const KernelFamily* familyOf(const Node& node) {
                                      &kConvolutionKernels,
                                      &kPoolKernels,
                                      &kRandomKernels,
-                                     &kCtcKernels}) {
+                                     &kCtcKernels, &kScanKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;
@@ -46,23 +47,21 @@ const KernelFamily* familyOf(const Node& node) {
 
 namespace {
 
-std::optional<Packing> packingOf(const Node& node, size_t slot, int threads) {
-  const KernelFamily* family = familyOf(node);
-  if (family == nullptr || family->packing == nullptr) return std::nullopt;
-  // oneDNN's choice of kernel may depend on the number of threads.
-  const ThreadCountScope scope(threads);
-  return family->packing(node, slot);
+bool callsOneDnn(const Node& node) {
+  if (node.op != Op::Scan) return familyOf(node) == &kBFloat16MatMulKernels;
+  return std::ranges::any_of(LoopParts(node).bodies[0]->nodes(), [](const Node* inner) { return callsOneDnn(*inner); });
 }
 
-std::optional<Creator> creatorOf(const Node& node, size_t operand, int threads) {
+std::optional<Packing> packingOf(const Node& node, size_t slot) {
+  const KernelFamily* family = familyOf(node);
+  return family != nullptr && family->packing != nullptr ? family->packing(node, slot) : std::nullopt;
+}
+
+std::optional<Creator> creatorOf(const Node& node, size_t operand) {
+  if (!isConvolution(node.op) || familyOf(node) == nullptr) return matrixOrTableCreator(node, operand);
   const Box whole = Box::whole(node.operands[operand].shape());
-  if (const KernelFamily* family = familyOf(node); family != nullptr && family->packing != nullptr) {
-    const bool isActivation = family->form(node, operand) == Form::ChannelsLast;
-    const Packing plain =
-        Packing::inOrder(whole, isActivation ? channelsLastOrder(whole.rank()) : range(0, whole.rank()));
-    return Creator{Creator::Kind::Convolution, packingOf(node, operand, threads).value_or(plain)};
-  }
-  return matrixOrTableCreator(node, operand);
+  return Creator{Creator::Kind::Convolution,
+                 packingOf(node, operand).value_or(Packing::inOrder(whole, channelsLastOrder(whole.rank())))};
 }
 
 class CpuBackend final : public HostBackend {
@@ -75,7 +74,7 @@ class CpuBackend final : public HostBackend {
     constexpr int64_t kLeastShared = 1 << 20;
     const int64_t bytes = std::ssize(from);
     if (bytes < kLeastShared) return HostBackend::upload(to, from);
-    const ThreadCountScope scope(threads_);
+    const ThreadCountScope scope(threads_, pool_);
     const int64_t share = roundUp(ceilDiv(bytes, threads_), kAlignment);
     parallelTasks(ceilDiv(bytes, share), [&](int64_t task, int /*thread*/) {
       copy(to + task * share, from.data() + task * share, std::min(share, bytes - task * share));
@@ -84,6 +83,8 @@ class CpuBackend final : public HostBackend {
 
   bool wantsOptimisation() const override { return true; }
   bool packsAttention() const override { return true; }
+  bool roundsFactors() const override { return true; }
+  int64_t loopParts() const override { return threads_; }
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }
 
   bool canFuse(const Node& node) const override {
@@ -102,14 +103,16 @@ class CpuBackend final : public HostBackend {
     };
     return {.operand = formOf,
             .result = [=](const Node& node, size_t result) { return formOf(node, node.operands.size() + result); },
-            .packing = [this](const Node& node, size_t slot) { return packingOf(node, slot, threads_); },
-            .creator = [this](const Node& node, size_t operand) { return creatorOf(node, operand, threads_); },
+            .packing = packingOf,
+            .creator = creatorOf,
             .followsReaders = followsReaders_};
   }
 
   std::unique_ptr<Kernel> compile(const KernelSpec& spec) override {
     const KernelFamily* family = familyOf(spec.node);
-    const ThreadCountScope scope(threads_);
+    if (callsOneDnn(spec.node)) pool_ = Pool::OpenMp;
+    // oneDNN's choice of kernel depends on the number of threads.
+    const ThreadCountScope scope(threads_, pool_);
 #ifdef __SANITIZE_ADDRESS__
     if (family != nullptr) return fenced(family->make(spec, threads_), spec);
 #endif
@@ -117,20 +120,23 @@ class CpuBackend final : public HostBackend {
   }
 
   void beginRun() override {
-    running_.emplace(threads_);
-    spreadThreads();
+    running_.emplace(threads_, pool_);
+    flushedBefore_ = flushesDenormals();
+    // Adam's moments for rarely used weights decay into that range, where many processors are a hundred times slower.
     flushDenormals(true);
   }
 
   void endRun() noexcept override {
-    flushDenormals(false);
+    flushDenormals(flushedBefore_);
     running_.reset();
   }
 
  private:
   int threads_;
   bool followsReaders_;
+  Pool pool_ = Pool::Own;
   std::optional<ThreadCountScope> running_;
+  bool flushedBefore_ = false;
 };
 
 }  // namespace

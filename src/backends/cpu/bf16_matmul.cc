@@ -4,11 +4,11 @@
 // it gets nothing else. It multiplies a panel of whole rows at a time, and the epilogue takes each from the cache.
 #include "backends/cpu/bf16_matmul.h"
 
+#include <oneapi/dnnl/dnnl.hpp>
 #include <algorithm>
 #include <array>
 
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/onednn.h"
 #include "backends/cpu/tiled_loop.h"
 #include "base/error.h"
 
@@ -19,6 +19,17 @@ using Descriptor = dnnl::memory::desc;
 
 constexpr int64_t kFactorBytes = 2;
 constexpr int64_t kSumBytes = sizeof(float);
+
+const dnnl::engine& engine() {
+  static const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
+  return cpu;
+}
+
+dnnl::primitive_attr withOurScratch() {
+  dnnl::primitive_attr attributes;
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return attributes;
+}
 
 /// A factor as oneDNN gets it: where it lies, or as a copy without gaps.
 class Factor {

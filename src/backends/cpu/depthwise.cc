@@ -175,7 +175,7 @@ const Shape& weightShape(const Node& node) {
 }
 
 bool accepts(const Node& node) {
-  if (node.op < Op::Conv || node.op > Op::ConvWeightGrad || !isAllFloat32(node)) return false;
+  if (!isConvolution(node.op) || !isAllFloat32(node)) return false;
   const int64_t groups = node.attributes.integer("groups");
   return groups > 1 && weightShape(node)[0] == groups && weightShape(node)[1] == 1 && node.types[0].size() > 0;
 }

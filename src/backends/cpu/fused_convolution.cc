@@ -58,7 +58,8 @@ Form form(const Node& node, size_t slot) {
 bool canOverwrite(const Node& /*node*/, size_t operand, size_t /*result*/) { return operand >= 2; }
 
 std::optional<Packing> packing(const Node& node, size_t slot) {
-  return slot < 2 ? innerFamily(node).packing(convolutionOf(node), slot) : std::nullopt;
+  const auto rule = innerFamily(node).packing;
+  return slot < 2 && rule != nullptr ? rule(convolutionOf(node), slot) : std::nullopt;
 }
 
 }  // namespace
@@ -70,8 +71,7 @@ const Node& convolutionOf(const Node& node) {
 }
 
 bool takesEpilogue(const Node& node) {
-  const KernelFamily* family = node.op == Op::Conv && node.types[0].size() > 0 ? familyOf(node) : nullptr;
-  return family != nullptr && (family->takesEpilogue == nullptr || family->takesEpilogue(node));
+  return node.op == Op::Conv && node.types[0].size() > 0 && familyOf(node) != nullptr;
 }
 
 ConvolutionEpilogue::ConvolutionEpilogue(const KernelSpec& spec) : program_(translate(spec)) {

@@ -14,6 +14,7 @@ class ConvolutionEpilogue {
   /// `spec` is that of a Fused node.
   explicit ConvolutionEpilogue(const KernelSpec& spec);
 
+  int64_t tileSize() const { return program_.tileSize(); }
   /// For each thread.
   int64_t scratchBytes() const { return program_.frameBytes(); }
 

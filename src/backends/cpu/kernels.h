@@ -12,8 +12,6 @@ struct KernelFamily {
   bool (*canOverwrite)(const Node&, size_t operand, size_t result) = nullptr;  ///< Null: never.
   /// For a convolution: the order in which it reads its weights or writes their gradient, if its Form cannot say that.
   std::optional<Packing> (*packing)(const Node&, size_t slot) = nullptr;
-  /// For a forward convolution: whether `make` also takes a Fused node that starts with it. Null: always.
-  bool (*takesEpilogue)(const Node&) = nullptr;
 };
 
 extern const KernelFamily kAttentionKernels;
@@ -34,6 +32,7 @@ extern const KernelFamily kPoolKernels;
 extern const KernelFamily kRandomKernels;
 extern const KernelFamily kRepackKernels;
 extern const KernelFamily kRowKernels;
+extern const KernelFamily kScanKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;
 extern const KernelFamily kWinogradKernels;

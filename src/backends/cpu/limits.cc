@@ -33,7 +33,6 @@ Limits measureLimits(int threads) {
   constexpr int64_t kSpins = 100'000;
   constexpr int64_t kBlockBytes = 256 << 10;
   const ThreadCountScope scope(threads);
-  spreadThreads();
 
   // More cores come with more cache to outgrow.
   const int64_t blocks = std::max(128, 16 * threads);

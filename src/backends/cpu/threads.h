@@ -1,30 +1,32 @@
-// All threading goes through OpenMP, whose pool oneDNN shares.
+// How kernels share their work among threads.
 #pragma once
 
 #include <cstdint>
 
+#include "base/workers.h"
+
 namespace onnxfit::cpu {
 
-/// Sets the calling thread's OpenMP thread count, and restores it.
+/// A step that calls oneDNN runs all its tasks on OpenMP's threads, since two pools would spin on each other's cores.
+enum class Pool { Own, OpenMp };
+
+/// Sets the threads that take the calling thread's tasks, and restores them.
 class ThreadCountScope {
  public:
-  explicit ThreadCountScope(int threads);
+  explicit ThreadCountScope(int threads, Pool pool = Pool::Own);
   ThreadCountScope(const ThreadCountScope&) = delete;
   ThreadCountScope& operator=(const ThreadCountScope&) = delete;
   ~ThreadCountScope();
 
  private:
-  int previous_;
+  int previousThreads_;
+  Pool previousPool_;
+  [[maybe_unused]] int previousOfOpenMp_ = 0;
 };
 
-/// Gets the pool's other threads off the calling thread's core.
-void spreadThreads() noexcept;
+Pool currentPool();
 
-/// Makes every thread of the pool treat denormals as zero, or undoes that. Adam's moments for rarely used weights
-/// decay into that range, where many processors are a hundred times slower.
-void flushDenormals(bool on) noexcept;
-
-void runTasks(int64_t count, void (*run)(const void* context, int64_t task, int thread), const void* context);
+void runTasks(int64_t count, TaskFunction run, const void* context);
 
 /// Calls `body(task, thread)` for each task. Threads take tasks as they become free, so a result must depend on the
 /// task alone. `body` must not throw.

@@ -276,7 +276,7 @@ class WeightKernel final : public WinogradKernel {
 /// The transforms pay only if many channels share each tile's transform, a whole round of tiles shares the weights'
 /// transform, and the tiles lie mostly inside the images.
 bool accepts(const Node& node) {
-  if (node.op < Op::Conv || node.op > Op::ConvWeightGrad || !isAllFloat32(node)) return false;
+  if (!isConvolution(node.op) || !isAllFloat32(node)) return false;
   const auto [input, output, window, strides, dilations, padding] = SlidingWindow(node);
   if (window != Shape(2, kWindowSide) || strides != Ints{1, 1} || dilations != Ints{1, 1}) return false;
   if (node.attributes.integer("groups") != 1 || elementCount(input) == 0) return false;

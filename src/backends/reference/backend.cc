@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "base/system.h"
 #include "base/error.h"
 #include "reference/oracle.h"
 
@@ -38,6 +39,8 @@ class OracleKernel final : public Kernel {
 class ReferenceBackend final : public HostBackend {
  public:
   bool wantsOptimisation() const override { return false; }
+  bool roundsFactors() const override { return true; }
+  int64_t loopParts() const override { return 1; }
   bool hasKernel(const Node& /*node*/) const override { return true; }
   bool canFuse(const Node& /*node*/) const override { return false; }
   bool canOverwrite(const Node& /*node*/, size_t /*operand*/, size_t /*result*/) const override { return true; }
@@ -62,7 +65,7 @@ DeviceMemory HostBackend::allocate(int64_t bytes) {
            static_cast<double>(bytes) / 1e9);
   }
   // Large strides miss the TLB on small pages. The kernel is free to ignore the advice.
-  if (huge) madvise(mapping, size, MADV_HUGEPAGE);
+  if (huge) preferHugePages({static_cast<std::byte*>(mapping), size});
   const size_t skipped = huge ? -reinterpret_cast<uintptr_t>(mapping) % kHugePage : 0;
   return {static_cast<std::byte*>(mapping) + skipped, [=](std::byte* /*aligned*/) { munmap(mapping, size); }};
 }

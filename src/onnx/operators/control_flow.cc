@@ -1,4 +1,4 @@
-// If, Loop and Scan. They fold and unroll, so that the graph stays free of regions.
+// If, Loop and Scan. A loop becomes a Scan node if all its turns are alike, and is unrolled if not.
 #include <algorithm>
 
 #include "base/limits.h"
@@ -88,6 +88,45 @@ class ScanOutputs {
   std::vector<Values> turns_;
 };
 
+bool isPlainTensor(const Item& item) {
+  return item.tensor && item.strings == Item::Strings::No && !item.twin.levels && !item.twin.shadow;
+}
+
+Items asItems(const Values& first, const Values& second) {
+  Items items;
+  for (const Values* values : {&first, &second}) {
+    for (const Value value : *values) items.push_back({value});
+  }
+  return items;
+}
+
+/// A body's results from `first` on, of which `carried` go to the next turn.
+std::optional<ScanValues> asTurn(const std::optional<Items>& results, size_t first, size_t carried) {
+  if (!results || !std::ranges::all_of(*results, isPlainTensor)) return std::nullopt;
+  ScanValues next;
+  for (size_t i = first; i < results->size(); ++i)
+    (i < first + carried ? next.carried : next.scanned).push_back((*results)[i].tensor);
+  return next;
+}
+
+Items asItems(const ScanValues& values) { return asItems(values.carried, values.scanned); }
+
+/// A Loop that is sure to run all its turns.
+std::optional<ScanValues> countedLoop(const OnnxNode& node, int64_t turns, const Items& state) {
+  const auto alwaysHolds = [&](Value condition) {
+    return node.isConstant(condition) && holds(node, asCondition(condition));
+  };
+  std::optional<ScanValues> inputs = asTurn(state, 1, state.size());
+  if (!inputs || turns < 1 || turns > kMostTurns || !alwaysHolds(state[0].tensor)) return std::nullopt;
+  inputs->scanned = {iota(node.graph(), {turns}, 0)};
+  return node.tryScan(*inputs, {turns}, [&](const ScanValues& given) -> std::optional<ScanValues> {
+    const std::optional<Items> results =
+        node.trySubgraph("body", asItems({given.scanned[0], state[0].tensor}, given.carried));
+    const std::optional<ScanValues> next = asTurn(results, 1, given.carried.size());
+    return next && (!node.hasInput(1) || alwaysHolds(results.value()[0].tensor)) ? next : std::nullopt;
+  });
+}
+
 /// A loop's body takes the turn's number and the state, which is the condition and then the carried values.
 Items loopArguments(const OnnxNode& node, int64_t turn, Items state) {
   state[0] = {full(node.graph(), state[0].asTensor().type(), 1)};
@@ -111,6 +150,7 @@ Items loop(const OnnxNode& node) {
   Items state = {node.hasInput(1) ? node.item(1) : always};
   for (size_t i = 2; i < node.inputCount(); ++i) state.push_back(node.item(i));
   checkBodyOutputs(node, "body", std::max(state.size(), node.outputCount() + 1));
+  if (const std::optional<ScanValues> results = countedLoop(node, turns, state)) return asItems(*results);
   ScanOutputs scanned(node, state.size());
   // The length of a scan output is the number of turns, so that must be known.
   const bool canGuard = scanned.size() == 0 && turns <= kMostGuardedTurns;
@@ -150,35 +190,37 @@ Values inDirections(const OnnxNode& node, std::string_view name, Values tensors)
   return tensors;
 }
 
-struct ScanValues {
-  Values state;
-  Values scanned;
-};
-
 /// Scans forwards along axis 0.
 ScanValues scanForwards(const OnnxNode& node, const ScanValues& inputs, int64_t firstTurn) {
   const int64_t length = inputs.scanned[0].dim(0);
+  for (const Value x : inputs.scanned) {
+    if (x.dim(0) != length) reject("its scanned inputs differ in length: {} and {}", length, x.dim(0));
+  }
+  checkBodyOutputs(node, "body", std::max(inputs.carried.size(), node.outputCount()));
+  const auto turn = [&](const ScanValues& given) {
+    return asTurn(node.trySubgraph("body", asItems(given), firstTurn), 0, given.carried.size());
+  };
+  if (const std::optional<ScanValues> outputs = node.tryScan(inputs, {length}, turn)) return *outputs;
+
   std::vector<Values> slices;
   for (Value x : inputs.scanned) {
-    if (x.dim(0) != length) reject("its scanned inputs differ in length: {} and {}", length, x.dim(0));
     slices.push_back(length > 0 ? unstack(x, 0)
                                 : Values{full(node.graph(), {x.dtype(), sublist(x.shape(), 1, x.rank())}, 0)});
   }
   Items state;
-  for (Value value : inputs.state) state.push_back({value});
-  const auto arguments = [&](int64_t turn) {
+  for (Value value : inputs.carried) state.push_back({value});
+  const auto arguments = [&](int64_t time) {
     Items items = state;
-    for (const Values& each : slices) items.push_back({each[turn]});
+    for (const Values& each : slices) items.push_back({each[time]});
     return items;
   };
-  checkBodyOutputs(node, "body", std::max(state.size(), node.outputCount()));
   ScanOutputs scanned(node, state.size());
-  for (int64_t turn = 0; turn < length; ++turn) {
-    state = node.lowerSubgraph("body", arguments(turn), firstTurn + turn);
+  for (int64_t time = 0; time < length; ++time) {
+    state = node.lowerSubgraph("body", arguments(time), firstTurn + time);
     scanned.take(state);
   }
   ScanValues outputs = {{}, scanned.stacked(arguments(0))};
-  for (const Item& item : state) outputs.state.push_back(item.asTensor());
+  for (const Item& item : state) outputs.carried.push_back(item.asTensor());
   return outputs;
 }
 
@@ -187,7 +229,7 @@ ScanValues scanInputs(const OnnxNode& node, int64_t first) {
   const int64_t count = node.integer("num_scan_inputs");
   if (count < 1 || count > end - first) reject("num_scan_inputs is {}, but it has {} inputs", count, end - first);
   ScanValues inputs;
-  for (int64_t i = first; i < end; ++i) (i < end - count ? inputs.state : inputs.scanned).push_back(node.input(i));
+  for (int64_t i = first; i < end; ++i) (i < end - count ? inputs.carried : inputs.scanned).push_back(node.input(i));
   return inputs;
 }
 
@@ -209,14 +251,14 @@ Values batchedScan(const OnnxNode& node) {
           sliceAxis(withShape(x, replaced(x.shape(), wrapAxis(0, x.rank()), batch), "an input"), 0, example, 1), 0);
     };
     ScanValues one;
-    for (Value x : inputs.state) one.state.push_back(ofExample(x));
+    for (Value x : inputs.carried) one.carried.push_back(ofExample(x));
     for (Value x : inputs.scanned) {
       if (x.dim(1) != longest) reject("its scanned inputs differ in length: {} and {}", longest, x.dim(1));
       one.scanned.push_back(sliceAxis(ofExample(x), 0, 0, length));
     }
-    one = scanForwards(node, {one.state, inDirections(node, "directions", one.scanned)}, example * longest);
+    one = scanForwards(node, {one.carried, inDirections(node, "directions", one.scanned)}, example * longest);
     size_t next = 0;
-    for (Value y : one.state) outputs[next++].push_back(y);
+    for (Value y : one.carried) outputs[next++].push_back(y);
     for (Value y : one.scanned) {
       outputs[next++].push_back(pad(y, Ints(y.rank(), 0), Ints(y.rank(), 1), replaced(y.shape(), 0, longest)));
     }
@@ -234,7 +276,7 @@ Values scan(const OnnxNode& node) {
     scanned[i] = moveAxis(scanned[i], wrapAxis(inputAxes[i], scanned[i].rank()), 0);
   }
   const ScanValues outputs = scanForwards(node, {state, inDirections(node, "scan_input_directions", scanned)}, 0);
-  Values results = outputs.state;
+  Values results = outputs.carried;
   scanned = inDirections(node, "scan_output_directions", outputs.scanned);
   const Ints outputAxes = perTensor(node, "scan_output_axes", scanned.size());
   for (size_t i = 0; i < scanned.size(); ++i) {

@@ -1,4 +1,4 @@
-// RNN, GRU and LSTM, unrolled over time.
+// RNN, GRU and LSTM: one product with the inputs of all time steps, and then a loop.
 #include "onnx/expansion.h"
 #include "onnx/expect.h"
 #include "onnx/levels.h"
@@ -152,30 +152,29 @@ class Layer {
     return product + (sliceAxis(biases, 0, 0, width) + recurrent);
   }
 
-  /// `x` for the examples that are longer than `time`.
-  Value whileRunning(int64_t time, Value x, Operand otherwise) const {
-    return lengths_ ? select(less(static_cast<double>(time), lengths_), x, otherwise) : x;
-  }
-
   /// The hidden state at every time, and then the final state.
   Values run(int64_t direction, std::vector<Activation> functions) const {
     const Value recurrence = part(node_.input(2), direction, {kind_.gates * hidden_, hidden_}, "R");
     Cell cell = {node_, hidden_, transposeMatrix(recurrence), {}, {}, std::move(functions)};
     if (kind_.step == lstmStep && node_.hasInput(7))
       cell.peepholes = part(node_.input(7), direction, {3 * hidden_}, "P");
-    Values steps = unstack(project(direction, cell), 0);
-    Values state = initialState(direction);
-    const bool backwards = direction == 1 || direction_ == "reverse";
-    for (int64_t turn = 0; turn < std::ssize(steps); ++turn) {
-      const int64_t time = backwards ? std::ssize(steps) - 1 - turn : turn;
-      const Values next = kind_.step(cell, steps[time], state);
-      for (size_t i = 0; i < state.size(); ++i) state[i] = whileRunning(time, next[i], state[i]);
-      steps[time] = whileRunning(time, next[0], 0.0);
-    }
-    Values results = {stack(steps, 0)};
+    const int64_t steps = x_.dim(0);
+    ScanValues inputs = {initialState(direction), {project(direction, cell)}};
+    if (lengths_) inputs.scanned.push_back(less(iota(node_.graph(), {steps, 1, 1}, 0), unsqueeze(lengths_, 0)));
+    const auto turn = [&](const ScanValues& given) {
+      ScanValues next = {kind_.step(cell, given.scanned[0], given.carried)};
+      next.scanned = {lengths_ ? select(given.scanned[1], next.carried[0], 0.0) : next.carried[0]};
+      for (size_t i = 0; lengths_ && i < kind_.states; ++i)
+        next.carried[i] = select(given.scanned[1], next.carried[i], given.carried[i]);
+      return next;
+    };
+    const ScanSpec spec = {steps, direction == 1 || direction_ == "reverse"};
+    std::optional<ScanValues> outputs = node_.tryScan(inputs, spec, turn);
+    if (!outputs) outputs = unrollScan(inputs, spec, turn);
     // As in ONNX Runtime, an example of length 0 ends in zeros.
-    for (Value last : state) results.push_back(whileRunning(0, last, 0.0));
-    return results;
+    for (const Value last : outputs->carried)
+      outputs->scanned.push_back(lengths_ ? select(less(0.0, lengths_), last, 0.0) : last);
+    return outputs->scanned;
   }
 
   const OnnxNode& node_;

@@ -8,107 +8,35 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/simd/tiles.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd/vector-inl.h"
+#include "backends/cpu/simd/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxfit::cpu::HWY_NAMESPACE {
 namespace {
 
-// The sums, one row of b and one element of a must all fit in registers: 32 with AVX-512 and on Arm, else 16.
-constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? TileRoutines::kMostStripRows : 4;
-constexpr int kVectors = 3;
+struct SingleFloats {
+  // The sums, one row of b and one element of a must all fit in registers: 32 with AVX-512 and on Arm, else 16.
+  static constexpr int kRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? TileRoutines::kMostStripRows : 4;
+  static constexpr int kVectors = 3;
+  static constexpr bool kScaled = false;
+  static HWY_INLINE Vector add(Vector sums, Vector a, Vector b) { return hn::MulAdd(a, b, sums); }
+};
+
+constexpr int kRows = SingleFloats::kRows;
+constexpr int kVectors = SingleFloats::kVectors;
 constexpr int64_t kPanel = kVectors * kLanes;
-/// The floats to prefetch in each step, which is about the rate at which one core can read memory.
-constexpr int64_t kFetchedPerStep = kLanes >= 16 ? 8 : 4;
-
-#define ONNXFIT_UNROLLED _Pragma("GCC unroll 8")
-
-// Where two threads share a core, every instruction that is not a multiply-add costs time. So one of a's strides is
-// known to be 1, which turns most of its addressing into constants.
-template <int kWidth, bool kContiguousRows>
-HWY_NOINLINE void multiplyTile(const Strip& strip, const float* b, const float* initial, float* c, int64_t cStride,
-                               std::span<const Upcoming> upcoming) {
-  Vector sums[kRows][kWidth];  // std::array would drop the vector attributes.
-  std::array<const float*, kRows> rows;
-  ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
-    // A short strip repeats its last row, so that one loop serves all.
-    rows[i] = kContiguousRows ? strip.a.at(std::min<int64_t>(i, strip.rows - 1), 0) : strip.a.data + i;
-    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = hn::Zero(kFloats);
-  }
-
-  const int64_t aStep = kContiguousRows ? 1 : strip.a.columnStride;
-  int64_t aOffset = 0;
-  const auto addProducts = [&]() HWY_ATTR __attribute__((always_inline)) {
-    Vector bRow[kWidth];
-    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) bRow[j] = hn::LoadU(kFloats, b + j * kLanes);
-    ONNXFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
-      const Vector element = splat(rows[i][aOffset]);
-      ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = hn::MulAdd(element, bRow[j], sums[i][j]);
-    }
-    aOffset += aStep;
-    b += kPanel;
-  };
-
-  // Each loop has one step as its body and is unrolled late, which keeps GCC from moving sums between registers.
-  const float* const end = b + strip.depth * kPanel;
-  for (const Upcoming& range : upcoming) {
-    const float* next = range.start;
-    const float* const stop = b + std::min((range.floats + kFetchedPerStep - 1) / kFetchedPerStep * kPanel, end - b);
-#pragma GCC unroll 4
-    for (; b != stop; next += kFetchedPerStep) {
-      __builtin_prefetch(next, 0, 2);
-      addProducts();
-    }
-  }
-#pragma GCC unroll 4
-  while (b != end) addProducts();
-
-  ONNXFIT_UNROLLED for (auto& row : sums) {
-    if (initial != nullptr) {
-      ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) row[j] =
-          hn::Add(row[j], hn::LoadU(kFloats, initial + j * kLanes));
-      initial += cStride;
-    }
-    ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) hn::StoreU(row[j], kFloats, c + j * kLanes);
-    c += cStride;
-  }
-}
 
 template <bool kContiguousRows>
-void multiplyStrip(const Strip& strip) {
-  std::span<const Upcoming> upcoming = strip.upcoming;
-  for (int64_t first = 0; first < strip.columns; first += kPanel) {
-    const int64_t columns = std::min(kPanel, strip.columns - first);
-    const auto tile = columns > 2 * kLanes ? multiplyTile<3, kContiguousRows>
-                      : columns > kLanes   ? multiplyTile<2, kContiguousRows>
-                                           : multiplyTile<1, kContiguousRows>;
-    const float* b = strip.packedB + first * strip.depth;
-    const float* initial = strip.initial != nullptr ? strip.initial + first : nullptr;
-    // Each tile takes as many ranges as it has steps for.
-    size_t taken = 0;
-    for (int64_t budget = strip.depth * kFetchedPerStep; taken < upcoming.size(); ++taken) {
-      budget -= upcoming[taken].floats;
-      if (budget < 0 && taken > 0) break;
-    }
-    const auto mine = upcoming.first(taken);
-    upcoming = upcoming.subspan(mine.size());
-    if (strip.rows == kRows && columns % kLanes == 0) {
-      tile(strip, b, initial, strip.c + first, strip.cStride, mine);
-      continue;
-    }
-    HWY_ALIGN std::array<float, kRows * kPanel> edge;
-    tile(strip, b, nullptr, edge.data(), kPanel, mine);
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      forEachVector(columns, [&](auto part) HWY_ATTR {
-        const Vector before = initial != nullptr ? part.load(initial + row * strip.cStride) : splat(0);
-        part.store(hn::Add(part.load(&edge[row * kPanel]), before), strip.c + row * strip.cStride + first);
-      });
-    }
-  }
+void multiplyFloats(const Strip& strip) {
+  const auto multiply = strip.rows == 1           ? multiplyStrip<SingleFloats, 1, kContiguousRows>
+                        : strip.rows <= kRows / 2 ? multiplyStrip<SingleFloats, kRows / 2, kContiguousRows>
+                                                  : multiplyStrip<SingleFloats, kRows, kContiguousRows>;
+  multiply(strip, {strip.a, strip.rows, nullptr, strip.firstStep, strip.depth},
+           strip.packedDepth > 0 ? strip.packedDepth : strip.depth);
 }
 
 void multiply(const Strip& strip) {
-  strip.a.columnStride == 1 ? multiplyStrip<true>(strip) : multiplyStrip<false>(strip);
+  strip.a.columnStride == 1 ? multiplyFloats<true>(strip) : multiplyFloats<false>(strip);
 }
 
 #if HWY_TARGET == HWY_SCALAR
@@ -229,6 +157,16 @@ void copyBlock(float* to, int64_t toStride, Matrix from, int64_t rows, int64_t c
   }
 }
 
+void copyRows(float* to, int64_t toStride, Matrix from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, to += toStride, from.data += from.rowStride)
+    forEachVector(columns, [&](auto part) HWY_ATTR { hn::StoreU(part.load(from.data), kFloats, to + part.at); });
+}
+
+void addRows(float* to, int64_t toStride, Matrix from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, to += toStride, from.data += from.rowStride)
+    forEachVector(columns, [&](auto part) HWY_ATTR { part.store(hn::Add(part.load(to), part.load(from.data)), to); });
+}
+
 int64_t spin(int64_t rounds) {
   constexpr int kChains = kRows * kVectors;
   const volatile float unknown = 0.5F;
@@ -249,7 +187,7 @@ int64_t spin(int64_t rounds) {
 }  // namespace
 
 const TileRoutines* tileRoutinesHere() {
-  static constexpr TileRoutines kRoutines = {kRows, kPanel, packPanels, packStrips, copyBlock, multiply, spin};
+  static constexpr TileRoutines kRoutines = {kRows, kPanel, false, packPanels, packStrips, copyBlock, copyRows, addRows, multiply, spin};
   return &kRoutines;
 }
 

@@ -7,6 +7,9 @@
 
 namespace onnxfit {
 
+/// The number after `name`, in one of the kernel's files whose lines each begin with a name and a number.
+std::optional<int64_t> numberAfter(std::string_view name, const std::string& path);
+
 /// The cores' worth of time that this process may use, under either version of cgroups: the tightest quota of its own
 /// group and those above it. `root` is the folder that holds proc/ and sys/.
 std::optional<int64_t> cgroupCores(const std::string& root = "/");

@@ -1,4 +1,4 @@
-#include "base/memory_pools.h"
+#include "base/linux/memory_pools.h"
 
 #include <fmt/core.h>
 #include <sys/resource.h>
@@ -9,8 +9,7 @@
 #include <fstream>
 #include <random>
 
-#include "base/cgroup.h"
-#include "base/resident.h"
+#include "base/linux/cgroup.h"
 
 namespace onnxfit {
 namespace {
@@ -31,7 +30,7 @@ std::string machineIdentity(const std::string& root) {
 
 }  // namespace
 
-std::vector<MemoryPool> memoryPools(const std::string& root) {
+std::vector<MemoryPool> memoryPoolsUnder(const std::string& root) {
   std::vector<MemoryPool> pools;
   const std::string machine = machineIdentity(root);
   const int64_t swap = kKilobyte * numberAfter("SwapFree:", root + "/proc/meminfo").value_or(0);

@@ -1,10 +1,10 @@
-#include "base/cgroup.h"
+#include "base/linux/cgroup.h"
 
+#include <sstream>
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
-#include "base/resident.h"
 #include "base/shape.h"
 
 namespace onnxfit {
@@ -59,6 +59,16 @@ std::vector<Path> enclosingGroups(const Path& root, const std::string& controlle
 }
 
 }  // namespace
+
+std::optional<int64_t> numberAfter(std::string_view name, const std::string& path) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    std::string first;
+    int64_t number = 0;
+    if (std::istringstream(line) >> first >> number && first == name) return number;
+  }
+  return std::nullopt;
+}
 
 std::optional<int64_t> cgroupCores(const std::string& root) {
   std::optional<int64_t> tightest;

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ir/factors.h"
+
+namespace onnxfit::cpu {
+
+/// What this processor has for 16-bit products, beyond what Highway tells.
+struct Processor {
+  bool hasAvx2 = false;
+  bool hasAvxVnni = false;
+  bool hasAvx512Vnni = false;
+  bool hasAvx512BFloat16 = false;
+  bool hasAmx = false;
+  bool isAmd = false;
+};
+
+const Processor& processor();
+
+/// Told from its features and not by timing, so that a run repeats.
+Factors fastestFactors(const Processor& features);
+
+}  // namespace onnxfit::cpu
