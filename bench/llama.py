@@ -47,7 +47,9 @@ class Builder:
     def linear(self, x: str, name: str, inputs: int, outputs: int) -> str:
         if self.form != "int4":
             return self.add("MatMul", x, self.store(name, [inputs, outputs], self.normal(self.real)))
-        levels = self.store(name, [outputs, inputs // BLOCK, BLOCK // 2], self.random.integers(256, size=100_003, dtype=np.uint8))
+        levels = self.store(
+            name, [outputs, inputs // BLOCK, BLOCK // 2], self.random.integers(256, size=100_003, dtype=np.uint8)
+        )
         scales = self.store(f"{name}.scales", [outputs * inputs // BLOCK], self.normal(np.float32) / 5)
         sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": BLOCK}
         return self.add("MatMulNBits", x, levels, scales, domain="com.microsoft", **sizes)
@@ -86,8 +88,12 @@ def write_llama(folder: Path, size: str, form: str) -> Path:
             logits = b.linear(x, "lm_head", width, VOCABULARY)
         else:
             logits = b.add("MatMul", x, b.add("Transpose", table))
-    ports = [helper.make_tensor_value_info(name, TensorProto.INT64, ["n", "t"]) for name in ("input_ids", "attention_mask")]
-    graph = helper.make_graph(b.nodes, size, ports, [helper.make_tensor_value_info(logits, real, ["n", "t", VOCABULARY])], b.tensors)
+    ports = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, ["n", "t"]) for name in ("input_ids", "attention_mask")
+    ]
+    graph = helper.make_graph(
+        b.nodes, size, ports, [helper.make_tensor_value_info(logits, real, ["n", "t", VOCABULARY])], b.tensors
+    )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     (path := folder / "model.onnx").write_bytes(helper.make_model(graph, opset_imports=opsets).SerializeToString())
     return path

@@ -26,7 +26,7 @@ class Classifier(torch.nn.Module):
 def measure(layers: int, steps: int, examples: int, path: Path, threads: int) -> str:
     torch.manual_seed(0)
     module, x, labels = Classifier(128, layers), torch.randn(examples, steps, 128), torch.randint(CLASSES, (examples,))
-    export(module, x, path)
+    export(module.eval(), x, path)
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4, fused=True)
 
     def theirs(autocast: bool) -> None:

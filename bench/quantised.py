@@ -56,7 +56,10 @@ def intents(data: Path, flags: list[str]) -> Figures:
 
 
 def moments(data: Path, flags: list[str]) -> Figures:
-    yield "with bf16 moments", accuracy_on_intents(data, tune_minilm(data, "model.onnx", "--optimizer-state=bf16", *flags))
+    yield (
+        "with bf16 moments",
+        accuracy_on_intents(data, tune_minilm(data, "model.onnx", "--optimizer-state=bf16", *flags)),
+    )
 
 
 class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -77,14 +80,35 @@ def teacher(data: Path, flags: list[str]) -> Figures:
     for inputs, outputs, stride in [(32, 64, 2), (64, 64, 2)]:
         layers += [nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs), nn.Conv2d(inputs, outputs, 1), nn.ReLU()]
     net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
-    torch.onnx.export(net, (torch.zeros(2, 1, 28, 28),), "fresh.onnx", input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False)
+    torch.onnx.export(
+        net, (torch.zeros(2, 1, 28, 28),), "fresh.onnx", input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False
+    )
     np.savez("labelled.npz", x=images, labels=labels.astype(np.int64))
     np.savez("unlabelled.npz", x=images)
     common = ["--batch-size=64", "--schedule=cosine"]
-    onnxfit("train", "fresh.onnx", "--data=labelled.npz", "--loss=cross-entropy", "--lr=5e-3", "--epochs=8", "--out=float.onnx", *common)
+    onnxfit(
+        "train",
+        "fresh.onnx",
+        "--data=labelled.npz",
+        "--loss=cross-entropy",
+        "--lr=5e-3",
+        "--epochs=8",
+        "--out=float.onnx",
+        *common,
+    )
     types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt4}
     quantization.quantize_static("float.onnx", "quantised.onnx", Calibration(iter(np.split(images[:512], 8))), **types)
-    onnxfit("train", "quantised.onnx", "--teacher=float.onnx", "--data=unlabelled.npz", "--lr=1e-3", "--epochs=2", "--out=taught.onnx", *common, *flags)
+    onnxfit(
+        "train",
+        "quantised.onnx",
+        "--teacher=float.onnx",
+        "--data=unlabelled.npz",
+        "--lr=1e-3",
+        "--epochs=2",
+        "--out=taught.onnx",
+        *common,
+        *flags,
+    )
     for name in ("float", "quantised", "taught"):
         yield name, f"{np.mean(outputs_of(f'{name}.onnx')(tests).argmax(1) == answers):.2%}"
 

@@ -1,6 +1,6 @@
 """Times whole runs on real data, from the start of a process to its written file, in turns with PyTorch.
 
-Both sides read the same file of tokens, and train in float32 with AdamW and no dropout. A ratio is the median over the
+Both sides read the same file of tokens, and train with AdamW and no dropout. A ratio is the median over the
 rounds.
 """
 
@@ -56,18 +56,20 @@ def time_ours(folder: Path, *flags: str) -> Timing:
 
 
 def compare(workload: str, folder: Path, options: argparse.Namespace) -> None:
-    threads = f"--threads={options.threads}"
+    threads, precision = f"--threads={options.threads}", f"--precision={options.precision}"
     peers = {
         "classify": {"PyTorch, padded to each batch's longest": [], "PyTorch, grouped by length": ["--grouped"]},
         "frozen": {},
     }.get(workload, {"Transformers with PEFT": []})
     times: dict[str, list[Timing]] = {}
     for _ in range(options.rounds):
-        times.setdefault("onnxfit", []).append(time_ours(folder, threads))
+        times.setdefault("onnxfit", []).append(time_ours(folder, threads, precision))
         if workload == "frozen":
-            times.setdefault("onnxfit, five epochs", []).append(time_ours(folder, threads, "--epochs=5"))
+            times.setdefault("onnxfit, five epochs", []).append(time_ours(folder, threads, precision, "--epochs=5"))
         for name, flags in {} if options.alone else peers.items():
-            times.setdefault(name, []).append(time_peer(workload, folder, threads, *flags))
+            times.setdefault(name, []).append(
+                time_peer(workload, folder, threads, *flags, *["--autocast"] * options.autocast)
+            )
 
     for name, own in times.items():
         ratios = [theirs.seconds / ours.seconds for theirs, ours in zip(own, times["onnxfit"], strict=True)]
@@ -87,6 +89,8 @@ def main() -> None:
     parser.add_argument("--examples", type=int, help="take only so many (all texts, and 1,024 images)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--precision", default="auto", help="onnxfit's")
+    parser.add_argument("--autocast", action="store_true", help="PyTorch's, which is faster on some processors")
     parser.add_argument("--alone", action="store_true", help="leave PyTorch out")
     options = parser.parse_args()
     print("| Workload | Trainer | Whole run | Times onnxfit's (range) | First step begins | Compiling |")

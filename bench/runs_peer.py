@@ -89,27 +89,30 @@ def batches(folder: Path, size: int, grouped: bool) -> Iterator[dict[str, torch.
         yield {name: x[chosen, : lengths[chosen].max()] if x.ndim > 1 else x[chosen] for name, x in arrays.items()}
 
 
-def train_classifier(folder: Path, grouped: bool) -> None:
+def train_classifier(folder: Path, grouped: bool, autocast: bool) -> None:
     encoder = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
     model = torch.nn.ModuleList([encoder, head := torch.nn.Linear(encoder.config.hidden_size, 77)])
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     for batch in batches(folder, 32, grouped):
         labels, mask = batch.pop("labels"), batch["attention_mask"][..., None]
-        pooled = (encoder(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            pooled = (encoder(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
         torch.nn.functional.cross_entropy(head(pooled), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
     torch.save(model.state_dict(), folder / "tuned.pt")
 
 
-def train_chat(folder: Path) -> None:
+def train_chat(folder: Path, autocast: bool) -> None:
     import peft
 
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=8, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-4, fused=True)
     for batch in batches(folder, 8, grouped=False):
-        model(**batch, use_cache=False).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(**batch, use_cache=False).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.merge_and_unload().save_pretrained(folder / "tuned")
@@ -124,6 +127,7 @@ def main() -> None:
     parser.add_argument("--examples", type=int)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--grouped", action="store_true")
+    parser.add_argument("--autocast", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     if options.action == "prepare" and options.workload == "frozen":
@@ -132,9 +136,9 @@ def main() -> None:
         flags = prepare_texts(options.workload, options.folder, options.banking77, options.examples)
     else:
         return (
-            train_classifier(options.folder, options.grouped)
+            train_classifier(options.folder, options.grouped, options.autocast)
             if options.workload == "classify"
-            else train_chat(options.folder)
+            else train_chat(options.folder, options.autocast)
         )
     (options.folder / "flags.json").write_text(json.dumps(flags))
     return None

@@ -166,13 +166,28 @@ def export(module: nn.Module, x: torch.Tensor, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         training = torch.onnx.TrainingMode.PRESERVE
-        torch.onnx.export(module, (x,), path, input_names=["x"], dynamo=False, training=training, do_constant_folding=False)
+        torch.onnx.export(
+            module,
+            (x,),
+            path,
+            input_names=["x"],
+            dynamo=False,
+            training=training,
+            do_constant_folding=not module.training,
+        )
 
 
 def compare(module: nn.Module, x: torch.Tensor, labels: torch.Tensor, path: Path, threads: int) -> list[float]:
     """The seconds of our step and of PyTorch's."""
-    model = onnxfit.Model(path, loss="mse", optimizer="sgd", lr=1e-3, threads=threads, train=[name for name, _ in module.named_parameters()])
-    optimizer = torch.optim.SGD(module.parameters(), lr=1e-3)
+    model = onnxfit.Model(
+        path,
+        loss="mse",
+        optimizer="sgd",
+        lr=1e-4,
+        threads=threads,
+        train=[name for name, _ in module.named_parameters()],
+    )
+    optimizer = torch.optim.SGD(module.parameters(), lr=1e-4)
     batch = {"x": x.numpy(), "labels": labels.numpy()}
 
     def theirs() -> float:

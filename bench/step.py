@@ -152,7 +152,8 @@ def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> Resul
     theirs = {"fp32": ["fp32"], "bf16": ["bf16"]}.get(options.precision, ["fp32", "bf16"])
     peers = {
         f"PyTorch {mode}" + (", autocast" if form == "bf16" and len(theirs) > 1 else ""): Peer(
-            [*peer_command(mode, workload, folder, options.threads), f"--precision={form}"], folder / f"{mode}-{form}.log"
+            [*peer_command(mode, workload, folder, options.threads), f"--precision={form}"],
+            folder / f"{mode}-{form}.log",
         )
         for mode in modes
         for form in theirs
@@ -179,7 +180,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (all)")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--precision", choices=["fp32", "bf16", "int16", "auto"], default="fp32", help="PyTorch answers bf16 with autocast, and the last two with both of its own")
+    parser.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "int16", "auto"],
+        default="fp32",
+        help="PyTorch answers bf16 with autocast, and the last two with both of its own",
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per side and round")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")

@@ -2,8 +2,8 @@
 
 #include <sys/stat.h>
 
-#include "base/system.h"
 #include "base/error.h"
+#include "base/system.h"
 
 namespace onnxfit {
 namespace {
@@ -12,7 +12,8 @@ namespace {
 Ints stampOf(const std::filesystem::path& path) {
   struct stat status {};
   if (stat(path.c_str(), &status) != 0) return {};
-  return {static_cast<int64_t>(status.st_ino), status.st_size, modificationTime(status).tv_sec, modificationTime(status).tv_nsec};
+  return {static_cast<int64_t>(status.st_ino), status.st_size, modificationTime(status).tv_sec,
+          modificationTime(status).tv_nsec};
 }
 
 }  // namespace

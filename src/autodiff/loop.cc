@@ -29,8 +29,9 @@ class ScanGradient {
     ScanValues inputs;
     for (const auto& [placeholder, initial] : carried_) inputs.carried.push_back(initial);
     for (const auto& [value, stacked] : scanned_) inputs.scanned.push_back(stacked);
-    const std::optional<ScanValues> results = traceScan(
-        graph, inputs, {scan_.turns, !scan_.isReversed, /*savesForGradient=*/false}, std::bind_front(&ScanGradient::turn, this));
+    const std::optional<ScanValues> results =
+        traceScan(graph, inputs, {scan_.turns, !scan_.isReversed, /*savesForGradient=*/false},
+                  std::bind_front(&ScanGradient::turn, this));
     if (!results) fail("{}: its gradient is no loop", node_.origin);
     graph.setOrigin(node_.origin);
     Values shares(node_.operands.size());
@@ -76,7 +77,8 @@ class ScanGradient {
       if (!isCarried && isSaved) scanned_.emplace_back(x, node_.result(i));
       if (!isFloat(x.dtype()) || (!isCarried && !dResults_[i])) continue;
       seeds[i] = newInput(x.type());
-      (isCarried ? carried_ : scanned_).emplace_back(seeds[i], dResults_[i] ? dResults_[i] : fullLike(node_.result(i), 0));
+      (isCarried ? carried_ : scanned_)
+          .emplace_back(seeds[i], dResults_[i] ? dResults_[i] : fullLike(node_.result(i), 0));
       if (isCarried) carriedFor_.push_back(i);
     }
     next_.carried.resize(carried_.size());

@@ -10,8 +10,8 @@
 #include <random>
 #include <system_error>
 
-#include "base/system.h"
 #include "base/error.h"
+#include "base/system.h"
 
 namespace onnxfit {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "base/system.h"
 #include "base/error.h"
+#include "base/system.h"
 
 namespace onnxfit {
 namespace {

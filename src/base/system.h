@@ -1,5 +1,5 @@
-// All that onnxfit asks of the operating system beyond POSIX. linux/ answers on Linux. posix/system.cc answers anywhere,
-// at the cost of some speed and some early warnings, and is the one file that a port would replace.
+// All that onnxfit asks of the operating system beyond POSIX. linux/ answers on Linux. posix/system.cc answers
+// anywhere, at the cost of some speed and some early warnings, and is the one file that a port would replace.
 #pragma once
 
 #include <sys/stat.h>

@@ -183,9 +183,15 @@ void Tensor::setStrided(const Tensor& source, const Ints& strides, int64_t offse
 }
 
 bool Tensor::allFinite() const {
-  const bool isFloat32 = dtype() == DType::F32;  // Spares float32, the common case, a call for each element.
+  if (dtype() == DType::F32) {
+    constexpr uint32_t kExponent = 0x7f800000;
+    uint32_t flaws = 0;
+#pragma omp simd reduction(| : flaws)
+    for (int64_t i = 0; i < size_; ++i) flaws |= (load<uint32_t>(data(), i) & kExponent) == kExponent ? 1 : 0;
+    return flaws == 0;
+  }
   for (int64_t i = 0, count = isFloat(dtype()) ? size_ : 0; i < count; ++i) {
-    if (!std::isfinite(isFloat32 ? load<float>(data(), i) : real(i))) return false;
+    if (!std::isfinite(real(i))) return false;
   }
   return true;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -11,6 +12,9 @@
 namespace onnxfit {
 
 using Bytes = std::span<const std::byte>;
+
+/// Returns the end of the copy. GCC 12's `ranges::copy` moves one byte at a time out of a const range.
+inline std::byte* copyBytes(Bytes from, std::byte* to) { return std::copy_n(from.data(), from.size(), to); }
 
 /// A row-major tensor in host memory. Copies share the elements, so only its maker may write to it.
 /// The elements may lie inside a mapped file, and so need not be aligned.

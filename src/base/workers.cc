@@ -53,7 +53,9 @@ class Waiter {
     for (const Clock::time_point start = Clock::now(); !holds();) {
       const Clock::duration waited = Clock::now() - start;
       if (waited > kPolling) return sleepUntil(holds);
-      waited < kSpinning ? relax() : std::this_thread::yield();
+      if (waited > kSpinning) std::this_thread::yield();
+      // Pausing leaves a core's units to its other hyperthread.
+      for (int i = 0; i < (waited > kSpinning ? 256 : 8) && !holds(); ++i) relax();
     }
   }
 
@@ -120,7 +122,9 @@ class WorkerPool {
     std::thread thread;
   };
 
-  static bool offersTask(int64_t ticket, int thread) { return (ticket & kTaskMask) > 0 && thread < ticket >> kTaskBits; }
+  static bool offersTask(int64_t ticket, int thread) {
+    return (ticket & kTaskMask) > 0 && thread < ticket >> kTaskBits;
+  }
 
   void grow(int threads) {
     mostThreads_ = threads;

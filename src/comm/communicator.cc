@@ -210,7 +210,7 @@ std::vector<std::string> Communicator::exchangeText(const std::string& own) {
   };
   const Ints lengths = gatherRows(Tensor::ofInts({DType::I64, {}}, {std::ssize(own)})).integers();
   Tensor padded({DType::U8, {std::ranges::max(lengths)}});
-  std::ranges::copy(std::as_bytes(std::span(own)), padded.data());
+  copyBytes(std::as_bytes(std::span(own)), padded.data());
   const Tensor rows = gatherRows(padded);
 
   std::vector<std::string> texts;

@@ -98,7 +98,7 @@ std::shared_ptr<ForwardGraph> Compiler::forwardGraph(const StepPlan& plan, const
   } else {
     known_.push_front(
         std::make_shared<ForwardGraph>(plan, spec, batch, backend_, std::bind_front(&Compiler::compileForHost, this)));
-    if (known_.size() > kMostGraphs) known_.pop_back();
+    dropOldest(known_, [](const auto& a, const auto& b) { return a->kind() == b->kind(); });
   }
   return known_.front();
 }

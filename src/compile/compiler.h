@@ -1,6 +1,7 @@
 // From a plan to the graphs that one rank's back end runs.
 #pragma once
 
+#include <algorithm>
 #include <list>
 
 #include "compile/forward_graph.h"
@@ -49,6 +50,14 @@ class Compiler {
 };
 
 /// Bounds the memory of a run whose batches keep needing new graphs.
-inline constexpr size_t kMostGraphs = 64;
+inline constexpr int64_t kMostGraphsOfKind = 64;
+
+/// For a list with the most recently used first: drops the last of the first one's kind, if there are too many.
+template <class Entry, class IsAlike>
+void dropOldest(std::list<Entry>& entries, const IsAlike& isAlike) {
+  const auto isOfKind = [&](const Entry& entry) { return isAlike(entry, entries.front()); };
+  if (std::ranges::count_if(entries, isOfKind) > kMostGraphsOfKind)
+    entries.erase(std::prev(std::find_if(entries.rbegin(), entries.rend(), isOfKind).base()));
+}
 
 }  // namespace onnxfit

@@ -110,7 +110,8 @@ Plan::Memory measureMemory(const StepPlan& plan, const StepPrograms& step) {
     for (const auto& [name, value] : program.graph().updates) updated[name] = isPaged(name) ? 0 : value.type().bytes();
     for (const Program::Step& each : program.steps) {
       const std::optional<Program::StateForm> form = program.stateFormOf(each);
-      if (form && plan.keepsPacked(form->state) && packed.emplace(form->state, form->name).second) memory.weights += form->bytes;
+      if (form && plan.keepsPacked(form->state) && packed.emplace(form->state, form->name).second)
+        memory.weights += form->bytes;
     }
     memory.constants += program.memory.constantBytes;
     memory.paged = std::max(memory.paged, peakResidentBytes(program.memory, planResidences(program.memory, isPaged)));

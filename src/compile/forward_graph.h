@@ -50,6 +50,7 @@ class ForwardGraph {
   ForwardGraph(const ForwardGraph&) = delete;
   ForwardGraph& operator=(const ForwardGraph&) = delete;
 
+  GraphSpec::Kind kind() const { return spec_.kind; }
   bool suits(const StepPlan& plan, const GraphSpec& spec, const Batch& batch) const;
   const Graph& graph() const { return demand ? demand->graph : graph_; }
 

@@ -1,12 +1,12 @@
 #include "compile/passes.h"
 
-#include <limits>
 #include <algorithm>
+#include <limits>
 
-#include "parallel/loop_parts.h"
 #include "ir/rewrite.h"
 #include "ir/text.h"
 #include "ir/verify.h"
+#include "parallel/loop_parts.h"
 #include "parallel/merge.h"
 #include "passes/passes.h"
 #include "plan/passes.h"
@@ -38,6 +38,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
   const bool usesBFloat16 = c.factors == Factors::BFloat16;
   const auto hasKernel = std::bind_front(&Backend::hasKernel, &c.backend);
   const auto canFuse = std::bind_front(&Backend::canFuse, &c.backend);
+  const auto groupsToMerge = std::bind_front(&Backend::groupsToMerge, &c.backend);
   const auto wantsRounded = std::bind_front(&Backend::wantsRounded, &c.backend);
   // Without fusion it cannot be told which values a device would store, so only the products' operands are rounded.
   const auto storesRounded = [=](const Node& node) { return optimises && hasKernel(node); };
@@ -52,7 +53,8 @@ std::vector<Pass> allPasses(const PassContext& c) {
   constexpr int64_t kShortLoop = 4;
   const int64_t mostUnrolled = c.backend.loopParts() > 0 ? kShortLoop : std::numeric_limits<int64_t>::max();
   const auto lowerBody = [&c](Graph body) {
-    return runPasses(dropStraightThroughs(body), Lower, Lower, {.backend = c.backend, .factors = c.factors});
+    return runPasses(dropStraightThroughs(body), Lower, Lower,
+                     {.backend = c.backend, .factors = c.factors, .isLoopBody = true});
   };
   // clang-format off
 #define RUN(call) [=, &c](Graph& g) { static_cast<void>(c); return call; }
@@ -82,6 +84,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
 
       {Lower, "mark-rounded", RUN(markRounded(g, wantsRounded)), optimises && usesBFloat16},
       {Lower, "prune-loops", RUN(pruneLoops(std::move(g)))},
+      {Lower, "merge-groups", RUN(mergeGroups(std::move(g), groupsToMerge)), optimises},
       {Lower, "decompose", RUN(decomposeUnless(g, hasKernel))},
       {Lower, "simplify", simplify, optimises},
       {Lower, "fuse-attention", RUN(fuseIntoAttention(g, canFuse)), optimises},
@@ -89,7 +92,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Lower, "sink-reshapes", sinkReshapes, optimises},
       {Lower, "chunk-logits", RUN(chunkLogits(std::move(g))), optimises},
       {Lower, "dequantise-late", dequantiseLate, optimises},
-      {Lower, "mark-factors", RUN(markFactors(g, c.factors)), c.factors != Factors::Float32 && c.backend.roundsFactors()},
+      {Lower, "mark-factors", RUN(markFactors(g, c.factors, c.isLoopBody)), c.factors != Factors::Float32 && c.backend.roundsFactors()},
       {Lower, "fuse", RUN(fuse(g, canFuse)), optimises},
       {Lower, "fuse-scatters", RUN(fuseScatters(g, hasKernel)), optimises},
       {Lower, "fuse-widening", RUN(fuseWidening(g, hasKernel)), optimises},

@@ -1,8 +1,8 @@
 // The one list of passes, which is in passes.cc. The verifier runs after each, and ONNXFIT_DUMP gets the IR.
 #pragma once
 
-#include "ir/factors.h"
 #include "compile/distribution.h"
+#include "ir/factors.h"
 #include "layout/weight_layout.h"
 #include "parallel/partition.h"
 #include "parallel/take_stage.h"
@@ -36,6 +36,7 @@ struct PassContext {
   PlaceLeaf placeLeaf;
   HomeOf homeOf;
   Factors factors = Factors::Float32;
+  bool isLoopBody = false;
 
   Mesh mesh() const { return distribution != nullptr ? distribution->mesh : Mesh(); }
 };

@@ -90,8 +90,7 @@ Tensor assemble(const TensorType& type, const std::vector<ShardSpec>& specs, con
     auto& [holder, elements] = stored[held.device];
     if (holder == nullptr)
       elements = held.isShard ? Tensor({type.dtype, {elementCount(held.layout.shape)}}) : vectors[rank];
-    if (held.isShard)
-      std::ranges::copy(vectors[rank].bytes(), elements.data() + held.chunk.first * byteSize(type.dtype));
+    if (held.isShard) copyBytes(vectors[rank].bytes(), elements.data() + held.chunk.first * byteSize(type.dtype));
     holder = &held;
   }
   Tensor whole = stored.size() > 1 ? Tensor(type) : Tensor();

@@ -34,7 +34,7 @@ Tensor Batch::whole(const std::string& name) const {
   if (const auto parsed = parseMicroBatchInput(name)) return microBatches[parsed->microBatch].whole(parsed->input);
   if (partial.contains(name)) return fetchWhole(name);
   Tensor copy(arrays.at(name).type());
-  std::ranges::copy(arrays.at(name).bytes(), copy.data());
+  copyBytes(arrays.at(name).bytes(), copy.data());
   return copy;
 }
 

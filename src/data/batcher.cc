@@ -96,7 +96,7 @@ Batch Batcher::microBatch(const Selection& selection, Chunk part) {
     batch.split = Split::balanced(batch.examples, rules_.replicas);
     const auto own = std::span(chosen).subspan(batch.split.bounds[replica_], batch.split.unitsOf(replica_));
     batch.arrays = data.batch(chosen, own, buffers_);
-    if (isBalanced) shortenFillers(batch.arrays.at(mask.name), batch.split.bounds[replica_]);
+    if (isBalanced) batch.arrays[mask.name] = shortenFillers(data.rows(mask.name, own), batch.split.bounds[replica_]);
     for (const auto& [name, array] : batch.arrays) {
       if (data.hasRowPerExample(name)) batch.partial.insert(name);
     }

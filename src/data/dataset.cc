@@ -50,7 +50,7 @@ Tensor joinRows(const std::vector<Tensor>& parts) {
   for (const Tensor& part : parts) rows += part.shape()[0];
   Tensor whole({parts.at(0).dtype(), replaced(parts[0].shape(), 0, rows)});
   std::byte* next = whole.data();
-  for (const Tensor& part : parts) next = std::ranges::copy(part.bytes(), next).out;
+  for (const Tensor& part : parts) next = copyBytes(part.bytes(), next);
   return whole;
 }
 
@@ -119,6 +119,12 @@ NamedTensors Dataset::batch(std::span<const int64_t> examples, std::span<const i
       continue;
     }
     const TensorType type{array.dtype(), replaced(array.shape(), 0, std::ssize(some))};
+    const auto isGap = [](int64_t a, int64_t b) { return b != a + 1; };
+    if (!some.empty() && std::ranges::adjacent_find(some, isGap) == some.end() && !isStreamed(array)) {
+      const std::byte* first = array.data() + some[0] * (array.type().bytes() / size_);
+      batch[name] = Tensor(type, first, std::make_shared<Tensor>(array));
+      continue;
+    }
     std::shared_ptr<Tensor>& buffer = buffers[name];
     if (buffer.use_count() != 1 || buffer->type().bytes() < type.bytes()) buffer = std::make_shared<Tensor>(type);
     copyRows(array, some, buffer->data());

@@ -20,7 +20,8 @@ class Dataset {
 
   /// Memory for batches, by array. One that no earlier batch still uses is used again.
   using Buffers = std::map<std::string, std::shared_ptr<Tensor>>;
-  /// The arrays of these examples. Of those with a row for each example, it has only the rows of `some`.
+  /// The arrays of these examples. Of those with a row for each example, it has only the rows of `some`, and
+  /// consecutive ones are not copied.
   NamedTensors batch(std::span<const int64_t> examples, std::span<const int64_t> some, Buffers& buffers) const;
   NamedTensors batch(std::span<const int64_t> examples) const;
   /// Whether an array is the same for all examples.

@@ -75,7 +75,7 @@ class EntryReader {
       if (const std::byte* start = locate(entry)) return {type, start, std::make_shared<Tensor>(whole_)};
     }
     Tensor bytes(type);
-    unpack(entry, [&](int64_t at, Bytes part) { std::ranges::copy(part, bytes.data() + at); });
+    unpack(entry, [&](int64_t at, Bytes part) { copyBytes(part, bytes.data() + at); });
     return bytes;
   }
 

@@ -14,8 +14,8 @@
 #include <mutex>
 #include <system_error>
 
-#include "base/system.h"
 #include "base/error.h"
+#include "base/system.h"
 
 namespace onnxfit {
 namespace {
@@ -201,7 +201,7 @@ ElementReader::ElementReader(const Tensor& array)
 void ElementReader::copy(int64_t first, int64_t count, std::byte* to) const {
   const Bytes part = bytes_.subspan(first * width_, count * width_);
   if (file_) return file_->copy(part, to);
-  std::ranges::copy(part, to);
+  copyBytes(part, to);
 }
 
 bool ElementReader::wantsPrefetch() const { return file_ && file_->hasWaited(); }

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <utility>
 
-#include "engine/precision.h"
 #include "base/notice.h"
 #include "comm/job.h"
+#include "engine/precision.h"
 #include "model/encoding.h"
 #include "onnx/reader.h"
 

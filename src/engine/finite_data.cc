@@ -22,7 +22,7 @@ const char* nameOf(NonFinite flaw) {
 
 /// The position at which each flaw first appears.
 std::map<NonFinite, int64_t> flawsIn(const Tensor& array) {
-  constexpr int64_t kPartElements = 1024;
+  constexpr int64_t kPartElements = 1 << 14;
   std::map<NonFinite, int64_t> flaws;
   Sweep sweep(array);
   for (int64_t first = 0; first < array.size(); first += kPartElements) {

@@ -31,7 +31,7 @@ Tensor computeRows(Engine& engine, const Selection& examples, const BatchRules& 
     for (const std::string& name : part.tensors) {
       const Bytes all = outputs.at(GraphSpec::frozenOutput(name)).bytes();
       const size_t width = all.size() / computed;
-      next = std::ranges::copy(all.subspan(example * width, width), next).out;
+      next = copyBytes(all.subspan(example * width, width), next);
     }
   }
   return rows;

@@ -111,7 +111,7 @@ class Runner {
     checked_ = &data->arrays();
     for (int64_t first = 0; first < data->size(); first += size) {
       forEachPart(first, std::min(size, data->size() - first),
-                  [](Tensor stored, const Tensor& computed) { std::ranges::copy(computed.bytes(), stored.data()); });
+                  [](Tensor stored, const Tensor& computed) { copyBytes(computed.bytes(), stored.data()); });
       // An example's result may depend on its place in the batch, or on the batch's size, and still on no other
       // example.
       if (first > 0 || !request_.isOptional || size == 1) continue;

@@ -60,7 +60,9 @@ Executable& Rank::executable(const GraphSpec& spec, Batch& batch) {
     entries_.splice(entries_.begin(), entries_, found);
   } else {
     entries_.push_front({spec, variant, link(compiler_.compile(*plan_, spec, batch, variant), spec, batch)});
-    if (entries_.size() > kMostGraphs) entries_.pop_back();
+    dropOldest(entries_, [](const Entry& a, const Entry& b) {
+      return a.spec.kind == b.spec.kind && a.spec.phase == b.spec.phase;
+    });
     ++compilations_.first;
     compilations_.second += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <numbers>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/builder.h"
+#include "ir/loop.h"
 #include "ir/rewrite.h"
 
 namespace onnxfit {

@@ -96,8 +96,8 @@ class ScanTracer {
     const Node& node = x.node();
     const bool isLookup = node.op == Op::Gather && !varies(node.operands[0]);
     const bool isLayer = node.op == Op::MatMul && x.rank() == 2 && !varies(node.operands[1]);
-    const bool keepsElements = isElementwise(node.op) || node.op == Op::CheckIndex || node.op == Op::Reshape ||
-                               node.op == Op::Broadcast;
+    const bool keepsElements =
+        isElementwise(node.op) || node.op == Op::CheckIndex || node.op == Op::Reshape || node.op == Op::Broadcast;
     Value& result = stacked_[x.id()];
     if (!isLookup && !isLayer && !keepsElements) return result;
     Values in;
@@ -157,7 +157,8 @@ class ScanTracer {
       for (const Value result : body->addLike(*node, in).results()) inner[node->firstValueId + result.index()] = result;
     }
     for (const Value x : outputs) body->outputs.push_back({std::to_string(body->outputs.size()), inner.at(x.id())});
-    if (const int64_t within = turnsWithin(*body); within > 1 && spec_.turns > kMostNestedTurns / within) return nullptr;
+    if (const int64_t within = turnsWithin(*body); within > 1 && spec_.turns > kMostNestedTurns / within)
+      return nullptr;
     if (!members.empty()) graph_.setOrigin(members[0]->origin);
     return &graph_.add(Op::Scan, operands,
                        {{"body", std::shared_ptr<const Graph>(body)},
@@ -194,7 +195,8 @@ Scan::Scan(const Node& node)
       isReversed(node.attributes.integer("reversed") != 0) {}
 
 LoopParts::LoopParts(const Node& scan) : isSplit(scan.operands.size() + scan.types.size()) {
-  while (scan.attributes.has(nameOfPart(bodies.size()))) bodies.push_back(&scan.attributes.graph(nameOfPart(bodies.size())));
+  while (scan.attributes.has(nameOfPart(bodies.size())))
+    bodies.push_back(&scan.attributes.graph(nameOfPart(bodies.size())));
   if (bodies.empty()) bodies.push_back(&Scan(scan).body);
   if (bodies.size() == 1) return;
   bounds = scan.attributes.ints("bounds");

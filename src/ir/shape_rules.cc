@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/collective.h"
+#include "ir/loop.h"
 
 namespace onnxfit {
 namespace {

@@ -154,7 +154,7 @@ Tensor WeightLayout::pack(const Tensor& logical) const {
   for (const Part& part : parts) {
     const auto [strides, offset] = stridesAndOffset(part.packing, shape);
     const Tensor packed = logical.strided(part.packing.packedShape(), strides, offset);
-    next = std::ranges::copy(packed.bytes(), next).out;
+    next = copyBytes(packed.bytes(), next);
   }
   return stored;
 }

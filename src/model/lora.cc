@@ -41,7 +41,7 @@ template <class T>
 Tensor plusProduct(const Tensor& weight, const Tensor& left, const Tensor& right, double scale, DType dtype,
                    bool keepsZeros) {
   Tensor sum({dtype, weight.shape()});
-  std::ranges::copy(weight.converted(dtype).bytes(), sum.data());
+  copyBytes(weight.converted(dtype).bytes(), sum.data());
   const std::vector<double> rightElements = right.reals();
   const int64_t rank = right.shape()[0];
   const int64_t columns = right.shape()[1];

@@ -28,7 +28,7 @@ int64_t rowOf(const StoredTensor& table, int64_t index) {
 Tensor withRow(const Tensor& mask, const StoredTensor& table, int64_t row) {
   const int64_t columns = mask.size() > 0 ? mask.shape()[1] : 1;
   Tensor result({DType::Bool, {table.value.shape()[0], columns}});
-  std::ranges::copy(mask.bytes(), result.data());
+  copyBytes(mask.bytes(), result.data());
   for (int64_t column = 0; column < columns; ++column) result.setInteger(row * columns + column, 1);
   return result;
 }

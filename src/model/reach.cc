@@ -1,12 +1,12 @@
 #include "model/reach.h"
 
-#include <numeric>
 #include <algorithm>
+#include <numeric>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/builder.h"
+#include "ir/loop.h"
 #include "ir/window.h"
 
 namespace onnxfit {
@@ -118,7 +118,11 @@ Reach::Reach(const Graph& graph, const std::map<std::string, int64_t>& sources, 
 }
 
 Reach::Reach(const Graph& body, const std::vector<Tensor>& inputs, Question question)
-    : question_(question), seesValues_(false), values_(nullptr), reach_(body.nodes().size()), isKnown_(body.nodes().size()) {
+    : question_(question),
+      seesValues_(false),
+      values_(nullptr),
+      reach_(body.nodes().size()),
+      isKnown_(body.nodes().size()) {
   for (const Node* node : body.nodes()) {
     if (node->op == Op::Input) reach_[node->id] = store(inputs[Scan::positionOf(*node)]);
     if (node->types[0].size() > 0) visit(*node);
@@ -126,7 +130,8 @@ Reach::Reach(const Graph& body, const std::vector<Tensor>& inputs, Question ques
 }
 
 void Reach::visit(const Node& node) {
-  const bool mayHide = seesValues_ && isElementwise(node.op) && std::ranges::any_of(node.operands, [&](Value x) { return isKnown_[x.node().id]; });
+  const bool mayHide = seesValues_ && isElementwise(node.op) &&
+                       std::ranges::any_of(node.operands, [&](Value x) { return isKnown_[x.node().id]; });
   if (!mayHide && std::ranges::none_of(node.operands, [&](Value x) { return bool(reach_[x.node().id]); })) return;
   if (node.op == Op::Scan) return followLoop(node);
   const Value found = follow(node);
@@ -163,8 +168,9 @@ void Reach::followLoop(const Node& node) {
     isExact_ &= turn.isExact_ && round < kMostRounds;
     changes = 0;
     for (size_t i = 0; i < scan.carried; ++i) {
-      const Value next = round < kMostRounds ? maximum(inputs[i], outputs[i])
-                                             : fullLike(mix(inputs[i], range(0, inputs[i].rank())), std::ranges::max(bounds));
+      const Value next = round < kMostRounds
+                             ? maximum(inputs[i], outputs[i])
+                             : fullLike(mix(inputs[i], range(0, inputs[i].rank())), std::ranges::max(bounds));
       const Value before = store(given[i]);
       inputs[i] = store(positions_(next));
       changes += inputs[i] != before ? 1 : 0;

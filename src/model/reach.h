@@ -55,7 +55,7 @@ class Reach {
   Graph scratch_;  // In which the positions are computed. Equal layers then share their work.
   reference::Evaluator positions_{{}};
   reference::Evaluator values_;
-  Values reach_;  // By node. Null if there is nothing to say of it.
+  Values reach_;                  // By node. Null if there is nothing to say of it.
   std::map<int, Value> ofLoops_;  // By value.
   std::vector<bool> isKnown_;
 };

@@ -65,8 +65,10 @@ class Study {
     const Batch sample = sampleBatch(inputs.datasetOf(file.path, inputs.arraysOf(file)), inputs.fixedBatch);
     const auto import = [&](const Batch& batch) {
       batch_ = batch;
-      imported_ = importModel(model, weights, names, {.mode = onnx::Mode::Inference, .replicas = replicas, .mostUnrolledTurns = kLongestFollowed}, batch_,
-                              {inputs.roles});
+      imported_ =
+          importModel(model, weights, names,
+                      {.mode = onnx::Mode::Inference, .replicas = replicas, .mostUnrolledTurns = kLongestFollowed},
+                      batch_, {inputs.roles});
     };
     try {
       import(shortened(sample));

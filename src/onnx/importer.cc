@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "ir/builder.h"
+#include "ir/loop.h"
 #include "onnx/bag_pooling.h"
 #include "onnx/functions.h"
 #include "onnx/levels.h"

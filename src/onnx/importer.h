@@ -23,8 +23,8 @@ inline constexpr const char* kRandomKeyInput = "onnxfit::random";
 struct ImportSettings {
   Mode mode = Mode::AsExported;
   BatchNormMode batchNorm = BatchNormMode::AsExported;
-  int64_t examples = 1;  ///< In the batch that the graph is made for.
-  int64_t replicas = 1;  ///< That the file's own collectives work across.
+  int64_t examples = 1;           ///< In the batch that the graph is made for.
+  int64_t replicas = 1;           ///< That the file's own collectives work across.
   int64_t mostUnrolledTurns = 1;  ///< Longer loops become Scan nodes, if they can.
   /// Optional bools [examples, tokens]. Dynamic quantisation takes its range only from where they are true.
   Value realTokens;
@@ -110,7 +110,7 @@ class Importer {
   std::map<std::string, Value> statistics_;
   std::vector<bool> isConstant_;  ///< By node id.
   int64_t work_ = 0;              ///< The nodes and bodies lowered so far.
-  int64_t draws_ = 0;  ///< Of random numbers.
+  int64_t draws_ = 0;             ///< Of random numbers.
   int deepest_ = 0;
 };
 

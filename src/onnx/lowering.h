@@ -4,9 +4,9 @@
 #include <optional>
 #include <span>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/builder.h"
+#include "ir/loop.h"
 #include "onnx/importer.h"
 
 namespace onnxfit::onnx {

@@ -1,7 +1,7 @@
 #include "onnx/unrolling.h"
 
-#include "ir/loop.h"
 #include "base/limits.h"
+#include "ir/loop.h"
 #include "onnx/lowering.h"
 
 namespace onnxfit::onnx {

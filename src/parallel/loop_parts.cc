@@ -53,7 +53,8 @@ std::vector<Graph> splitLoopRows(const Node& node, int64_t mostParts, Attributes
       const Placement& placement = (isResult ? share->strategy.results : share->strategy.operands)[i];
       const int64_t axis = isResult ? leadingAxis(node.result(i), i < scan.carried ? 0 : 1)
                                     : leadingAxis(node.operands[i], scan.isScanned(i) ? 1 : 0);
-      const bool isStretch = placement.isSplit() && placement.parts.axis == axis && placement.parts.inners().size() == 1;
+      const bool isStretch =
+          placement.isSplit() && placement.parts.axis == axis && placement.parts.inners().size() == 1;
       if (!isStretch && (isResult || placement != Placement::whole())) return {};
       isSplit.push_back(isStretch ? 1 : 0);
     }

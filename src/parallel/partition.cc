@@ -1,14 +1,14 @@
 #include "parallel/partition.h"
 
-#include <utility>
 #include <algorithm>
 #include <map>
+#include <utility>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/composites.h"
+#include "ir/loop.h"
 #include "ir/place.h"
 #include "ir/rewrite.h"
 #include "parallel/axis_rules.h"
@@ -45,7 +45,8 @@ class Partitioner {
     return withoutDeadNodes(std::move(local_));
   }
 
-  /// For a loop's body. An output keeps the placement that it gets, unless that is whole and `outputs` asks for another.
+  /// For a loop's body. An output keeps the placement that it gets, unless that is whole and `outputs` asks for
+  /// another.
   Graph runBody(Placements& outputs) {
     addAll();
     for (size_t i = 0; i < outputs.size(); ++i) {

@@ -1,5 +1,5 @@
-#include <utility>
 #include <algorithm>
+#include <utility>
 
 #include "ir/loop.h"
 #include "ir/rewrite.h"
@@ -11,7 +11,8 @@ Graph unrollLoops(Graph graph, int64_t mostTurns) {
   const auto isShort = [&](const Node* node) { return node->op == Op::Scan && Scan(*node).turns <= mostTurns; };
   // Each round uncovers the loops within.
   while (std::ranges::any_of(graph.nodes(), isShort))
-    graph = rewrite(graph, [&](const Node& node) { return isShort(&node) ? decomposeScan(node, node.operands) : Values(); });
+    graph = rewrite(graph,
+                    [&](const Node& node) { return isShort(&node) ? decomposeScan(node, node.operands) : Values(); });
   return graph;
 }
 

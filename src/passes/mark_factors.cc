@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "ir/attention.h"
 #include "base/measures.h"
+#include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 #include "ir/window.h"
@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kThinnestRounded = 32;
 constexpr int64_t kFewestRoundedKeys = 128;
 
-bool gainsFromRounding(const Node& node) {
+bool gainsFromRounding(const Node& node, bool isLoopBody) {
   if (isAttention(node.op)) {
     const int64_t keys =
         isPackedAttention(node.op) ? node.operands[countAttentionTensors(node.op) + 1].dim(1) : node.operands[1].dim(2);
@@ -24,8 +24,10 @@ bool gainsFromRounding(const Node& node) {
   if (node.op != Op::MatMul && !isConvolution(node.op)) return false;
   // A fixed table, such as a Fourier basis, has results that span more orders of magnitude than 16 bits hold.
   if (std::ranges::any_of(node.operands, [](Value x) { return storageOf(x).op() == Op::Constant; })) return false;
-  if (node.op == Op::MatMul)
-    return std::min({node.operands[0].dim(-2), node.operands[0].dim(-1), node.operands[1].dim(-1)}) >= kThinnestRounded;
+  if (node.op == Op::MatMul) {
+    return (isLoopBody || node.operands[0].dim(-2) >= kThinnestRounded) &&
+           std::min(node.operands[1].dim(-2), node.operands[1].dim(-1)) >= kThinnestRounded;
+  }
   const SlidingWindow sliding(node);
   const int64_t groups = node.attributes.integer("groups");
   return std::min({sliding.outputShape[0] * planeSize(sliding.outputShape), sliding.outputShape[1] / groups,
@@ -34,9 +36,9 @@ bool gainsFromRounding(const Node& node) {
 
 }  // namespace
 
-Graph markFactors(const Graph& graph, Factors factors) {
+Graph markFactors(const Graph& graph, Factors factors, bool isLoopBody) {
   return rewrite(graph, [&](const Node& node) {
-    if (node.types[0].dtype != DType::F32 || !gainsFromRounding(node)) return Values();
+    if (node.types[0].dtype != DType::F32 || !gainsFromRounding(node, isLoopBody)) return Values();
     Attributes attributes = node.attributes;
     attributes.set("factors", static_cast<int64_t>(factors));
     return node.graph->add(node.op, node.operands, attributes, node.types).results();

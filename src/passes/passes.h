@@ -41,6 +41,8 @@ Graph markRounded(const Graph& graph, const NodeTest& wantsRounded);
 
 inline bool isRounded(const Node& node) { return node.attributes.has("rounded"); }
 
+/// Joins each few of a convolution's groups into one with block-diagonal weights, which fills a kernel's vectors.
+Graph mergeGroups(Graph graph, const std::function<int64_t(const Node&)>& countFor);
 
 /// Replaces each composite for which `hasKernel` is false with its decomposition.
 Graph decomposeUnless(const Graph& graph, const NodeTest& hasKernel);
@@ -63,7 +65,8 @@ Graph fuseScatters(const Graph& graph, const NodeTest& hasKernel);
 Graph sinkReshapes(const Graph& graph);
 
 /// Gives {factors} to each product, convolution and attention node that is large enough to gain by it.
-Graph markFactors(const Graph& graph, Factors factors);
+/// A loop packs its weights once, so in its body even one row gains.
+Graph markFactors(const Graph& graph, Factors factors, bool isLoopBody);
 
 /// Groups elementwise nodes of one shape into Fused nodes, each of which makes one pass over memory. A group may also
 /// either start with one convolution or matmul of two matrices, whose operands are then its first two, or end in sums

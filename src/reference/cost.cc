@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ir/loop.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "ir/loop.h"
 #include "ir/window.h"
 
 namespace onnxfit::reference {
@@ -31,7 +31,8 @@ void Cost::add(const Node& node) {
     for (const Node* inner : Scan(node).body.nodes()) turn.add(*inner);
     // Even an empty node has to be made and kept, once for each turn.
     constexpr double kElementsOfNode = 64;
-    elements += static_cast<double>(Scan(node).turns) * (turn.elements + kElementsOfNode * static_cast<double>(Scan(node).body.nodes().size()));
+    elements += static_cast<double>(Scan(node).turns) *
+                (turn.elements + kElementsOfNode * static_cast<double>(Scan(node).body.nodes().size()));
     operations += static_cast<double>(Scan(node).turns) * turn.operations;
   } else if (node.op == Op::MatMul) {
     operations += extentOf(node.types[0].shape) * static_cast<double>(node.operands[0].dim(-1));

@@ -129,8 +129,9 @@ Tensor evaluateAlongAxes(const Node& node, const Tensor& x) {
 Tensor evaluateMatMul(const Node& node, const Tensor& a, const Tensor& b) {
   const TensorType& type = node.types[0];
   if (isFloat(type.dtype)) {
-    return Tensor::ofReals(type, multiply(roundedFactor(a, a.rank() - 1, factorsOf(node)),
-                                          roundedFactor(b, b.rank() - 2, factorsOf(node)), type.shape, a.shape().back()));
+    return Tensor::ofReals(
+        type, multiply(roundedFactor(a, a.rank() - 1, factorsOf(node)), roundedFactor(b, b.rank() - 2, factorsOf(node)),
+                       type.shape, a.shape().back()));
   }
   // Unsigned, so that overflow wraps.
   const auto bitsOf = [](const Ints& values) { return std::vector<uint64_t>(values.begin(), values.end()); };

@@ -102,6 +102,7 @@ class Backend {
   virtual bool wantsRounded(const Node& /*node*/) const { return false; }
   /// Whether its kernels go by {factors}.
   virtual bool roundsFactors() const { return false; }
+  virtual int64_t groupsToMerge(const Node& /*convolution*/) const { return 1; }
   /// How many parts of a loop's rows it would like to run side by side. 0 if it needs loops unrolled.
   virtual int64_t loopParts() const { return 0; }
   /// Whether many nodes like this one cost less if they stand together in the schedule.

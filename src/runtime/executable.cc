@@ -91,7 +91,8 @@ void Executable::addCall(const Program::Step& step) {
     if (!exchange) exchange = workspace_.backend().prepare(program_.specOf(node), *communicator_);
     call.exchange = exchange.get();
   }
-  if (const auto form = program_.stateFormOf(step)) call.prepared = workspace_.prepared(form->state, form->name, form->bytes);
+  if (const auto form = program_.stateFormOf(step))
+    call.prepared = workspace_.prepared(form->state, form->name, form->bytes);
   calls_.push_back(call);
 }
 
@@ -120,7 +121,8 @@ void Executable::setInput(size_t position, Bytes elements) {
 }
 
 void Executable::runStep(const Program::Step& step, const Call& call) {
-  const KernelArguments arguments{&arguments_[call.firstArgument], arguments_[call.lastArgument], call.prepared ? call.prepared->memory.get() : nullptr};
+  const KernelArguments arguments{&arguments_[call.firstArgument], arguments_[call.lastArgument],
+                                  call.prepared ? call.prepared->memory.get() : nullptr};
   if (call.prepared && !std::exchange(call.prepared->isCurrent, true)) step.kernel->prepare(arguments);
   switch (step.kind) {
     case Program::Step::Kind::Kernel: return step.kernel->run(arguments);

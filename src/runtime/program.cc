@@ -59,7 +59,8 @@ std::optional<Program::StateForm> Program::stateFormOf(const Step& step) const {
   if (!preparation) return std::nullopt;
   const View& view = laidOut.viewOf(step.node->operands[preparation->operand]);
   if (view.storage.op() != Op::State) return std::nullopt;
-  return StateForm{view.storage.node().attributes.text("name"), std::to_string(view.offset) + preparation->form, preparation->bytes};
+  return StateForm{view.storage.node().attributes.text("name"), std::to_string(view.offset) + preparation->form,
+                   preparation->bytes};
 }
 
 std::vector<const Node*> Program::collectives() const {

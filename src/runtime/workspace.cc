@@ -43,7 +43,8 @@ void Workspace::write(const std::string& name, const Tensor& value) {
   if (isPaged(name)) dropPages({memory, value.bytes().size()});
 }
 
-std::shared_ptr<Workspace::Prepared> Workspace::prepared(const std::string& state, const std::string& form, int64_t bytes) {
+std::shared_ptr<Workspace::Prepared> Workspace::prepared(const std::string& state, const std::string& form,
+                                                         int64_t bytes) {
   if (!keepsPrepared_ || !keepsPrepared_(state)) return nullptr;
   std::weak_ptr<Prepared>& known = states_.at(state).forms[form];
   if (!known.expired()) return known.lock();

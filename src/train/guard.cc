@@ -31,6 +31,13 @@ void UpdateGuard::protect(const std::string& weight, std::span<NamedValue> updat
   if (const auto [entry, isNew] = faults_.try_emplace(weight, faults); !isNew) entry->second = entry->second + faults;
 }
 
+Value UpdateGuard::screen(const std::string& weight, Value gradient, Value magnified) {
+  const double largest = gradient.dtype() == DType::F64 ? 1e153 : 1e19;
+  const Value isSound = less(abs(gradient), behindBarrier(select(proceeds_, largest / magnified, 0.0)));
+  faults_[weight] = countUnless(isSound);
+  return select(isSound, gradient, 0.0);
+}
+
 Value UpdateGuard::gate(const std::string& weight, Value condition) {
   const Value isOpen = behindBarrier(proceeds_ & condition);
   faults_[weight] = countUnless(isOpen);

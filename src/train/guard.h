@@ -23,6 +23,9 @@ class UpdateGuard {
   /// Makes a weight's `updates`, and those of its moments, keep the `old` values in each element where one of them is
   /// not finite, and everywhere unless the step proceeds. Where `isUnused`, if given, that is no fault.
   void protect(const std::string& weight, std::span<NamedValue> updates, std::span<const Value> old, Value isUnused);
+  /// The gradient, with zeros where its square would overflow once it is `magnified`, and everywhere unless the step
+  /// proceeds.
+  Value screen(const std::string& weight, Value gradient, Value magnified);
   /// A bool scalar on which a weight's update may depend instead: the step proceeds, and `condition` holds.
   Value gate(const std::string& weight, Value condition);
 

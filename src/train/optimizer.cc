@@ -254,22 +254,33 @@ Value Optimizer::markTouchedRows(const Parameter& parameter) const {
     return {};
   const Value before = state(weight.graph(), touchedRowsOf(parameter.name), {DType::F32, {weight.dim(0)}});
   const Value rows = parameter.listedRows;
-  const Value after = parameter.gate ? scatterAdd(before, rows, full(weight.graph(), {DType::F32, rows.shape()}, 1), 0)
-                                     : fullLike(before, 1);
+  const bool isListed = parameter.gate && rows;
+  const Value after =
+      isListed ? scatterAdd(before, rows, full(weight.graph(), {DType::F32, rows.shape()}, 1), 0) : fullLike(before, 1);
   weight.graph().updates.push_back({touchedRowsOf(parameter.name), after});
-  return parameter.gate ? table->alongRows(less(0.0, after)) : Value();
+  return isListed ? table->alongRows(less(0.0, after)) : Value();
 }
 
-void Optimizer::appendUpdate(Parameter given, UpdateGuard& guard) const {
+void Optimizer::appendUpdate(Parameter given, Value norm, UpdateGuard& guard) const {
   Graph& graph = given.weight.graph();
   graph.setOrigin(fmt::format("the update of \"{}\"", given.name));
   given.momentType = momentType(given.weight.dtype());
   Value rate = stepNumber(given.weight, kRate);
   if (given.rateFactor != 1) rate = rate * given.rateFactor;
-  // Guarding each element would slow a large table's update, so its few listed rows are checked instead.
-  if (spreadsList(given) && isStable(given)) {
-    given.gate = guard.gate(given.name, allFinite(total(square(given.gradient)) * square(maximum(rate, 1.0))));
-    given.gradient = select(given.gate, given.gradient, 0.0);
+  // Guarding each new value is slow. But a stable rule keeps them finite if the gradient's squares are.
+  const bool readsWeight =
+      rule_.newWeight == &Optimizer::lamb || (decayOf(given) != 0 && rule_.newWeight != &Optimizer::adamW);
+  const bool isDense = !given.listedRows && !given.timesLookedUp && !readsWeight;
+  if (isStable(given) && (spreadsList(given) || isDense)) {
+    const Value magnifier = maximum(rate, 1.0);
+    if (isDense && !norm) {
+      given.gate = guard.proceeds();
+      given.gradient = guard.screen(given.name, given.gradient, magnifier);
+    } else {
+      const Value squares = isDense ? square(cast(norm, rate.dtype())) : total(square(given.gradient));
+      given.gate = guard.gate(given.name, allFinite(squares * square(magnifier)));
+      given.gradient = select(given.gate, given.gradient, 0.0);
+    }
     rate = select(given.gate, rate, 0.0);
   }
   const Value isTouched = markTouchedRows(given);
@@ -318,7 +329,7 @@ Value Optimizer::appendUpdates(std::vector<Parameter> parameters, UpdateGuard& g
   const Value norm = holdsGradients() ? normOfGradients(parameters) : Value();
   if (norm) guard.alsoRequire(allFinite(norm));
   if (options_.clip_norm) clip(parameters, norm);
-  for (Parameter& parameter : parameters) appendUpdate(std::move(parameter), guard);
+  for (Parameter& parameter : parameters) appendUpdate(std::move(parameter), norm, guard);
   return options_.clip_norm ? norm : Value();
 }
 

@@ -76,7 +76,7 @@ class Optimizer {
   Value markTouchedRows(const Parameter& parameter) const;
   /// What decoupled weight decay alone makes of the weight.
   Value decayed(const Parameter& parameter, Value rate) const;
-  void appendUpdate(Parameter given, UpdateGuard& guard) const;
+  void appendUpdate(Parameter given, Value norm, UpdateGuard& guard) const;
   /// The gradient with the weight decay added, as an L2 penalty would.
   Value penalisedGradient(const Parameter& parameter) const;
   Value withMomentum(const Parameter& parameter, Value direction) const;

@@ -1,4 +1,4 @@
-"""--precision bf16, emulated where the processor lacks the instructions."""
+"""--precision. bf16 is emulated where the processor lacks the instructions."""
 
 import re
 
@@ -125,6 +125,24 @@ def test_gradients_differ_by_rounding_and_nothing_is_left_to_the_oracle(bf16, st
     assert bf16.oracle_calls() == 0
 
 
+@pytest.mark.parametrize("style", ["bert", "gpt"])
+@pytest.mark.parametrize("options", [{"threads": 2, "dropout": 0.1}, {"replicas": 2}, {"lora": 4}, {"device": "reference"}], ids=str)
+def test_int16_is_within_half_a_percent(onnxfit, style, options):
+    subject = Transformer(style).model, sentences(6)
+    exact = onnxfit.gradients(*subject, **TASK | options)
+    found = onnxfit.gradients(*subject, **TASK | options, precision="int16")
+    if FALLBACK in onnxfit.stderr:
+        pytest.skip("this processor has no int16 products")
+    error, norm = (sum(np.sum((x - share * found[name]) ** 2) for name, x in exact.items()) ** 0.5 for share in (1, 0))
+    assert 1e-5 < error / norm < 0.005
+
+
+def test_auto_repeats(onnxfit, bert):
+    first, second = (onnxfit.train(bert, sentences(), **TASK, precision="auto") for _ in range(2))
+    assert first == second
+    assert FALLBACK not in onnxfit.stderr
+
+
 def test_the_oracle_rounds_too(onnxfit, bert):
     subject = bert, sentences(2)
     exact = onnxfit.gradients(*subject, **TASK)
@@ -236,5 +254,5 @@ def test_one_rank_without_the_instructions_takes_all_to_fp32(bf16, bert):
 
 
 def test_an_unknown_precision(onnxfit, bert):
-    with pytest.raises(Refused, match='--precision must be fp32 or bf16, not "fp16"'):
+    with pytest.raises(Refused, match='--precision must be fp32, bf16, int16 or auto, not "fp16"'):
         onnxfit.eval(bert, sentences(), **TASK, precision="fp16")

@@ -50,7 +50,6 @@ def slope(onnxfit, op, x, **attributes):
         case("STFT", floats(2, 20, 1), 3, floats(6), onesided=0),
         case("MelWeightMatrix", 20, 400, 16000, np.float32(20), np.float32(7600)),
         case("QuantizeLinear", 300 * floats(2, 3), np.float32(0.7), opset=10),
-        case("DequantizeLinear", integers(np.int8, 2, 5), floats(2, 3), axis=-1, block_size=2),
         case("MatMulInteger", integers(np.uint8, 2, 3000), integers(np.uint8, 3000, 3), None, np.uint8([0, 1, 2])),
         case("ConvInteger", integers(np.uint8, 1, 80, 4, 4), integers(np.uint8, 2, 40, 3, 3), np.uint8(3), group=2),
         case(
@@ -64,6 +63,11 @@ def slope(onnxfit, op, x, **attributes):
 )
 def test_matches_onnxruntime(onnxfit, model, inputs):
     assert_like_onnxruntime(onnxfit, model, inputs)
+
+
+def test_a_last_block_of_levels_may_be_short(onnxfit):
+    model, inputs = single("DequantizeLinear", [integers(np.int8, 2, 5), floats(2, 3)], axis=-1, block_size=2)
+    assert_like_onnxruntime(onnxfit, model, inputs, settings=["x1"])
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,28 @@ TEST(DepthwiseKernels, AnyRankWindowStrideDilationPaddingAndChannelCount) {
   }
 }
 
+TEST(Convolutions, AnyRankWindowStrideDilationPaddingAndGroups) {
+  Random random(0);
+  for (int round = 0; round < 60; ++round) {
+    const int64_t rank = round % 3 + 1;
+    const int64_t groups = Ints{1, 1, 2, 8}[round % 4];
+    const int64_t sources = between(random, groups > 1 ? 2 : 1, round % 5 == 0 ? 24 / groups : 3);
+    Convolution convolution{.x = {between(random, 1, 2), groups * sources},
+                            .weights = {groups * between(random, 1, 24 / groups), sources},
+                            .groups = groups};
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      const int64_t window = between(random, 1, 7 - 2 * rank + 1);
+      convolution.weights.push_back(window);
+      convolution.strides.push_back(between(random, 1, 3));
+      convolution.dilations.push_back(between(random, 1, 2));
+      convolution.padding.push_back(between(random, 0, window));
+      convolution.x.push_back((window - 1) * convolution.dilations.back() +
+                              between(random, 1, axis == rank - 1 ? 30 : 3));
+    }
+    expectKernelsMatchOracle(convolution, cpu::kConvolutionKernels, 1 + round % 3);
+  }
+}
+
 TEST(DepthwiseKernels, TasksMayEndInTheMiddleOfARow) {
   expectKernelsMatchOracle({{1, 19, 6000}, {19, 1, 4}, {2}, {1}, {3}, 19}, cpu::kDepthwiseKernels, 3);
   expectKernelsMatchOracle({{2, 24, 41, 43}, {24, 1, 3, 3}, {1, 1}, {1, 1}, {1, 1}, 24}, cpu::kDepthwiseKernels, 3);
@@ -118,7 +140,7 @@ TEST(ConvolutionEpilogue, BehindWinogradsConvolutions) {
   expectEpilogueMatchesOracle({{17, 32, 7, 7}, {32, 32, 3, 3}, {1, 1}, {1, 1}, {1, 1}}, cpu::kWinogradKernels, 2);
 }
 
-TEST(ConvolutionEpilogue, BehindOneDnnInBandsOfRowsOrInGroupsOfImages) {
+TEST(ConvolutionEpilogue, BehindImplicitProducts) {
   const auto check = [](const Convolution& convolution, int threads) {
     expectEpilogueMatchesOracle(convolution, cpu::kConvolutionKernels, threads);
   };

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "autodiff/gradients.h"
+#include "ir/loop.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
 #include "ir/place.h"
@@ -69,6 +70,17 @@ Value communicate(Inputs in, const Collective& collective) {
   return sin(concat({node.result(1), reshape(node.result(2), {node.result(2).size()})}, 0));
 }
 
+/// It reads a weight and a bias in every turn, and the loss reads the last state as well as all the turns' results.
+Value recur(Inputs in, bool isReversed) {
+  const Values shared = {in({3, 3}), in({3})};
+  const Turn turn = [&](const ScanValues& now) {
+    const Value next = tanh(matmul(now.carried[0], shared[0]) + now.scanned[0] * shared[1]);
+    return ScanValues{{next, now.carried[1] * next}, {sin(next)}};
+  };
+  const ScanValues results = traceScan(in.t.graph, {{in(), in()}, {in({4, 2, 3})}}, {4, isReversed}, turn).value();
+  return results.scanned[0] + results.carried[1];
+}
+
 std::vector<Case> cases() {
   const Shape x = {2, 4, 4, 4};
   const Shape w = {2, 2, 3, 2};
@@ -77,6 +89,7 @@ std::vector<Case> cases() {
       {"constant_power", [](Inputs in) { return pow(in(), 3.0) + pow(in(), 0.0) + pow(in.positive(), -0.5); }},
       {"bounds", [](Inputs in) { return minimum(maximum(in(), -0.3), 0.4); }},
       {"select", [](Inputs in) { return select(less(in(), 0.0), in(), in()); }},
+      {"scan", [](Inputs in) { return recur(in, false) + recur(in, true); }},
       {"softplus", [](Inputs in) { return softplus(in() * 3.0); }},
       {"gelu", [](Inputs in) { return gelu(in(), false) + gelu(in(), true); }},
       {"views",
@@ -295,14 +308,23 @@ TEST(CastGradient, ComesBackInTheOperandsDType) {
   EXPECT_EQ(reference::run(t.graph, randomLeaves(t.graph)).at("y0"), Tensor::ofReals({DType::F64, {2}}, {3, 3}));
 }
 
+TEST(DequantiseGradient, IsItsDecompositions) {
+  TestGraph t;
+  const Values settings = {t.in({3, 1}), t.in({3, 1})};
+  const Value y = dequantised(t.in({3, 4}, DType::U8), settings[0], settings[1], {{"bits", 4}, {"signed", 0}});
+  for (Value each : {y, decompose(y.node(), y.node().operands)[0]}) t.out(concat(gradients(total(sin(each)), settings), 1));
+  const NamedTensors results = reference::run(t.graph, randomLeaves(t.graph));
+  expectClose({{"y", results.at("y0")}}, {{"y", results.at("y1")}}, 1e-6);
+}
+
 TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
   using enum Op;
-  std::set<Op> seen = {Cast,
+  std::set<Op> seen = {Cast, Dequantise,
                        // These have no float operand or no float result.
                        State, And, Or, Xor, LessEqual, CheckIndex, Unique, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.
                        GeluGrad, MaxPoolGrad, SumPoolGrad, SoftmaxGrad, CrossEntropyGrad, LayerNormGrad, AttentionGrad,
-                       PackedAttentionGrad, Send, Receive, BagSum, GatherConcat, ScatterFused, Fused};
+                       PackedAttentionGrad, StochasticRound, Send, Receive, BagSum, GatherConcat, ScatterFused, Fused};
   for (const Case& each : cases()) {
     TestGraph t;
     each.build({t});

@@ -20,6 +20,7 @@ struct Outcome {
   Readings readings;
   Limits largestWeights;
   int64_t accumulate = 1;
+  DType narrowest = DType::F64;  ///< A quantised weight's shadow is float32 in any model.
   std::set<std::string> reached;
 };
 
@@ -74,6 +75,7 @@ std::vector<double> readState(Engine& engine, const std::string& name) {
 
 Outcome train(const Trial& trial) {
   Outcome outcome;
+  outcome.narrowest = trial.floats;
   std::optional<Engine> engine;
   const auto record = [&](const StepReport& report) {
     outcome.readings["loss/steps"].push_back(report.loss);
@@ -91,9 +93,11 @@ Outcome train(const Trial& trial) {
   engine->keepRunning([&] {
     for (const StoredTensor& tensor : engine->module().tensors) {
       if (!tensor.isState()) continue;
+      if (tensor.hasShadow()) outcome.narrowest = DType::F32;
       std::vector<double> values = readState(*engine, tensor.name);
       outcome.largestWeights["change/" + tensor.name] = largestOf(values);
-      for (int64_t i = 0; i < tensor.value.size(); ++i) values[i] -= tensor.value.real(i);
+      const Tensor before = tensor.hasShadow() ? tensor.grid->decode() : tensor.value;
+      for (int64_t i = 0; i < before.size(); ++i) values[i] -= before.real(i);
       outcome.readings["change/" + tensor.name] = values;
     }
   });
@@ -189,7 +193,7 @@ TrialResult runTrial(const Trial& trial) try {
   const Outcome actual = trainOnUsefulMesh(trial);
   const Trial plain = onOracle(trial, actual.accumulate);
   const Outcome expected = train(plain);
-  Limits limits = limitsFor(expected, trial.floats);
+  Limits limits = limitsFor(expected, actual.narrowest);
   allowForMoments(actual, expected, trial.options, limits);
   TrialResult result{.fault = faultsOf(actual.readings, expected.readings, limits), .reached = actual.reached};
 

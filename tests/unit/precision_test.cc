@@ -1,6 +1,4 @@
 // The pass that moves a step to bfloat16, and the kernels that it needs.
-#include "passes/passes.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>

@@ -43,6 +43,11 @@ def optimum(model, task):
     return "wild_optimum", ["-m", "optimum.exporters.onnx", "--model", model, "--task", task, "."]
 
 
+def genai(precision):
+    options = ["-o", ".", "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
+    return "wild_exporters", ["-m", "onnxruntime_genai.models.builder", "-m", SMOL, *options]
+
+
 EXPORTS = {
     "scikit": ("wild_exporters", ["-c", SCIKIT]),
     "yolo": ("wild_exporters", ["-c", YOLO]),
@@ -57,23 +62,8 @@ EXPORTS = {
     "t5_cached": optimum("google-t5/t5-small", "text2text-generation-with-past"),
     "whisper": optimum("openai/whisper-tiny", "automatic-speech-recognition"),
     "smol": optimum(SMOL, "text-generation-with-past"),
-    "genai": (
-        "wild_exporters",
-        [
-            "-m",
-            "onnxruntime_genai.models.builder",
-            "-m",
-            SMOL,
-            "-o",
-            ".",
-            "-p",
-            "fp32",
-            "-e",
-            "cpu",
-            "--extra_options",
-            "hf_token=false",
-        ],
-    ),
+    "genai": genai("fp32"),
+    "genai_int4": genai("int4"),
 }
 
 for name, (environment, arguments) in EXPORTS.items():

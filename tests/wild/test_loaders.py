@@ -71,8 +71,9 @@ print(json.dumps(tokenizer.batch_decode(ids, skip_special_tokens=True)))"""
     assert [answer["text"] for answer in onnxfit.predict(folder, INTENTS.keys())] == targets
 
 
-def test_genai_chats(tune):
-    folder = tune(WILD / "genai", CHAT, epochs=25)
+@pytest.mark.parametrize("name", ["genai", "genai_int4"])
+def test_genai_chats(tune, name):
+    folder = tune(WILD / name, CHAT, epochs=25)
     code = """
 import onnxruntime_genai as genai
 model = genai.Model(given[0])

@@ -92,4 +92,5 @@ def defaults_for(
     if held_out >= FEWEST_TO_HOLD_OUT and choose("keep_best", True) and recipe.monitor != "loss":
         choose("monitor", recipe.monitor)
     choose("memory_limit", "auto")
+    choose("precision", "auto")
     return chosen

@@ -62,7 +62,17 @@ class Tiles final : public AttentionTiles {
 
  private:
   /// The parts of a thread's scratch memory.
-  enum Part : size_t { kKeysAcross, kValues, kKeysDown, kQueries, kScores, kDScores, kWeightedSums, kPackedScores, kParts };
+  enum Part : size_t {
+    kKeysAcross,
+    kValues,
+    kKeysDown,
+    kQueries,
+    kScores,
+    kDScores,
+    kWeightedSums,
+    kPackedScores,
+    kParts
+  };
 
   /// Some of a head's keys. From here on, queries and keys are counted as the head's tensors have them.
   struct Block {
@@ -285,8 +295,16 @@ class Tiles final : public AttentionTiles {
       for (int64_t key = 0; key < keys; key += tiles_.stripRows) {
         float* sums = block.row(result, first + key);
         tiles_.multiply({tiles_.multipliesPairs ? tiles_.stripOf(block.part(kPackedScores), key, 0) : scores,
-                         block.part(kQueries), std::min(tiles_.stripRows, keys - key), columns, tile.count - top, sums,
-                         block.rowStride(result), isFirst ? nullptr : sums, {}, top, tile.count});
+                         block.part(kQueries),
+                         std::min(tiles_.stripRows, keys - key),
+                         columns,
+                         tile.count - top,
+                         sums,
+                         block.rowStride(result),
+                         isFirst ? nullptr : sums,
+                         {},
+                         top,
+                         tile.count});
       }
     }
   }

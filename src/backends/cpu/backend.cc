@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "ir/loop.h"
 #include "backends/cpu/fenced.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/threads.h"
 #include "backends/reference/backend.h"
 #include "base/cores.h"
+#include "ir/loop.h"
 
 namespace onnxfit {
 namespace cpu {
@@ -39,7 +39,8 @@ const KernelFamily* familyOf(const Node& node) {
                                      &kConvolutionKernels,
                                      &kPoolKernels,
                                      &kRandomKernels,
-                                     &kCtcKernels, &kScanKernels}) {
+                                     &kCtcKernels,
+                                     &kScanKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;
@@ -84,6 +85,7 @@ class CpuBackend final : public HostBackend {
   bool wantsOptimisation() const override { return true; }
   bool packsAttention() const override { return true; }
   bool roundsFactors() const override { return true; }
+  int64_t groupsToMerge(const Node& convolution) const override { return groupsWorthMerging(convolution); }
   int64_t loopParts() const override { return threads_; }
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }
 

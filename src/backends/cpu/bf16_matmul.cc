@@ -4,9 +4,9 @@
 // it gets nothing else. It multiplies a panel of whole rows at a time, and the epilogue takes each from the cache.
 #include "backends/cpu/bf16_matmul.h"
 
-#include <oneapi/dnnl/dnnl.hpp>
 #include <algorithm>
 #include <array>
+#include <oneapi/dnnl/dnnl.hpp>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/tiled_loop.h"

@@ -42,6 +42,11 @@ const KernelFamily* familyOf(const Node& node);
 /// Whether the node is a convolution that can start a fused group.
 bool takesEpilogue(const Node& node);
 
+/// For a Softmax or a SoftmaxGrad at any strides.
+std::unique_ptr<Kernel> makeSoftmaxAcross(const KernelSpec& spec, int threads);
+/// How many of a convolution's groups are computed sooner as one, with zeros between them.
+int64_t groupsWorthMerging(const Node& convolution);
+
 bool isAllFloat32(const Node& node);
 
 template <Form kForm>

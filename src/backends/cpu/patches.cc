@@ -14,7 +14,8 @@ std::array<int64_t, 3> spatialAxes(const Ints& values, size_t count, int64_t fil
 
 /// The range of outputs for which `taps` elements from `offset` on all lie inside an input.
 std::pair<int64_t, int64_t> insideRange(int64_t offset, int64_t taps, int64_t stride, int64_t input) {
-  return {ceilDiv(std::max<int64_t>(-offset, 0), stride), ceilDiv(std::max<int64_t>(input - offset - taps + 1, 0), stride)};
+  return {ceilDiv(std::max<int64_t>(-offset, 0), stride),
+          ceilDiv(std::max<int64_t>(input - offset - taps + 1, 0), stride)};
 }
 
 }  // namespace
@@ -99,8 +100,8 @@ void Patches::gather(float* to, int64_t stride, const float* source, Block part)
   forEachPiece(
       part, [&](int64_t row, int64_t rows) { std::fill_n(to + row * stride, rows * stride, 0.0F); },
       [&](const Piece& piece) {
-        tiles_.copyRows(to + piece.row * stride + piece.column, stride, {source + piece.source, strides_[2] * channels_, 1},
-                        piece.pixels, piece.length);
+        tiles_.copyRows(to + piece.row * stride + piece.column, stride,
+                        {source + piece.source, strides_[2] * channels_, 1}, piece.pixels, piece.length);
       });
 }
 
@@ -108,8 +109,8 @@ void Patches::scatterAdd(float* target, const float* from, int64_t stride, Block
   forEachPiece(
       part, [](int64_t /*row*/, int64_t /*rows*/) {},
       [&](const Piece& piece) {
-        tiles_.addRows(target + piece.source, strides_[2] * channels_, {from + piece.row * stride + piece.column, stride, 1},
-                       piece.pixels, piece.length);
+        tiles_.addRows(target + piece.source, strides_[2] * channels_,
+                       {from + piece.row * stride + piece.column, stride, 1}, piece.pixels, piece.length);
       });
 }
 

@@ -1,6 +1,9 @@
 // Pooling over channels-last tensors, where every tap of a window is one contiguous run of channels.
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <numeric>
+#include <tuple>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/rows.h"
@@ -10,6 +13,8 @@
 
 namespace onnxfit::cpu {
 namespace {
+
+constexpr int64_t kFewestInVectors = 5;
 
 /// For each position of the result, the positions of the operand that it reads.
 std::vector<std::vector<int32_t>> findSources(const Node& node) {
@@ -24,18 +29,44 @@ std::vector<std::vector<int32_t>> findSources(const Node& node) {
   return sources;
 }
 
+/// One channel of one pixel.
+void poolElement(float* y, int32_t* position, const float* image, const std::vector<int32_t>& window,
+                 int64_t channels) {
+  if (position == nullptr) {
+    *y = std::transform_reduce(window.begin(), window.end(), 0.0F, std::plus(), [&](int32_t at) { return image[at * channels]; });
+    return;
+  }
+  float best = -std::numeric_limits<float>::infinity();
+  int32_t place = window.empty() ? -1 : window[0];
+  for (const int32_t at : window) {
+    const float x = image[at * channels];
+    place = x > best ? at : place;
+    best = std::max(best, x);
+    if (!std::isnan(x)) continue;
+    std::tie(best, place) = std::pair(x, at);
+    break;
+  }
+  *y = best;
+  *position = place;
+}
+
 std::unique_ptr<Kernel> makePool(const Node& node, int threads) {
   const bool isMax = node.op == Op::MaxPool;
   const int64_t channels = node.types[0].shape[1];
   const int64_t sourcePlane = planeSize(node.operands[0].shape());
   const int64_t plane = planeSize(node.types[0].shape);
-  const Partition partition(node.types[0].shape[0] * plane, 4 * channels, threads);
+  const Partition partition(node.types[0].shape[0] * plane, 4 * std::max<int64_t>(channels, 4), threads);
   return kernelFrom([=, sources = findSources(node), &routines = rowRoutines()](const KernelArguments& arguments) {
     partition.forEach([&](int64_t pixel) {
       const float* image = arguments.floats(0) + pixel / plane * sourcePlane * channels;
       const std::vector<int32_t>& window = sources[pixel % plane];
       float* y = arguments.floats(1) + pixel * channels;
       int32_t* positions = isMax ? arguments.get<int32_t>(2) + pixel * channels : nullptr;
+      if (channels < kFewestInVectors) {
+        for (int64_t i = 0; i < channels; ++i)
+          poolElement(y + i, isMax ? positions + i : nullptr, image + i, window, channels);
+        return;
+      }
       if (window.empty()) {
         std::fill_n(y, channels, isMax ? -std::numeric_limits<float>::infinity() : 0.0F);
       } else {

@@ -1,7 +1,7 @@
 #include "backends/cpu/product.h"
 
-#include <utility>
 #include <algorithm>
+#include <utility>
 
 #include "base/system.h"
 
@@ -131,8 +131,9 @@ Matrix BlockedProduct::supplyA(const ProductOperands& operands, const Block& sli
     const int64_t stride = roundUp(depth, kSlack) + kSlack;
     const int64_t group = depth <= kDeepestBlock / 4 ? kGroupRows : height;
     if (row % group == 0)
-      operands.gatherRows(buffer, stride,
-                          {slice.batch, slice.firstRow + row, slice.firstColumn, std::min(group, slice.rows - row), depth});
+      operands.gatherRows(
+          buffer, stride,
+          {slice.batch, slice.firstRow + row, slice.firstColumn, std::min(group, slice.rows - row), depth});
     return {buffer + row % group * stride, stride, 1};
   }
   const Matrix a = operands.a.from(slice.firstRow, slice.firstColumn);
@@ -195,7 +196,8 @@ void BlockedProduct::multiplyBlock(const Block& block, ProductOperands& operands
 
       tiles_.multiply(strip);
       if (!finishes || (waiting + height < finishedRows_ && row + height < rows)) continue;
-      operands.finish(finished, sumStride_, {batch, firstRow + row - waiting, firstColumn, waiting + strip.rows, columns});
+      operands.finish(finished, sumStride_,
+                      {batch, firstRow + row - waiting, firstColumn, waiting + strip.rows, columns});
     }
   }
 }

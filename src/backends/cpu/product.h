@@ -65,7 +65,7 @@ class BlockedProduct {
     int64_t columns;
     int64_t depth;
     Factors factors;
-    bool packsA = false;           ///< Its rows are not contiguous.
+    bool packsA = false;  ///< Its rows are not contiguous.
     bool gathersA = false;
     bool gathersB = false;
     bool gathersPanels = false;    ///< One at a time, which then stays in L1.

@@ -40,7 +40,10 @@ class RepackKernel final : public Kernel {
  public:
   RepackKernel(const KernelSpec& spec, int threads) : outer_(axesOf(spec)), columns_(outer_.back()) {
     outer_.pop_back();
-    const auto nearest = std::ranges::min_element(outer_, {}, [](const Axis& axis) { return std::abs(axis.from); });
+    // A block of a few elements costs more to find than to copy.
+    const auto nearest = std::ranges::min_element(outer_, {}, [&](const Axis& axis) {
+      return std::pair(-std::min<int64_t>(axis.size * columns_.size, 64), std::abs(axis.from));
+    });
     rows_ = *nearest;
     outer_.erase(nearest);
     width_ = std::min(columns_.size, std::abs(columns_.from) <= 1 ? kBlockElements : kWidestTransposition);

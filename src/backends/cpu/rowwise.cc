@@ -5,6 +5,7 @@
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/staging.h"
 #include "backends/cpu/threads.h"
+#include "layout/view.h"
 
 namespace onnxfit::cpu {
 namespace {
@@ -130,7 +131,14 @@ bool accepts(const Node& whole) {
   return std::ranges::count(whole.operands, DType::BF16, &Value::dtype) == 0;
 }
 
+bool isPlainSoftmax(const Node& node) { return node.op == Op::Softmax || node.op == Op::SoftmaxGrad; }
+
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
+  constexpr int64_t kShortestRow = 16;
+  const Shape& shape = spec.node.types[0].shape;
+  const auto hasRows = [&](const Ints& strides) { return sameStrides(shape, strides, rowMajorStrides(shape)); };
+  if (isPlainSoftmax(spec.node) && (shape.back() < kShortestRow || !std::ranges::all_of(spec.strides, hasRows)))
+    return makeSoftmaxAcross(spec, threads);
   const Rows rows(spec, threads);
   const Node& node = withoutCasts(spec.node);
   switch (node.op) {
@@ -143,6 +151,11 @@ std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
   }
 }
 
+// A matrix is most likely the logits of a loss, whose kernel wants rows too.
+Form form(const Node& node, size_t /*slot*/) {
+  return isPlainSoftmax(node) && node.types[0].rank() > 2 ? Form::Any : Form::RowMajor;
+}
+
 bool canOverwrite(const Node& whole, size_t operand, size_t result) {
   const Node& node = withoutCasts(whole);
   if (result != 0 || node.op == Op::CrossEntropy) return false;
@@ -151,6 +164,6 @@ bool canOverwrite(const Node& whole, size_t operand, size_t result) {
 
 }  // namespace
 
-const KernelFamily kRowKernels = {accepts, make, everySlot<Form::RowMajor>, canOverwrite};
+const KernelFamily kRowKernels = {accepts, make, form, canOverwrite};
 
 }  // namespace onnxfit::cpu

@@ -1,8 +1,8 @@
 // A loop runs its body as a program of its own, whose operands and results slide along their tensors from turn to turn.
-#include <array>
 #include <algorithm>
-#include <utility>
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
@@ -41,11 +41,12 @@ class LoopPart {
       const bool slides = isResult ? slot - firstResult_ >= scan_.carried : scan_.isScanned(slot);
       const int64_t bytes = (isResult ? node.types[slot - firstResult_] : node.operands[slot].type()).bytes();
       const int64_t turnBytes = slides ? bytes / scan_.turns : bytes;
-      slots_.push_back({parts.isSplit[slot] * turnBytes / parts.bounds.back() * parts.bounds[part], slides ? turnBytes : 0});
+      slots_.push_back(
+          {parts.isSplit[slot] * turnBytes / parts.bounds.back() * parts.bounds[part], slides ? turnBytes : 0});
     }
     for (const Node* leaf : program_.graph().nodes()) {
       if (leaf->op == Op::Constant)
-        std::ranges::copy(leaf->attributes.tensor("value").bytes(), constants_.begin() + addressOf(leaf->result()).offset);
+        copyBytes(leaf->attributes.tensor("value").bytes(), constants_.data() + addressOf(leaf->result()).offset);
     }
     for (const Program::Step& step : program_.steps) addCall(step);
     arguments_.resize(addresses_.size());

@@ -107,6 +107,14 @@ class ScatterKernel final : public Kernel {
     constexpr uint32_t kGoldenRatio = 0x9E3779B9;
     const int64_t* targets = arguments.get<int64_t>(kTargets);
     std::byte* table = arguments.tensors[resultSlot_] + block * lookup_.rows * lookup_.rowBytes;
+    if (lookup_.inner == 1 && resultSlot_ <= kSources && updateStride_ == lookup_.rowBytes) {
+      const std::byte* update = updateAt(arguments, block * lookup_.count);
+      for (int64_t n = 0, count = lookup_.count, rows = lookup_.rows, bytes = updateStride_; n < count;
+           ++n, update += bytes) {
+        if (isInside(targets[n], rows)) combine_(table + targets[n] * bytes, update, bytes, nullptr);
+      }
+      return;
+    }
     std::array<Entry, 512> owned;  // NOLINT(*-member-init): only what was written is read.
     for (int64_t n = 0; n < lookup_.count;) {
       size_t taken = 0;

@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "backends/cpu/simd/tiles.h"
 #include "ir/rewrite.h"
 
 namespace onnxfit::cpu {
@@ -52,7 +53,13 @@ bool isContiguous(const Window& window, int64_t rows, int64_t columns) {
 }
 
 template <class T>
-void copyElements(const Window& to, const Window& from, int64_t rows, int64_t columns) {
+void copyElements(Window to, Window from, int64_t rows, int64_t columns) {
+  // A loop along very short rows would cost more than its elements.
+  if (columns <= 4 && rows > columns) {
+    std::swap(to.rowStride, to.columnStride);
+    std::swap(from.rowStride, from.columnStride);
+    std::swap(rows, columns);
+  }
   for (int64_t row = 0; row < rows; ++row) {
     T* target = reinterpret_cast<T*>(to.data) + row * to.rowStride;
     const T* source = reinterpret_cast<const T*>(from.data) + row * from.rowStride;
@@ -71,6 +78,14 @@ void copyElements(const Window& to, const Window& from, int64_t rows, int64_t co
 }
 
 void copyTile(const Window& to, const Window& from, int64_t width, int64_t rows, int64_t columns) {
+  if (width == sizeof(float) && to.columnStride == 1 && from.rowStride == 1 && from.columnStride > 1) {
+    return tileRoutines().copyBlock(reinterpret_cast<float*>(to.data), to.rowStride,
+                                    {reinterpret_cast<const float*>(from.data), 1, from.columnStride}, rows, columns);
+  }
+  if (width == sizeof(float) && to.rowStride == 1 && to.columnStride > 1 && from.columnStride == 1) {
+    return tileRoutines().copyBlock(reinterpret_cast<float*>(to.data), to.columnStride,
+                                    {reinterpret_cast<const float*>(from.data), 1, from.rowStride}, columns, rows);
+  }
   switch (width) {
     case 1: return copyElements<uint8_t>(to, from, rows, columns);
     case 2: return copyElements<uint16_t>(to, from, rows, columns);

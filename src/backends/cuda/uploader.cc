@@ -50,7 +50,7 @@ void Uploader::sendAhead(const NamedTensors& tensors) {
   }
   // The last batch has left the host before the step under way began, and left its place on the device just after.
   device_.wait(Stream::Upload);
-  for (const auto& [address, sent] : places) std::ranges::copy(sent.tensor.bytes(), aheadOnHost_.get() + sent.offset);
+  for (const auto& [address, sent] : places) copyBytes(sent.tensor.bytes(), aheadOnHost_.get() + sent.offset);
   device_.await(Stream::Upload, taken_);
   device_.copy(Stream::Upload, aheadOnDevice_.get(), aheadOnHost_.get(), total);
   device_.mark(Stream::Upload, arrived_);

@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "base/system.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "reference/oracle.h"
 
 namespace onnxfit {

@@ -1,9 +1,9 @@
 #include "base/linux/cgroup.h"
 
-#include <sstream>
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 #include "base/shape.h"
 

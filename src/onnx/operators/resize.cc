@@ -227,7 +227,11 @@ Value resize(const OnnxNode& node) {
   const bool rounds = !isFloat(x.dtype()) && node.text("mode", "nearest") != "nearest";
   Value y = movesChannels ? moveAxis(x, 1, x.rank() - 1) : x;
   if (rounds) y = cast(y, byteSize(x.dtype()) <= 2 ? DType::F32 : DType::F64);
-  for (const auto& [axis, sources] : gathered) {
+  // Gathers along an inner axis copy the shortest runs, so they come when the tensor is smallest.
+  std::vector<std::pair<int64_t, Sources>> inOrder(gathered.begin(), gathered.end());
+  if (!inOrder.empty() && std::ssize(inOrder.back().second) > x.dim(inOrder.back().first))
+    std::ranges::reverse(inOrder);
+  for (const auto& [axis, sources] : inOrder) {
     const int64_t place = movesChannels && axis > 1 ? axis - 1 : axis;
     // The weights of later axes add up to 1, so they leave extrapolated values as they are.
     y = extrapolate(weightedSum(y, place, sources), place, sources, node.real("extrapolation_value", 0));

@@ -7,6 +7,7 @@
 #include "data/batcher.h"
 #include "data/streaming.h"
 #include "ir/builder.h"
+#include "ir/collective.h"
 
 namespace onnxfit {
 namespace {
@@ -19,7 +20,13 @@ Shape withoutOnes(Shape shape) {
 void checkTargets(const Tensor& labels, bool areProbabilities, bool mayBeIgnored) {
   Sweep sweep(labels);
   for (int64_t i = 0; i < labels.size() && isFloat(labels.dtype()); ++i) {
+    constexpr int64_t kAtOnce = 1 << 14;
     sweep.reach(i);
+    if (!areProbabilities && i % kAtOnce == 0 &&
+        chunkOf(labels, {i, std::min(kAtOnce, labels.size() - i)}).allFinite()) {
+      i += kAtOnce - 1;
+      continue;
+    }
     const double label = labels.real(i);
     if (!std::isfinite(label)) reject("{}: the label is {}. Remove or correct it.", describePosition(labels, i), label);
     if (areProbabilities && (label < 0 || label > 1) && !(mayBeIgnored && label == kIgnoredLabel)) {

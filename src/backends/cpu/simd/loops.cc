@@ -318,6 +318,12 @@ Loop findLoopHere(const LoopKey& key) {
 void accumulate(double* sums, int64_t rowStride, int64_t columnStride, const float* tile, int64_t rows,
                 int64_t columns) {
   if (rowStride == 0 && columnStride == 0) columns *= std::exchange(rows, 1);
+  if (columnStride == 0 && columns <= 4) {
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = 0; row < rows; ++row) sums[row * rowStride] += tile[row * columns + column];
+    }
+    return;
+  }
   if (columnStride == 0) {
     // Narrow vectors would otherwise add more terms into each lane, and lose more.
     constexpr int64_t kLongestRun = 16 * kLanes;

@@ -60,9 +60,8 @@ HWY_INLINE Vector multipliersFor(Vector largest, Vector squares, int64_t depth) 
   const auto isSound = hn::AndNot(hn::IsNaN(squares), hn::Lt(largest, splat(kInfinity)));
   largest = hn::Max(largest, splat(kLeastScaled));
   const auto isOrdinary = hn::And(hn::Ge(largest, splat(kLeastSquared)), hn::Le(largest, splat(kMostSquared)));
-  const Vector bound = hn::Div(
-      hn::IfThenElse(isOrdinary, splat(kLargestNorm), hn::Div(splat(kLargestNorm), largest)),
-      hn::Sqrt(hn::IfThenElse(isOrdinary, squares, splat(static_cast<float>(depth)))));
+  const Vector bound = hn::Div(hn::IfThenElse(isOrdinary, splat(kLargestNorm), hn::Div(splat(kLargestNorm), largest)),
+                               hn::Sqrt(hn::IfThenElse(isOrdinary, squares, splat(static_cast<float>(depth)))));
   const Vector mask = hn::BitCast(kFloats, hn::Set(kIntegers, static_cast<int32_t>(kMultiplierBits)));
   return hn::IfThenElse(isSound, hn::And(hn::Min(bound, hn::Div(splat(kLargestElement), largest)), mask),
                         splat(std::numeric_limits<float>::quiet_NaN()));
@@ -211,7 +210,7 @@ void multiplyPairs(const Strip& strip) {
   HWY_ALIGN std::array<float, Unit::kRows * kLineWords> lines;
   packAlong<Unit::kScaled>(lines.data(), strip.a, strip.rows, strip.depth);
   words.a = {&lines[kScaleWord + 1], kLineWords, 1};
-  multiplyStrip<Unit, Unit::kRows, true>(strip, words, packedSteps);
+  (strip.rows == 1 ? multiplyStrip<Unit, 1, true> : multiplyStrip<Unit, Unit::kRows, true>)(strip, words, packedSteps);
 }
 
 template <class Unit>

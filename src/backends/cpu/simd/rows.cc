@@ -47,6 +47,31 @@ void softmaxGrad(float* dx, const float* y, const float* dy, int64_t count) {
       count, [&](auto part) HWY_ATTR { part.store(hn::Mul(part.load(y), hn::Sub(part.load(dy), weightedSum)), dx); });
 }
 
+void softmaxAcross(float* x, int64_t stride, int64_t rows, int64_t columns) {
+  forEachVector(columns, [&](auto part) HWY_ATTR {
+    Vector largest = part.load(x);
+    for (int64_t row = 1; row < rows; ++row) largest = hn::Max(largest, part.load(x + row * stride));
+    Vector total = splat(0);
+    for (int64_t row = 0; row < rows; ++row) {
+      const Vector weight = expBounded(hn::Sub(part.load(x + row * stride), largest));
+      part.store(weight, x + row * stride);
+      total = hn::Add(total, weight);
+    }
+    const Vector share = hn::Div(splat(1), total);
+    for (int64_t row = 0; row < rows; ++row) part.store(hn::Mul(part.load(x + row * stride), share), x + row * stride);
+  });
+}
+
+void softmaxGradAcross(float* y, const float* dy, int64_t stride, int64_t rows, int64_t columns) {
+  forEachVector(columns, [&](auto part) HWY_ATTR {
+    Vector total = splat(0);
+    for (int64_t at = 0; at < rows * stride; at += stride)
+      total = hn::MulAdd(part.load(y + at), part.load(dy + at), total);
+    for (int64_t at = 0; at < rows * stride; at += stride)
+      part.store(hn::Mul(part.load(y + at), hn::Sub(part.load(dy + at), total)), y + at);
+  });
+}
+
 VisibleKeys visibleKeys(const float* bias, int64_t count) {
   Vector maxima = splat(-kInfinity);
   Vector zeros = splat(0);
@@ -247,9 +272,10 @@ void fillUniform(float* y, uint64_t seed, uint64_t stream, int64_t first, int64_
 }  // namespace
 
 const RowRoutines* rowRoutinesHere() {
-  static constexpr RowRoutines kRoutines = {softmax,   softmaxGrad, visibleKeys, attentionWeights, attentionGrad,
-                                            logSumExp, scaledExp,   layerNorm,   layerNormGrad,    dot,
-                                            scaleBy,   addTo,       addScaledTo, takeMaxima,       fillUniform};
+  static constexpr RowRoutines kRoutines = {
+      softmax,       softmaxGrad, softmaxAcross, softmaxGradAcross, visibleKeys,   attentionWeights,
+      attentionGrad, logSumExp,   scaledExp,     layerNorm,         layerNormGrad, dot,
+      scaleBy,       addTo,       addScaledTo,   takeMaxima,        fillUniform};
   return &kRoutines;
 }
 

@@ -46,6 +46,9 @@ struct RowRoutines {
   SoftmaxStatistics (*softmax)(float* y, const float* x, float scale, const float* bias, int64_t count);
   void (*softmaxGrad)(float* dx, const float* y, const float* dy, int64_t count);
 
+  /// Both work in place on the columns of a matrix.
+  void (*softmaxAcross)(float* x, int64_t stride, int64_t rows, int64_t columns);
+  void (*softmaxGradAcross)(float* y, const float* dy, int64_t stride, int64_t rows, int64_t columns);
   VisibleKeys (*visibleKeys)(const float* bias, int64_t count);
   /// Turns products into e^(score - largest), times `kept`. It first raises each row's `largest` to its largest score,
   /// and sets its `total` to the sum without `kept`.

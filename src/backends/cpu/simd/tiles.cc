@@ -147,7 +147,10 @@ void copyBlock(float* to, int64_t toStride, Matrix from, int64_t rows, int64_t c
       transposeBlock(to + row * toStride + column, toStride, from.at(row, column), from.columnStride);
     }
   }
-  for (int64_t row = 0; row < rows; ++row, to += toStride) {
+  for (int64_t column = 0; columns <= 4 && column < columns; ++column) {
+    for (int64_t row = 0; row < rows; ++row) to[row * toStride + column] = *from.at(row, column);
+  }
+  for (int64_t row = 0; columns > 4 && row < rows; ++row, to += toStride) {
     const float* source = from.at(row, 0);
     int64_t column = row < wholeRows ? wholeColumns : 0;
     for (; column < wholeColumns && (from.columnStride == 0 || from.columnStride == 1); column += kLanes) {
@@ -187,7 +190,8 @@ int64_t spin(int64_t rounds) {
 }  // namespace
 
 const TileRoutines* tileRoutinesHere() {
-  static constexpr TileRoutines kRoutines = {kRows, kPanel, false, packPanels, packStrips, copyBlock, copyRows, addRows, multiply, spin};
+  static constexpr TileRoutines kRoutines = {kRows,     kPanel,   false,   packPanels, packStrips,
+                                             copyBlock, copyRows, addRows, multiply,   spin};
   return &kRoutines;
 }
 
