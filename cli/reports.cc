@@ -156,6 +156,8 @@ Json toJson(const Plan& plan) {
                            {"tensors", each.tensors},
                            {"bytes", each.bytes},
                            {"bytes_sent", each.bytes_sent},
+                           {"messages_sent", each.messages_sent},
+                           {"by_library", each.by_library},
                            {"per_step", each.per_step},
                            {"origin", each.origin}});
   }
@@ -189,7 +191,8 @@ Json toJson(const Plan& plan) {
           {"placements", placements},
           {"layouts", layouts},
           {"copies", copies},
-          {"savings", savings}};
+          {"savings", savings},
+          {"slow_paths", plan.slow_paths}};
 }
 
 std::string inUnits(int64_t bytes) {
@@ -225,18 +228,21 @@ std::string collectivesSection(const Plan& plan, int64_t stage) {
   std::vector<Plan::Collective> collectives = plan.collectives;
   std::erase_if(collectives, [&](const Plan::Collective& each) { return each.stage != stage; });
   if (collectives.empty()) return "\nThere are no collectives.\n";
-  Table rows = {{"kind", "axis", "times", "ranks", "tensors", "size", "first for"}};
+  Table rows = {{"kind", "axis", "times", "ranks", "tensors", "size", "by", "first for"}};
+  int64_t messages = 0;
   int64_t count = 0;
   int64_t sent = 0;
   for (const Plan::Collective& each : collectives) {
     count += each.per_step;
     sent += each.per_step * each.bytes_sent;
+    messages += each.per_step * each.messages_sent;
     rows.push_back({each.kind + (each.reduction.empty() ? "" : " (" + each.reduction + ")"), each.axis,
                     std::to_string(each.per_step), std::to_string(each.group_size), std::to_string(each.tensors),
-                    inUnits(each.bytes), each.origin});
+                    inUnits(each.bytes), each.by_library ? "library" : "direct", each.origin});
   }
   const std::string whose = plan.stages.size() > 1 ? fmt::format(" of stage {}", stage) : "";
-  return section(fmt::format("Collectives{}: {} per step, in which each rank sends {}", whose, count, inUnits(sent)),
+  return section(fmt::format("Collectives{}: {} per step, in which each rank sends {} in {} messages", whose, count,
+                             inUnits(sent), messages),
                  rows);
 }
 
@@ -278,6 +284,9 @@ std::string report(const Plan& plan, bool json) {
   text += fmt::format("--shard {}, --accumulate {}, --recompute {}\n", plan.shard, plan.accumulate, plan.recompute);
   text += savingsSection(plan.savings) + memorySection(plan.stages) + placementsSection(plan.placements);
   for (int64_t stage = 0; stage < std::ssize(plan.stages); ++stage) text += collectivesSection(plan, stage);
+  Table slow;
+  for (const std::string& sentence : plan.slow_paths) slow.push_back({sentence});
+  if (!slow.empty()) text += section("Slow paths", slow);
   return text + layoutsSection(plan.layouts) + copiesSection(plan.copies);
 }
 

@@ -1,4 +1,22 @@
+if(ONNXFIT_MINIMAL)
+  # Everything but the C and C++ runtimes goes into the library itself.
+  find_package(fmt REQUIRED)
+  find_package(Threads REQUIRED)
+  find_package(nlohmann_json REQUIRED)
+  find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
+  find_path(HWY_INCLUDE_DIR hwy/highway.h REQUIRED)
+  find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+  include_directories(SYSTEM ${HWY_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
+  add_compile_definitions(XXH_INLINE_ALL)
+  add_compile_options(-fopenmp-simd -ffunction-sections -fdata-sections)
+  set(ONNXFIT_FMT fmt::fmt-header-only)
+  set(ONNXFIT_LIBRARIES Threads::Threads)
+  return()
+endif()
+
 include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
+set(ONNXFIT_FMT fmt::fmt)
+set(ONNXFIT_LIBRARIES OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip PkgConfig::xxhash ${DNNL_LIBRARY})
 
 # These are only needed to build onnxfit itself.
 find_package(nlohmann_json QUIET)

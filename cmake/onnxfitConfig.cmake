@@ -1,4 +1,4 @@
-# Defines the target onnxfit::onnxfit.
+# Defines the targets onnxfit::onnxfit and onnxfit::c.
 include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
 if(onnxfit_missing)
   onnxfit_describe_missing(onnxfit_NOT_FOUND_MESSAGE)

@@ -10,7 +10,7 @@ onnxfit_compile_by_folder(onnxfit_python)
 target_link_options(onnxfit_python PRIVATE LINKER:--exclude-libs,ALL)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/onnxfit)
 set_target_properties(onnxfit_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
-add_dependencies(onnxfit_python onnxfit_cli)
+add_dependencies(onnxfit_python onnxfit_cli onnxfit_c)
 
 if(SKBUILD)
   install(TARGETS onnxfit_python DESTINATION . COMPONENT runtime)

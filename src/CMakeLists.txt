@@ -5,6 +5,12 @@ if(ONNXFIT_LINUX)
 else()
   list(FILTER sources EXCLUDE REGEX "/src/base/linux/")
 endif()
+# A folder called minimal has what stands in for the parts that such a build leaves out.
+if(ONNXFIT_MINIMAL)
+  list(FILTER sources EXCLUDE REGEX "/src/(data/npz|backends/cpu/bf16_matmul|backends/cuda/[a-z_]*)[.]cc")
+else()
+  list(FILTER sources EXCLUDE REGEX "/src/.*/minimal/")
+endif()
 
 # Only the back end, the oracle and a few loops over whole tensors take time. The rest is built for a quick compile.
 set(hot ${sources})
@@ -13,7 +19,7 @@ list(REMOVE_ITEM sources ${hot})
 add_library(onnxfit_hot OBJECT ${hot})
 add_library(onnxfit STATIC ${sources} $<TARGET_OBJECTS:onnxfit_hot>)
 add_library(onnxfit::onnxfit ALIAS onnxfit)
-target_compile_options(onnxfit PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(onnxfit PRIVATE $<$<CONFIG:Release>:$<IF:$<BOOL:${ONNXFIT_MINIMAL}>,-Os,-O1>>)
 
 # Each family of kernels has its own `accepts` and `make`, and Highway includes a file once for each instruction set.
 list(FILTER hot INCLUDE REGEX "/backends/cpu/")
@@ -25,8 +31,7 @@ foreach(target onnxfit onnxfit_hot)
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_compile_definitions(${target} PRIVATE ONNXFIT_VERSION="${PROJECT_VERSION}")
   target_link_libraries(${target} PRIVATE
-    fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX PkgConfig::hwy PkgConfig::libzip
-    PkgConfig::xxhash ${DNNL_LIBRARY} ${CMAKE_DL_LIBS})
+    ${ONNXFIT_FMT} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${ONNXFIT_LIBRARIES} ${CMAKE_DL_LIBS})
   # It also goes into a Python module, where it must not meet other libraries' symbols.
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

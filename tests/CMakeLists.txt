@@ -21,7 +21,7 @@ if(MPI_CXX_FOUND)
     set_tests_properties(mpi_${ranks} PROPERTIES TIMEOUT 300 ENVIRONMENT "${environment}")
   endfunction()
   add_mpi_test(3 "*InEveryDType:*LongAndShortPieces*:*MergedOrApart:*GatherTexts*")
-  add_mpi_test(4 "*ChunksWithoutPadding:*OverlapAndFinish*")
+  add_mpi_test(4 "*ChunksWithoutPadding:*ByTheLibrary*:*OverlapAndFinish*")
 endif()
 
 # For ThreadSanitizer. Only what passes data between threads is built again, and the library supplies the rest. The

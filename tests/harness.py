@@ -15,6 +15,7 @@ BINARY = os.environ.get("ONNXFIT", str(Path(__file__).resolve().parents[1] / "bu
 SANITIZED = "ONNXFIT_SANITIZED" in os.environ  # The resident size is then mostly the sanitizer's.
 # For the commands that name no device themselves.
 DEVICE = os.environ.get("ONNXFIT_TEST_DEVICE")
+MPICH = "ONNXFIT_TEST_MPICH" in os.environ
 
 node = helper.make_node
 
@@ -52,6 +53,8 @@ def run_onnxruntime(model, arrays, optimise=True):
 
 def mpirun(ranks):
     """A launcher for ranks on this machine, which talk through shared memory."""
+    if MPICH:
+        return ["mpirun.mpich", "-env", "UCX_TLS", "self,sm", "-n", str(ranks)]
     options = ["--allow-run-as-root", "--oversubscribe", "--quiet", "--timeout", "120", "--mca", "btl", "self,vader"]
     # Open MPI keeps memory until the process ends, which is no leak of ours.
     return ["mpirun", *options, "-x", "ASAN_OPTIONS=detect_leaks=0", "-n", str(ranks)]

@@ -27,6 +27,8 @@ class Model {
  public:
   /// Of the options, `model`, `data` and `out` are not used. The file is never modified.
   explicit Model(const std::string& path, const TrainOptions& options = {}, const Observer& observer = {});
+  /// From the bytes of a file that has no external data. They are copied.
+  explicit Model(std::span<const std::byte> file, const TrainOptions& options = {}, const Observer& observer = {});
   Model(Model&& other) noexcept;
   Model& operator=(Model&& other) noexcept;
   ~Model();
@@ -43,6 +45,8 @@ class Model {
   /// Any named tensors, or else the outputs, computed `batch_size` examples at a time.
   Arrays predict(const Data& data, const std::vector<std::string>& tensors = {});
   void save(const std::string& path);
+  /// The bytes that `save` would write, if the model needs no external data.
+  std::vector<std::byte> saveToMemory();
 
   /// One optimizer step on all of `batch`. `lr` takes the place of the schedule's rate.
   StepReport step(const Arrays& batch, std::optional<double> lr = {});

@@ -123,8 +123,10 @@ struct Plan {
     int64_t tensors = 0;
     int64_t bytes = 0;       ///< Of the whole tensors.
     int64_t bytes_sent = 0;  ///< By each member, on average.
+    int64_t messages_sent = 0;
     int64_t per_step = 0;
-    std::string origin;  ///< What its first tensor is for.
+    std::string origin;       ///< What its first tensor is for.
+    bool by_library = false;  ///< MPI's or NCCL's own, whose messages are an estimate.
   };
 
   /// How a weight, and with it its gradient, moments and shards, lies in memory.
@@ -177,6 +179,7 @@ struct Plan {
   std::vector<Layout> layouts;
   std::vector<Copy> copies;
   std::vector<Saving> savings;
+  std::vector<std::string> slow_paths;  ///< Work that the device does in a much slower way than usual.
 };
 
 TrainResult train(const TrainOptions& options, const Observer& observer = {});

@@ -12,6 +12,9 @@
     .isRequired = true) \
   X(std::string, adapter, "", "FILE", ModelChecked, Own, Module, "Apply this LoRA adapter: our file, or PEFT's folder")
 
+#define ONNXFIT_PLUGIN_OPTIONS(X) \
+  X(std::vector<std::string>, plugin, {}, "FILE", Free, Own, Module, "A shared library with operators of your own")
+
 #define ONNXFIT_MACHINE_OPTIONS(X) \
   X(int, threads, 0, "N", Rounding, Own, Step, "For this process, shared by its ranks; 0 is all usable cores", \
     .range = between(0, 4096)) \
@@ -24,6 +27,8 @@
     "Data-parallel copies (1, or as many as mpirun or srun started)", .range = between(1, kMostRanks)) \
   X(double, bucket_mb, 25, "X", Rounding, Same, Step, "The size of a merged collective in MiB; 0 merges none", \
     .range = between(0, 1e9)) \
+  X(std::string, collectives, "auto", "KIND", Rounding, Same, Step, \
+    "Under a launcher: MPI's or NCCL's own, or the direct exchange", .choices = "auto library direct") \
   X(double, timeout, 600, "SECONDS", Free, Same, Step, "End the job once a rank has stalled this long; 0 never does")
 
 #define ONNXFIT_RUN_OPTIONS(X) \

@@ -16,6 +16,7 @@ namespace onnxfit {
 struct CommonOptions {
   std::string model;
   ONNXFIT_FILE_OPTIONS(ONNXFIT_FIELD)
+  ONNXFIT_PLUGIN_OPTIONS(ONNXFIT_FIELD)
   ONNXFIT_MACHINE_OPTIONS(ONNXFIT_FIELD)
 };
 
@@ -26,6 +27,7 @@ struct RunOptions : CommonOptions {
 struct MergeOptions {
   std::string model;
   ONNXFIT_MERGE_OPTIONS(ONNXFIT_FIELD)
+  ONNXFIT_PLUGIN_OPTIONS(ONNXFIT_FIELD)
 };
 
 struct EvalOptions : CommonOptions {
@@ -39,6 +41,7 @@ struct WeightOptions {
 
 struct InspectOptions : WeightOptions {
   std::string model;
+  ONNXFIT_PLUGIN_OPTIONS(ONNXFIT_FIELD)
 };
 
 struct OptimizerOptions {

@@ -20,9 +20,10 @@ nb::list describe() {
   Command defaults;
   nb::list rows;
   for (const Option& option : optionsOf(defaults)) {
-    rows.append(nb::make_tuple(option.flag(), option.placeholder, option.isList(),
-                               option.isPath() ? "StrPath" : kTypes.at(option.field.index()), option.heading,
-                               option.describe(), option.resumePolicy()));
+    rows.append(nb::make_tuple(
+        option.flag(), option.placeholder, option.isList(),
+        option.isPath() ? (option.isList() ? "Sequence[StrPath]" : "StrPath") : kTypes.at(option.field.index()),
+        option.heading, option.describe(), option.resumePolicy()));
   }
   return rows;
 }

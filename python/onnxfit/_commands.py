@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -72,9 +72,9 @@ def run(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[RunOption
     _native.run(keywords("run", model, options, data=data, out=out))
 
 
-def merge(model: StrPath, adapter: StrPath, out: StrPath) -> None:
+def merge(model: StrPath, adapter: StrPath, out: StrPath, *, plugin: Sequence[StrPath] | None = None) -> None:
     """Writes the model with a LoRA adapter merged into it."""
-    _native.merge(keywords("merge", model, {}, adapter=adapter, out=out))
+    _native.merge(keywords("merge", model, {"plugin": plugin}, adapter=adapter, out=out))
 
 
 def plan(

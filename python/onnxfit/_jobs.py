@@ -143,9 +143,11 @@ def with_adapter(job: Job) -> Job:
     """An adapter's head and labels are known once it is in the model."""
     if "adapter" not in job.running:
         return job
-    _commands.merge(job.model.path, job.running["adapter"], merged := job.scratch / "adapted.onnx")
+    _commands.merge(
+        job.model.path, job.running["adapter"], merged := job.scratch / "adapted.onnx", plugin=job.model.plugin
+    )
     running = {name: value for name, value in job.running.items() if name != "adapter"}
-    return Job(Model(merged, job.model.folder), job.options, running, job.scratch)
+    return Job(Model(merged, job.model.folder, job.model.plugin), job.options, running, job.scratch)
 
 
 def runner_for(task: Task) -> Runner:
@@ -259,12 +261,15 @@ def run(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[RunOption
         _commands.run(path, data, out, **options)
 
 
-def merge(model: StrPath, adapter: StrPath, out: StrPath) -> None:
+def merge(model: StrPath, adapter: StrPath, out: StrPath, *, plugin: Sequence[StrPath] | None = None) -> None:
     """Writes the model with a LoRA adapter merged into it."""
     if is_one_file(model) and not names_folder(out):
-        return _commands.merge(model, adapter, out)
-    with open_job(model, Options(), alone=not names_folder(out)) as job, shipping(out, job.model) as shipment:
-        _commands.merge(job.model.path, adapter, shipment.tuned if shipment else out)
+        return _commands.merge(model, adapter, out, plugin=plugin)
+    with (
+        open_job(model, Options(), {"plugin": plugin}, alone=not names_folder(out)) as job,
+        shipping(out, job.model) as shipment,
+    ):
+        _commands.merge(job.model.path, adapter, shipment.tuned if shipment else out, plugin=plugin)
         if shipment and _native.rank() == 0:
             shipment.finish(None if shipment.has_several_files else head_of_arrays(job, shipment.tuned))
     return None

@@ -10,6 +10,7 @@ from onnxfit._options import StrPath
 
 class CommonOptions(TypedDict, total=False):
     adapter: StrPath | None
+    plugin: Sequence[StrPath] | None
     model_output: str | None
     batch_size: int | None
     threads: int | None
@@ -17,6 +18,7 @@ class CommonOptions(TypedDict, total=False):
     precision: str | None
     replicas: int | None
     bucket_mb: float | None
+    collectives: str | None
     timeout: float | None
 
 
@@ -43,6 +45,7 @@ class EvalOptions(CommonOptions, total=False):
 
 
 class WeightOptions(TypedDict, total=False):
+    plugin: Sequence[StrPath] | None
     train: Sequence[str] | None
     freeze: Sequence[str] | None
     train_zeros: Sequence[str] | None

@@ -126,7 +126,7 @@ def shipping(out: StrPath | None, model: Model) -> Iterator[Shipment | None]:
 
 def head_of_arrays(job: Job, tuned: Path) -> Callable[[dict[str, Any]], None] | None:
     """What config.json must say of a model that arrays or an adapter have given another last layer."""
-    model = Model(tuned, job.model.folder)
+    model = Model(tuned, job.model.folder, job.model.plugin)
     if (
         model.output.shape == job.model.output.shape
         and model.tuned_names == job.model.tuned_names

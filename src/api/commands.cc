@@ -120,6 +120,7 @@ void merge(const MergeOptions& options, const Observer& observer) {
     if (rank() != 0) return;
     TrainOptions adapted;
     adapted.adapter = options.adapter;
+    adapted.plugin = options.plugin;
     Module module(onnx::readModel(options.model), adapted, Use::Predict, nullptr, observer);
     onnx::checkOutputPath(module.model, options.out);
     module.adaptation.value().mergeInto(module.model, observer);

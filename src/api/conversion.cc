@@ -6,9 +6,7 @@ namespace onnxfit {
 namespace {
 
 DType dtypeNamed(const std::string& name) {
-  for (int code = 0; code <= static_cast<int>(DType::F64); ++code) {
-    if (nameOf(static_cast<DType>(code)) == name) return static_cast<DType>(code);
-  }
+  if (const std::optional<DType> dtype = dtypeWithName(name)) return *dtype;
   reject("its dtype is {}, but it must hold bools, integers or floats", name);
 }
 

@@ -19,7 +19,9 @@ Ints stampOf(const std::filesystem::path& path) {
 }  // namespace
 
 FileStamps::FileStamps(const std::vector<std::string>& paths) {
-  for (const std::string& path : paths) stamps_[std::filesystem::absolute(path)] = stampOf(path);
+  for (const std::string& path : paths) {
+    if (!path.empty()) stamps_[std::filesystem::absolute(path)] = stampOf(path);
+  }
 }
 
 void FileStamps::requireUnchanged() const {

@@ -15,6 +15,7 @@ namespace onnxfit {
 
 Inspection inspect(const InspectOptions& options) {
   onnx::Model model = onnx::readModel(options.model);
+  model.plugins = loadPlugins(options.plugin);
   separateMergedParameters(model);
   StoredTensors tensors = findWeights(model, model.graph.outputNames());
   selectWeights(tensors, options);

@@ -37,9 +37,8 @@ Observer withoutRepeats(Observer observer) {
 }
 
 /// Merged parameters are separated at once, so that a weight has the same name before training and after.
-onnx::Model readSeparated(const std::string& path) {
+onnx::Model separated(onnx::Model model) {
   if (findLaunch()) reject("a Model lives in one process. Under a launcher, use the function `train`.");
-  onnx::Model model = onnx::readModel(path);
   separateMergedParameters(model);
   return model;
 }
@@ -65,9 +64,9 @@ Tensor joinBatches(const std::string& name, const std::vector<Tensor>& parts) {
 
 class Model::Impl {
  public:
-  Impl(const std::string& path, const TrainOptions& options, const Observer& observer)
+  Impl(onnx::Model source, const TrainOptions& options, const Observer& observer)
       : options_(options),
-        engine_(withoutPaths(options), withoutRepeats(observer), readSeparated(path)),
+        engine_(withoutPaths(options), withoutRepeats(observer), separated(std::move(source))),
         stamps_(engine_.source().paths()) {}
 
   /// Runs a method in its turn. The caller's callbacks may come back in here, but only to look.
@@ -139,16 +138,20 @@ class Model::Impl {
 
   void save(const std::string& path) {
     if (path.empty()) reject("the path to save to is empty");
-    const Module& module = loaded();
-    if (!options_.head.empty() && !module.hasHead && module.use == Use::Predict) {
-      reject("the head takes its shape from the first batch, so there is nothing to save yet");
-    }
+    const Module& module = loadedWithHead();
     onnx::checkOutputPath(module.model, path);
     refuseOverwrite(adapterFileOf(options_.adapter_out), module.model.paths());
     refuseOverwrite(options_.adapter_out, {path});
     TrainOptions paths = options_;
     paths.out = path;
     engine_.keepRunning([&] { TunedModel(engine_).write(paths); });
+  }
+
+  std::vector<std::byte> saveToMemory() {
+    loadedWithHead();
+    std::vector<std::byte> file;
+    engine_.keepRunning([&] { file = TunedModel(engine_).serialise(); });
+    return file;
   }
 
   StepReport step(const Arrays& arrays, std::optional<double> lr) {
@@ -226,6 +229,14 @@ class Model::Impl {
     return engine_.module();
   }
 
+  const Module& loadedWithHead() {
+    const Module& module = loaded();
+    if (!options_.head.empty() && !module.hasHead && module.use == Use::Predict) {
+      reject("the head takes its shape from the first batch, so there is nothing to save yet");
+    }
+    return module;
+  }
+
   /// Only labels can make another module that trains, so one that does stays.
   void preparePrediction(const ArrayFile& sample) {
     engine_.encodeFor(sample);
@@ -267,7 +278,9 @@ class Model::Impl {
 };
 
 Model::Model(const std::string& path, const TrainOptions& options, const Observer& observer)
-    : impl_(std::make_unique<Impl>(path, options, observer)) {}
+    : impl_(std::make_unique<Impl>(onnx::readModel(path), options, observer)) {}
+Model::Model(std::span<const std::byte> file, const TrainOptions& options, const Observer& observer)
+    : impl_(std::make_unique<Impl>(onnx::readModel(file), options, observer)) {}
 Model::Model(Model&& other) noexcept = default;
 Model& Model::operator=(Model&& other) noexcept = default;
 Model::~Model() = default;
@@ -287,6 +300,8 @@ Arrays Model::predict(const Data& data, const std::vector<std::string>& tensors)
 }
 
 void Model::save(const std::string& path) { Impl::call(impl_, &Impl::save, path); }
+
+std::vector<std::byte> Model::saveToMemory() { return Impl::call(impl_, &Impl::saveToMemory); }
 
 StepReport Model::step(const Arrays& batch, std::optional<double> lr) {
   return Impl::call(impl_, &Impl::step, batch, lr);

@@ -1,3 +1,5 @@
+#include <bit>
+
 // The `plan` command.
 #include <algorithm>
 
@@ -18,17 +20,24 @@ Plan::Collective describeCollective(const Node& node, int64_t runs, const Mesh& 
                              .tensors = static_cast<int64_t>(tensorCount(node)),
                              .bytes = wholeBytes(node),
                              .bytes_sent = node.op == Op::Send ? wholeBytes(node) : 0,
+                             .messages_sent = node.op == Op::Send ? 1 : 0,
                              .per_step = runs,
                              .origin = node.origin};
   if (isPointToPoint(node.op)) return described;
   const Collective collective = Collective::of(node);
   const int64_t members = collective.grouping.size;
   const int64_t bytes = wholeBytes(node);
-  const int64_t rounds = node.op != Op::AllReduce ? 1 : bytes <= kLargestOneRoundBytes ? members : 2;
+  const bool isSmall = node.op == Op::AllReduce && bytes <= kLargestOneRoundBytes;
+  const int64_t phases = node.op == Op::AllReduce && !isSmall ? 2 : 1;
+  // A library is taken to halve and double recursively.
+  const auto doublings = static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(members - 1)));
+  described.by_library = goesToLibrary(node);
   described.axis = mesh.devices > 1 && collective.grouping == mesh.tensorGroups() ? "tensor" : "data";
   described.reduction = node.op == Op::AllGather ? "" : nameOf(collective.reduction);
   described.group_size = members;
-  described.bytes_sent = collective.reduction == Reduction::Local ? 0 : rounds * bytes * (members - 1) / members;
+  if (collective.reduction == Reduction::Local) return described;
+  described.messages_sent = phases * (described.by_library ? doublings : members - 1);
+  described.bytes_sent = isSmall ? described.messages_sent * bytes : phases * bytes * (members - 1) / members;
   return described;
 }
 
@@ -79,6 +88,7 @@ Plan describePlan(const StepPlan& chosen, const Loader& loader) {
     const StepPrograms step(withSureSavings(chosen, data), fullest, stage);
     plan.stages.push_back(measureMemory(chosen, step));
     describeSteps(step, mesh, stage, plan);
+    std::ranges::copy(step.backend->slowPaths(), back_inserter(plan.slow_paths));
   }
   plan.memory = std::ranges::max(plan.stages, {}, &Plan::Memory::total);
   for (const StoredTensor& tensor : chosen.module->tensors) {

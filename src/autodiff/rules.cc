@@ -8,6 +8,7 @@
 #include "ir/collective.h"
 #include "ir/composites.h"
 #include "ir/place.h"
+#include "ir/plugin.h"
 
 namespace onnxfit {
 namespace {
@@ -219,6 +220,7 @@ Value collectiveGradient(const Node& node, Value x, Value dy) {
 
 Value operandGradient(const Node& node, size_t position, const Values& dResults) {
   if (isCollective(node.op)) return collectiveGradient(node, node.operands[position], dResults[position]);
+  if (node.op == Op::Custom) return pluginGradients(node, dResults)[position];
   if (node.op == Op::CrossEntropy) return crossEntropyGradient(node, dResults[0], dResults[1]);
   for (size_t i = 1; i < dResults.size(); ++i) {
     if (dResults[i]) reject("{}: the loss depends on its statistics, which have no gradient", node.origin);

@@ -11,24 +11,23 @@ namespace {
 struct Description {
   std::string_view name;
   std::string_view shortName;
-  int64_t bytes;
 };
 
 // In the order of the enumeration.
 constexpr std::array<Description, 13> kDescriptions = {{
-    {"bool", "bool", 1},
-    {"int8", "i8", 1},
-    {"int16", "i16", 2},
-    {"int32", "i32", 4},
-    {"int64", "i64", 8},
-    {"uint8", "u8", 1},
-    {"uint16", "u16", 2},
-    {"uint32", "u32", 4},
-    {"uint64", "u64", 8},
-    {"float16", "f16", 2},
-    {"bfloat16", "bf16", 2},
-    {"float32", "f32", 4},
-    {"float64", "f64", 8},
+    {"bool", "bool"},
+    {"int8", "i8"},
+    {"int16", "i16"},
+    {"int32", "i32"},
+    {"int64", "i64"},
+    {"uint8", "u8"},
+    {"uint16", "u16"},
+    {"uint32", "u32"},
+    {"uint64", "u64"},
+    {"float16", "f16"},
+    {"bfloat16", "bf16"},
+    {"float32", "f32"},
+    {"float64", "f64"},
 }};
 
 /// A 16-bit IEEE-style format: a sign, then the exponent, then `kFraction` bits.
@@ -61,9 +60,13 @@ struct ShortFloat {
 
 }  // namespace
 
-int64_t byteSize(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].bytes; }
 std::string_view nameOf(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].name; }
 std::string_view shortNameOf(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].shortName; }
+
+std::optional<DType> dtypeWithName(std::string_view name) {
+  const auto* found = std::ranges::find(kDescriptions, name, &Description::name);
+  return found == kDescriptions.end() ? std::nullopt : std::optional(static_cast<DType>(found - kDescriptions.begin()));
+}
 
 std::optional<DType> dtypeWithShortName(std::string_view name) {
   for (size_t i = 0; i < kDescriptions.size(); ++i) {

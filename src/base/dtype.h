@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -13,10 +14,14 @@ constexpr bool isSignedInteger(DType dtype) { return dtype >= DType::I8 && dtype
 constexpr bool isUnsignedInteger(DType dtype) { return dtype >= DType::U8 && dtype <= DType::U64; }
 constexpr bool isInteger(DType dtype) { return isSignedInteger(dtype) || isUnsignedInteger(dtype); }
 
-int64_t byteSize(DType dtype);
+constexpr int64_t byteSize(DType dtype) {
+  constexpr std::array<int8_t, 13> kBytes = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
+  return kBytes[static_cast<size_t>(dtype)];
+}
 
 /// The name that users know from NumPy: "float32".
 std::string_view nameOf(DType dtype);
+std::optional<DType> dtypeWithName(std::string_view name);
 
 /// The name in the IR's text form: "f32".
 std::string_view shortNameOf(DType dtype);

@@ -50,6 +50,13 @@ std::shared_ptr<const MappedFile> MappedFile::open(const std::string& path) {
   return std::make_shared<MappedFile>(Bytes(static_cast<const std::byte*>(address), size));
 }
 
+std::shared_ptr<const MappedFile> MappedFile::copyOf(Bytes bytes) {
+  void* address = mmap(nullptr, bytes.size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) throw std::bad_alloc();
+  copyBytes(bytes, static_cast<std::byte*>(address));
+  return std::make_shared<MappedFile>(Bytes(static_cast<const std::byte*>(address), bytes.size()));
+}
+
 MappedFile::~MappedFile() { munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size()); }
 
 void MappedFile::releasePages() const { madvise(const_cast<std::byte*>(bytes_.data()), bytes_.size(), MADV_DONTNEED); }

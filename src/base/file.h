@@ -12,6 +12,8 @@ class MappedFile {
  public:
   static std::shared_ptr<const MappedFile> open(const std::string& path);
 
+  /// A copy that behaves like a file: its pages keep their contents when they are released.
+  static std::shared_ptr<const MappedFile> copyOf(Bytes bytes);
   explicit MappedFile(Bytes bytes) : bytes_(bytes) {}
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;

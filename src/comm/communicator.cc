@@ -5,8 +5,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "comm/direct_transfer.h"
+#include "comm/library_transfer.h"
 #include "comm/roll_call.h"
-#include "comm/transfer.h"
 #include "comm/watchdog.h"
 #include "ir/builder.h"
 
@@ -44,16 +45,14 @@ std::string encodeError(const std::exception_ptr& error) {
   fail("{}{}", place, error.substr(1));
 }
 
-TransferPtr prepareGather(const Communicator& communicator, const TensorType& own, const TensorType& whole,
-                          const Grouping& grouping) {
+std::unique_ptr<Transfer> prepareGather(const Communicator& communicator, const TensorType& own,
+                                        const TensorType& whole, const Grouping& grouping) {
   Graph graph;
   return communicator.prepare(
       graph.add(Op::AllGather, {input(graph, "own", own)}, Collective{Op::AllGather, grouping}.attributes(), {whole}));
 }
 
 }  // namespace
-
-void TransferDeleter::operator()(Transfer* transfer) const { delete transfer; }
 
 Communicator::Communicator(std::unique_ptr<Transport> transport)
     : transport_(std::move(transport)), rollCall_(std::make_unique<RollCall>(*transport_)), transfersWith_(size()) {}
@@ -68,8 +67,10 @@ void Communicator::waitUntil(const Condition& isDone) {
   for (progress(); !isDone(); progress()) transport_->pause();
 }
 
-TransferPtr Communicator::prepare(const Node& collective) const {
-  return TransferPtr(new Transfer(collective, *transport_));
+std::unique_ptr<Transfer> Communicator::prepare(const Node& collective) const {
+  std::unique_ptr<Transfer> transfer =
+      goesToLibrary(collective) ? makeLibraryTransfer(collective, *transport_) : nullptr;
+  return transfer ? std::move(transfer) : std::make_unique<DirectTransfer>(collective, *transport_);
 }
 
 void Communicator::start(Transfer& transfer, std::byte* const* tensors, std::byte* staging) {
@@ -101,8 +102,10 @@ void Communicator::finish(Transfer& transfer) {
   waitUntil([&] { return transfer.isDone(); });
 }
 
-void Communicator::checkIn(uint64_t fingerprint) {
-  if (size() > 1) agree(fingerprint, nullptr);
+int64_t Communicator::checkIn(uint64_t fingerprint, int64_t vote) {
+  if (size() == 1) return vote;
+  agree(fingerprint, nullptr, vote);
+  return rollCall_->news().greatestVote;
 }
 
 void Communicator::together(const std::function<void()>& work) {
@@ -138,11 +141,7 @@ void Communicator::watched(const Timeout& timeout, const std::function<void()>& 
   });
 }
 
-int64_t Communicator::greatest(int64_t own) {
-  if (size() == 1) return own;
-  agree(kVote, nullptr, own);
-  return rollCall_->news().greatestVote;
-}
+int64_t Communicator::greatest(int64_t own) { return checkIn(kVote, own); }
 
 void Communicator::agree(uint64_t fingerprint, const std::exception_ptr& error, int64_t vote) {
   rollCall_->start(tagFor(Traffic::RollCall, rollCalls_++), fingerprint, error != nullptr, vote);
@@ -167,7 +166,7 @@ std::vector<std::string> Communicator::gatherText(const std::string& own) {
 }
 
 Tensor Communicator::gatherChunks(const Tensor& own, const TensorType& whole, const Grouping& grouping) {
-  const TransferPtr gather = prepareGather(*this, own.type(), whole, grouping);
+  const std::unique_ptr<Transfer> gather = prepareGather(*this, own.type(), whole, grouping);
   Tensor result(whole);
   checkIn(kGatherChunks + whole.bytes());
   exchange(*gather, own, result);
@@ -179,7 +178,7 @@ std::vector<Tensor> Communicator::gatherVectors(const Tensor& own, const Ints& l
   const auto receives = [&](int64_t who) { return receiver.value_or(who) == who; };
   std::vector<Tensor> vectors(receives(rank()) ? size() : 0, own);
   Graph graph;
-  std::vector<std::pair<TransferPtr, std::byte*>> transfers;
+  std::vector<std::pair<std::unique_ptr<Transfer>, std::byte*>> transfers;
   const auto add = [&](const Node& node, const Tensor& tensor) {
     transfers.emplace_back(prepare(node), const_cast<std::byte*>(tensor.data()));
   };

@@ -6,19 +6,13 @@
 #include <optional>
 
 #include "comm/timeout.h"
+#include "comm/transfer.h"
 #include "ir/collective.h"
 
 namespace onnxfit {
 
 class RollCall;
 class Transport;
-
-/// One collective node, ready to be run again and again.
-class Transfer;
-struct TransferDeleter {
-  void operator()(Transfer* transfer) const;
-};
-using TransferPtr = std::unique_ptr<Transfer, TransferDeleter>;
 
 /// One replica's link to the others. Every replica must make the same calls in the same order, from one thread.
 class Communicator {
@@ -29,7 +23,8 @@ class Communicator {
   int64_t rank() const;
   int64_t size() const;
 
-  TransferPtr prepare(const Node& collective) const;
+  /// The result must be connected before its first start.
+  std::unique_ptr<Transfer> prepare(const Node& collective) const;
   /// Begins a collective without waiting. `tensors` has the addresses of the node's row-major operands, then of its
   /// results, and `staging` has `stagingBytes(node)`. All must stay untouched until `finish`. An AllReduce may work in
   /// place. `start`, `progress` and `finish` allocate nothing.
@@ -39,8 +34,9 @@ class Communicator {
   void finish(Transfer& transfer);
 
   /// Waits for every replica. If one has failed instead of coming here, throws its error, and if their fingerprints
-  /// differ, throws too. Collectives may only start after this, with nothing between that can throw.
-  void checkIn(uint64_t fingerprint);
+  /// differ, throws too. Collectives may only start after this, with nothing between that can throw. Returns the
+  /// greatest of their votes.
+  int64_t checkIn(uint64_t fingerprint, int64_t vote = 0);
   /// Runs `work`. If that throws on any replica, every replica throws the first one's error, here or from its next
   /// `checkIn`. Calls may nest.
   void together(const std::function<void()>& work);

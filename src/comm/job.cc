@@ -24,7 +24,7 @@ std::string valueIn(const std::string& serialised, const std::string& name) {
 
 }  // namespace
 
-int64_t rank() { return findLaunch().value_or(Launch{0, 1}).rank; }
+int64_t rank() { return findLaunch().value_or(Launch{}).rank; }
 
 void together(const std::function<void()>& work) { findLaunch() ? jobCommunicator().together(work) : work(); }
 

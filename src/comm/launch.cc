@@ -1,7 +1,6 @@
 #include "comm/launch.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
@@ -17,15 +16,6 @@ namespace onnxfit {
 namespace {
 
 constexpr int64_t kMostReplicasInProcess = 1024;
-
-/// The variables that hold a process's rank and its job's size. The innermost launcher comes first, since mpirun may
-/// run inside a Slurm step. A batch script has SLURM_PROCID too, but only srun sets the size of a step.
-constexpr std::array<std::array<const char*, 2>, 4> kLauncherVariables = {{
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    {"PMI_RANK", "PMI_SIZE"},
-    {"PMIX_RANK", "PMIX_SIZE"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-}};
 
 std::optional<int64_t> numberInEnvironment(const char* name) {
   const char* text = std::getenv(name);
@@ -44,12 +34,13 @@ struct Membership {
 Membership& membership() {
   const std::optional<Launch> launch = findLaunch();
   if (!launch) fail("no launcher started this process");
-  static Membership joined(joinMpiJob());
-  if (joined.communicator.size() != launch->size) {
+  static Membership joined(joinMpiJob(launch->speaksPmi));
+  const int64_t size = joined.communicator.size();
+  if (size != launch->announcedSize.value_or(size) || launch->rank >= size) {
     reject(
         "the launcher started {} processes, but MPI connects {}. Use the mpirun of the MPI that onnxfit was built "
-        "with, or srun --mpi=pmix",
-        launch->size, joined.communicator.size());
+        "with, or srun --mpi=pmix (for MPICH, pmi2)",
+        launch->announcedSize ? std::to_string(*launch->announcedSize) : "more", size);
   }
   return joined;
 }
@@ -68,14 +59,26 @@ enum Order : int64_t { kEnd, kWait, kWork };
 
 }  // namespace
 
+// The innermost launcher comes first, since mpirun may run inside a Slurm step. A batch script has SLURM_PROCID too,
+// but only srun sets the size of a step.
 std::optional<Launch> findLaunch() {
-  for (const auto& [rankName, sizeName] : kLauncherVariables) {
-    const std::optional<int64_t> rank = numberInEnvironment(rankName);
-    const std::optional<int64_t> size = numberInEnvironment(sizeName);
-    if (rank && size) return *size > 1 ? std::optional(Launch{*rank, *size}) : std::nullopt;
+  const std::optional<int64_t> ofStep = numberInEnvironment("SLURM_STEP_NUM_TASKS");
+  const char* space = std::getenv("PMIX_NAMESPACE");
+  const bool isSlurms = space != nullptr && std::string_view(space).starts_with("slurm");
+  std::optional<Launch> launch;
+  if (const auto rank = numberInEnvironment("OMPI_COMM_WORLD_RANK")) {
+    launch = Launch{*rank, numberInEnvironment("OMPI_COMM_WORLD_SIZE")};
+  } else if (const auto ofPmi = numberInEnvironment("PMI_RANK")) {
+    launch = Launch{*ofPmi, numberInEnvironment("PMI_SIZE"), /*speaksPmi=*/true};
+  } else if (const auto ofPmix = numberInEnvironment("PMIX_RANK")) {
+    launch = Launch{*ofPmix, isSlurms ? ofStep : std::nullopt};
+  } else if (const auto ofSlurm = numberInEnvironment("SLURM_PROCID"); ofSlurm && ofStep) {
+    launch = Launch{*ofSlurm, ofStep};
   }
-  return std::nullopt;
+  return launch && launch->announcedSize != 1 ? launch : std::nullopt;
 }
+
+bool jobSpansMachines() { return membership().ranksOnThisMachine < jobCommunicator().size(); }
 
 Communicator& jobCommunicator() { return membership().communicator; }
 

@@ -11,13 +11,16 @@ namespace onnxfit {
 /// This process's place in a job of several processes. It comes from the launcher's environment, and loads nothing.
 struct Launch {
   int64_t rank;
-  int64_t size;
+  /// Only to tell whether MPI has connected them all. PMIx's variables do not have it.
+  std::optional<int64_t> announcedSize;
+  bool speaksPmi = false;  ///< MPICH's protocol, and not Open MPI's.
 };
 std::optional<Launch> findLaunch();
 
 /// The communicator of the launcher's job, which lasts as long as the process. The first call loads the MPI module,
 /// and rejects a launch without it.
 Communicator& jobCommunicator();
+bool jobSpansMachines();
 
 /// The ranks that this process runs: one of a launcher's job, or else all of them, as threads. The calling thread is
 /// the first of them, and alone decides what they do, so the code around a Team needs no thought for threads.

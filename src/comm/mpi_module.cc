@@ -2,15 +2,22 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
+
 #include "base/error.h"
 #include "base/modules.h"
 
 namespace onnxfit {
 
-Job joinMpiJob() {
+Job joinMpiJob(bool prefersMpich) {
+  const std::string ofMpich = modulePath("libonnxfit_mpich.so", "ONNXFIT_MPI_MODULE");
+  std::error_code ignored;
+  const std::string path = prefersMpich && std::filesystem::exists(ofMpich, ignored)
+                               ? ofMpich
+                               : modulePath("libonnxfit_mpi.so", "ONNXFIT_MPI_MODULE");
   // Open MPI's own plug-ins expect its symbols to be global. The module is never unloaded.
-  void* module = dlopen(modulePath("libonnxfit_mpi.so", "ONNXFIT_MPI_MODULE").c_str(), RTLD_NOW | RTLD_GLOBAL);
-  void* entry = module != nullptr ? dlsym(module, "onnxfitJoinMpiJob2") : nullptr;
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  void* entry = module != nullptr ? dlsym(module, "onnxfitJoinMpiJob3") : nullptr;
   if (entry == nullptr) {
     reject(
         "a launcher started several processes, but the MPI module did not load ({}). Build onnxfit with MPI "
@@ -18,7 +25,7 @@ Job joinMpiJob() {
         dlerror());
   }
   Job job;
-  reinterpret_cast<decltype(&onnxfitJoinMpiJob2)>(entry)(job);
+  reinterpret_cast<decltype(&onnxfitJoinMpiJob3)>(entry)(job);
   return job;
 }
 

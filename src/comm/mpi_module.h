@@ -12,9 +12,9 @@ struct Job {
 };
 
 /// Loads the module and joins the job. Call it at most once in a process.
-Job joinMpiJob();
+Job joinMpiJob(bool prefersMpich);
 
 }  // namespace onnxfit
 
 /// The module's only symbol. Its number changes with this header and with transport.h.
-extern "C" [[gnu::visibility("default")]] void onnxfitJoinMpiJob2(onnxfit::Job& job);
+extern "C" [[gnu::visibility("default")]] void onnxfitJoinMpiJob3(onnxfit::Job& job);

@@ -1,5 +1,4 @@
-// The point-to-point messages that the collectives need. The collectives' algorithms lie above this interface, so every
-// transport gives the same bits.
+// What the collectives need of the place where replicas run: messages, and perhaps collectives of its own.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +6,8 @@
 #include <memory>
 #include <span>
 #include <string>
+
+#include "ir/collective.h"
 
 namespace onnxfit {
 
@@ -20,6 +21,17 @@ class Message {
   /// address for each piece, and must last until the message is done.
   virtual void post(uint64_t tag, std::byte* const* pieces) = 0;
   /// Advances the message, and tells whether its pieces are the caller's again. Both ends must keep polling.
+  virtual bool isDone() = 0;
+};
+
+/// A sum or a gathering by MPI's own algorithms, in place. Members must post theirs in the same order.
+class LibraryCollective {
+ public:
+  virtual ~LibraryCollective() = default;
+  /// Waits for the other members, the first time that their group is used.
+  virtual void connect() = 0;
+  /// The buffer has a block for each member, or one for an AllReduce. A ReduceScatter leaves its result in the first.
+  virtual void post(std::byte* buffer) = 0;
   virtual bool isDone() = 0;
 };
 
@@ -38,6 +50,11 @@ class Transport {
 
   /// Allocates all that the message will need, so that posting it allocates nothing. No piece may be empty.
   virtual std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) = 0;
+  /// For blocks of `count` elements. Null if it has no such collective.
+  virtual std::unique_ptr<LibraryCollective> openCollective(const Collective& /*collective*/, DType /*dtype*/,
+                                                            int64_t /*count*/) {
+    return nullptr;
+  }
   /// Yields the core until a message may have progressed, or for a fraction of a second. Poll all messages first.
   virtual void pause() = 0;
 

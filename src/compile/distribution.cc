@@ -32,13 +32,20 @@ Mesh chooseMesh(const TrainOptions& options) {
   Mesh mesh{options.tensor_parallel, options.replicas.value_or(1), options.pipeline};
   if (mesh.ranks() > kMostRanks)
     reject("{} make {} ranks, and the most is {}", flagsOf(mesh), mesh.ranks(), kMostRanks);
-  const std::optional<Launch> launch = findLaunch();
-  if (launch && !options.replicas) mesh.replicas = std::max<int64_t>(launch->size / mesh.ranks(), 1);
-  if (launch && mesh.splitsModel() && mesh.ranks() != launch->size) {
+  if (!findLaunch()) return mesh;
+  const int64_t started = jobCommunicator().size();
+  if (!options.replicas) mesh.replicas = std::max<int64_t>(started / mesh.ranks(), 1);
+  if (mesh.splitsModel() && mesh.ranks() != started) {
     reject("{} need {} ranks, but the launcher started {}. Start that many, or use {}.", flagsOf(mesh), mesh.ranks(),
-           launch->size, flagsOf(nearestMesh(mesh, launch->size)));
+           started, flagsOf(nearestMesh(mesh, started)));
   }
   return mesh;
+}
+
+bool choosesLibrary(const TrainOptions& options, const Mesh& mesh) {
+  constexpr int64_t kMostDirectRanks = 16;
+  if (options.collectives != "auto") return options.collectives == "library";
+  return options.device == "cuda" || mesh.ranks() > kMostDirectRanks || (findLaunch() && jobSpansMachines());
 }
 
 Grouping chooseShardGroup(int64_t replicas, const ShardOptions& sharding) {
@@ -56,7 +63,8 @@ Distribution::Distribution(const TrainOptions& options)
       level(ShardLevel(choiceIndex("shard", options.shard))),
       shardGroup(chooseShardGroup(mesh.replicas, options)),
       smallestSharded(options.shard_min_elements),
-      bucketBytes(static_cast<int64_t>(options.bucket_mb * (1 << 20))) {}
+      bucketBytes(static_cast<int64_t>(options.bucket_mb * (1 << 20))),
+      usesLibrary(choosesLibrary(options, mesh)) {}
 
 bool Distribution::shards(ShardLevel from, const TensorType& type) const {
   return level >= from && shardGroup.size > 1 && type.size() >= smallestSharded;

@@ -22,6 +22,7 @@ struct Distribution {
   Grouping shardGroup;  ///< Of replicas.
   int64_t smallestSharded;
   int64_t bucketBytes;
+  bool usesLibrary;  ///< The collectives of MPI or NCCL, and not the direct exchange.
   /// For a mesh that splits the model, once `divideModel` has chosen.
   SplitChoice layers;
   StagePlan stages;

@@ -77,6 +77,7 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
   if (options.lora && !options.adapter.empty() && use == Use::Train) {
     reject("--adapter trains that adapter further, at its own rank. Leave out --lora, or `onnxfit merge` it first.");
   }
+  model.plugins = loadPlugins(options.plugin);
   std::optional<Adapter> adapter;
   if (use == Use::Train || !options.adapter.empty()) separateMergedParameters(model);
   if (!options.adapter.empty()) adapter = readAdapterFor(model, options.adapter);
@@ -111,7 +112,8 @@ Module::Module(onnx::Model source, const TrainOptions& options, Use use, const A
   declaredRoles_ = findRoles(model);
   if (use != Use::Predict && !options.teacher.empty()) {
     if (options_.loss.empty()) options_.loss = "distill";
-    teacher.emplace(options.teacher, chooseOutput(model, options_.model_output), model.graph.requiredInputs(), *sample);
+    teacher.emplace(options.teacher, chooseOutput(model, options_.model_output), model.graph.requiredInputs(), *sample,
+                    model.plugins);
   }
   if (use != Use::Predict) makeLoss(*sample, std::move(ofHead), observer);
   const onnx::Names outputs = objective ? objective->tensors() : model.graph.outputNames();

@@ -81,6 +81,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Distribute, "take-stage", RUN(takeStage(g, c.homeOf, mesh, c.position)), mesh.stages > 1},
       {Distribute, "merge-tensor", RUN(merge(mesh.tensorGroups(), g)), mesh.devices > 1},
       {Distribute, "merge", RUN(merge(std::nullopt, g)), spread != nullptr},
+      {Distribute, "hand-to-library", handToLibrary, spread != nullptr && spread->usesLibrary},
 
       {Lower, "mark-rounded", RUN(markRounded(g, wantsRounded)), optimises && usesBFloat16},
       {Lower, "prune-loops", RUN(pruneLoops(std::move(g)))},
@@ -90,13 +91,14 @@ std::vector<Pass> allPasses(const PassContext& c) {
       {Lower, "fuse-attention", RUN(fuseIntoAttention(g, canFuse)), optimises},
       {Lower, "fuse-lookups", RUN(fuseLookups(g, hasKernel)), optimises},
       {Lower, "sink-reshapes", sinkReshapes, optimises},
-      {Lower, "chunk-logits", RUN(chunkLogits(std::move(g))), optimises},
+      {Lower, "chunk-logits", RUN(chunkLogits(std::move(g), c.backend.chunkLimits())), optimises},
       {Lower, "dequantise-late", dequantiseLate, optimises},
       {Lower, "mark-factors", RUN(markFactors(g, c.factors, c.isLoopBody)), c.factors != Factors::Float32 && c.backend.roundsFactors()},
       {Lower, "fuse", RUN(fuse(g, canFuse)), optimises},
       {Lower, "fuse-scatters", RUN(fuseScatters(g, hasKernel)), optimises},
       {Lower, "fuse-widening", RUN(fuseWidening(g, hasKernel)), optimises},
       {Lower, "precision", RUN(lowerToBFloat16(g, storesRounded)), usesBFloat16},
+      {Lower, "fuse-accumulation", fuseAccumulation, c.backend.accumulatesInProducts()},
       {Lower, "lower-loops", RUN(lowerLoops(std::move(g), c.backend.loopParts(), lowerBody)), optimises},
   };
 #undef RUN

@@ -108,7 +108,8 @@ void Engine::replaceRanks(const StepPlan& next) {
   auto team = std::make_unique<Team>(next.mesh().ranks(), next.options.threads, timeoutOf(next.options, observer_));
   std::vector<std::unique_ptr<Rank>> ranks(team->members().size());
   team->run([&](Communicator& own) {
-    ranks[own.rank() - rank()] = std::make_unique<Rank>(own, next.options, team->threadsPerRank());
+    ranks[own.rank() - rank()] =
+        std::make_unique<Rank>(own, next.options, team->threadsPerRank(), own.rank() == 0 ? observer_ : Observer());
   });
   ranks_ = std::move(ranks);
   team_ = std::move(team);

@@ -8,9 +8,9 @@ namespace onnxfit {
 
 std::string fingerprint(const onnx::Model& model) {
   uint64_t sum = 0;
-  for (const std::string& path : model.paths()) {
+  for (const auto& [path, mapped] : model.files) {
     // The model may be larger than this rank's memory.
-    const std::shared_ptr<const MappedFile> file = openForStreaming(path);
+    const std::shared_ptr<const MappedFile> file = path.empty() ? mapped : openForStreaming(path);
     sum = sweptChecksum({{DType::U8, {std::ssize(file->bytes())}}, file->bytes().data(), file}, sum);
   }
   return fmt::format("{:016x}", sum);

@@ -5,12 +5,14 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/notice.h"
 #include "compile/available_memory.h"
 
 namespace onnxfit {
 
-Rank::Rank(Communicator& communicator, const TrainOptions& options, int threads)
+Rank::Rank(Communicator& communicator, const TrainOptions& options, int threads, Observer observer)
     : communicator_(communicator),
+      observer_(std::move(observer)),
       backend_(makeBackend(options, threads)),
       workspace_(*backend_),
       compiler_(communicator.rank(), *backend_, threads, std::bind_front(&Communicator::greatest, &communicator)) {}
@@ -39,6 +41,8 @@ std::unique_ptr<Executable> Rank::link(const Graph& graph, const GraphSpec& spec
       findTouchedRows(name, value.type());
   }
   auto executable = std::make_unique<Executable>(graph, workspace_, &communicator_, fingerprint);
+  for (const std::vector<std::string> slow = backend_->slowPaths(); slowPathsTold_ < slow.size();)
+    warn(observer_, "{}", slow[slowPathsTold_++]);
   // A new arena takes memory only once it is used.
   if (executable->arenaBytes() > largestArena_) requireMemoryForBatch(*backend_, executable->arenaBytes());
   largestArena_ = std::max(largestArena_, executable->arenaBytes());

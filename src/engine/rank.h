@@ -11,7 +11,7 @@ namespace onnxfit {
 /// those States. Every rank must make the same calls in the same order.
 class Rank {
  public:
-  Rank(Communicator& communicator, const TrainOptions& options, int threads);
+  Rank(Communicator& communicator, const TrainOptions& options, int threads, Observer observer);
 
   /// All that follows needs a plan. Executables and States that it does not suit must have been dropped.
   void follow(std::shared_ptr<const StepPlan> plan);
@@ -77,6 +77,8 @@ class Rank {
   Tensor readHeld(const std::string& name, const ShardSpec& held);
 
   Communicator& communicator_;
+  Observer observer_;
+  size_t slowPathsTold_ = 0;
   std::unique_ptr<Backend> backend_;
   Workspace workspace_;
   Compiler compiler_;

@@ -54,11 +54,16 @@ void TunedModel::write(const TrainOptions& paths) const {
   // The adapter goes first, so that a failure to merge does not lose the run.
   if (adaptation && !paths.adapter_out.empty())
     adaptation->writeAdapter(model_, module_->tensors, metadata_, paths.adapter_out);
-  if (paths.out.empty()) return;
+  if (!paths.out.empty()) onnx::writeModel(merged(), paths.out, metadata_);
+}
+
+std::vector<std::byte> TunedModel::serialise() const { return onnx::serialiseModel(merged(), metadata_); }
+
+onnx::Model TunedModel::merged() const {
   onnx::Model tuned = model_;
-  if (adaptation) adaptation->mergeInto(tuned, observer_);
+  if (const std::optional<Adaptation>& adaptation = module_->adaptation) adaptation->mergeInto(tuned, observer_);
   onnx::switchToInference(tuned);
-  onnx::writeModel(tuned, paths.out, metadata_);
+  return tuned;
 }
 
 }  // namespace onnxfit

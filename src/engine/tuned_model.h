@@ -12,8 +12,12 @@ class TunedModel {
 
   /// Writes `--out` and `--adapter-out`.
   void write(const TrainOptions& paths) const;
+  /// What `--out` would hold.
+  std::vector<std::byte> serialise() const;
 
  private:
+  onnx::Model merged() const;
+
   std::shared_ptr<const Module> module_;
   onnx::Model model_;
   onnx::Metadata metadata_;

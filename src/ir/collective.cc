@@ -59,14 +59,23 @@ int64_t wholeBytes(const Node& collective) {
   return bytes;
 }
 
+bool suitsLibrary(const Collective& collective, DType dtype) {
+  using enum DType;
+  const bool isWide = dtype == F32 || dtype == F64 || dtype == I32 || dtype == I64;
+  return collective.grouping.size > 1 &&
+         (collective.op == Op::AllGather || (collective.reduction == Reduction::Add && isWide));
+}
+
 int64_t stagingBytes(const Node& collective) {
-  if (collective.op == Op::AllGather || isPointToPoint(collective.op)) return 0;
+  if (isPointToPoint(collective.op)) return 0;
   const int64_t members = Collective::of(collective).grouping.size;
+  int64_t chunks = 0;
+  for (size_t i = 0; i < tensorCount(collective); ++i)
+    chunks += ceilDiv(wholeType(collective, i).size(), members) * byteSize(wholeType(collective, i).dtype);
   const int64_t whole = wholeBytes(collective);
-  if (collective.op == Op::AllReduce && whole <= kLargestOneRoundBytes) return (members - 1) * whole;
-  int64_t bytes = 0;
-  for (Value operand : collective.operands) bytes += ceilDiv(operand.size(), members) * byteSize(operand.dtype());
-  return (members - 1) * bytes;
+  const bool takesOneRound = collective.op == Op::AllReduce && whole <= kLargestOneRoundBytes;
+  const int64_t direct = collective.op == Op::AllGather ? 0 : (members - 1) * (takesOneRound ? whole : chunks);
+  return goesToLibrary(collective) ? std::max(direct, members * chunks) : direct;
 }
 
 }  // namespace onnxfit

@@ -71,7 +71,13 @@ int64_t wholeBytes(const Node& collective);
 /// An AllReduce up to this size goes to every member in one round. A larger one is scattered and then gathered.
 inline constexpr int64_t kLargestOneRoundBytes = 4096;
 
-/// The working memory that a collective holds from its start to its finish, for what the other members send.
+/// Whether MPI and NCCL have this collective: any AllGather, or a sum of 32- or 64-bit numbers.
+bool suitsLibrary(const Collective& collective, DType dtype);
+/// Whether it is left to them, where the ranks have one of them.
+inline bool goesToLibrary(const Node& collective) { return collective.attributes.has("library"); }
+
+/// The working memory that a collective holds from its start to its finish: for what the other members send, or for
+/// its tensors as a library takes them.
 int64_t stagingBytes(const Node& collective);
 
 }  // namespace onnxfit

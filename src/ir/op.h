@@ -97,9 +97,12 @@ enum class Op : uint8_t {
 
   /// emissions [N, T, 1 + L], labels [N, L], frames [N, 1] -> losses [N, 1], occupancy. The emissions are the
   /// log-probabilities of the blank and of each label, and labels end at a negative one. A loss is minus the logarithm
-  /// of
-  /// the sum over all alignments, and the occupancy is each emission's share in that sum.
+  /// of the sum over all alignments, and the occupancy is each emission's share in that sum.
   Ctc,
+
+  // A plugin's operator: {operator, inputs, independent}, and the ONNX node's attributes. Both are declared.
+  Custom,
+  CustomGrad,  ///< inputs..., outputs..., their gradients... -> the inputs' gradients
 
   // Between replicas: {grouping, reduction}, as collective.h reads them. Each takes any number of tensors of one dtype,
   // and has a result for each. Once it has a {turn}, every replica starts it in that order, needed or not.

@@ -54,6 +54,7 @@ TensorType withDim(const TensorType& type, int64_t axis, int64_t size) {
 }
 
 Types asDeclared(const Candidate& c) { return {c.declared[0]}; }
+Types allAsDeclared(const Candidate& c) { return c.declared; }
 Types constant(const Candidate& c) { return {c.attributes.tensor("value").type()}; }
 
 Types alike(const Candidate& c) {
@@ -507,6 +508,8 @@ constexpr std::array<Primitive, kOpCount> kPrimitives = {{
     {Op::SumPoolGrad, "sum_pool_grad", 1, pool, kDeclared},
     {Op::Random, "random", kAny, random, kDeclared},
     {Op::Ctc, "ctc", 3, ctc},
+    {Op::Custom, "custom", kAny, allAsDeclared, kDeclared},
+    {Op::CustomGrad, "custom_grad", kAny, allAsDeclared, kDeclared},
     {Op::AllReduce, "all_reduce", kAny, collective},
     {Op::ReduceScatter, "reduce_scatter", kAny, collective, kDeclared},
     {Op::AllGather, "all_gather", kAny, collective, kDeclared},

@@ -30,8 +30,8 @@ void requireSupported(const onnx::Model& model, const onnx::Names& tensors) {
   }
   if (list.empty()) return;
   reject(
-      "{}: these operators are not supported: {}. Export the model without them, or choose a tensor before them "
-      "with --model-output.",
+      "{}: these operators are not supported: {}. Export the model without them, choose a tensor before them "
+      "with --model-output, or define them in a --plugin.",
       model.path, list);
 }
 

@@ -7,6 +7,7 @@
 #include "ir/attention.h"
 #include "ir/builder.h"
 #include "ir/loop.h"
+#include "ir/plugin.h"
 #include "ir/window.h"
 
 namespace onnxfit {
@@ -361,6 +362,11 @@ Value Reach::follow(const Node& node) {
     case Op::MaxPool:
     case Op::SumPool: return window(node, in);
     case Op::ConvInputGrad: return mixAll(node, in, {0});
+    case Op::Custom: {
+      const auto hasRankOfFirst = [&](const TensorType& type) { return type.rank() == in[0].rank(); };
+      in[0] = plain(in[0]);
+      return mixAll(node, in, std::ranges::all_of(node.types, hasRankOfFirst) ? independentAxesOf(node) : Ints());
+    }
     case Op::GatherAlong: isExact_ &= in[0].dim(-1) == 1; return maximum(mix(in[0], {in[0].rank() - 1}), in[1]);
     case Op::Softmax: return softmax(in[0]);
     case Op::Attention: return attention(in);

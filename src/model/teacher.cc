@@ -13,8 +13,10 @@ namespace {
 
 constexpr const char* kTeacherPrefix = "onnxfit::teacher/";
 
-onnx::Model readTeacher(const std::string& path, const InputRecords& studentInputs, const ArrayFile& sample) {
+onnx::Model readTeacher(const std::string& path, const InputRecords& studentInputs, const ArrayFile& sample,
+                        const PluginOperators& plugins) {
   onnx::Model model = onnx::readModel(path);
+  model.plugins = plugins;
   if (const std::string preparation = Provenance::of(sample, {}).preparation; lacksEncoding(model, preparation))
     within(path, [&] { addEncoding(model, preparation); });
   std::map<std::string, std::string> names;
@@ -37,8 +39,8 @@ std::string targetOf(const onnx::Model& model, const std::string& wish) {
 }  // namespace
 
 Teacher::Teacher(const std::string& path, const std::string& wish, const InputRecords& studentInputs,
-                 const ArrayFile& sample)
-    : model_(readTeacher(path, studentInputs, sample)),
+                 const ArrayFile& sample, const PluginOperators& plugins)
+    : model_(readTeacher(path, studentInputs, sample, plugins)),
       output_(targetOf(model_, wish)),
       signature_(Signature::of(model_, {output_}, sample)),
       weights_(frozenWeights(model_, {output_})) {

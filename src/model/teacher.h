@@ -9,7 +9,8 @@ namespace onnxfit {
 class Teacher {
  public:
   /// Its output of the name `wish`, or else its first, is the target.
-  Teacher(const std::string& path, const std::string& wish, const InputRecords& studentInputs, const ArrayFile& sample);
+  Teacher(const std::string& path, const std::string& wish, const InputRecords& studentInputs, const ArrayFile& sample,
+          const PluginOperators& plugins);
 
   const onnx::Model& model() const { return model_; }
   /// Under names that no model has.

@@ -56,6 +56,7 @@ bool isBlobOfSameRepository(const fs::path& data, const fs::path& model) {
 }  // namespace
 
 fs::path ExternalData::resolve(const std::string& location) const {
+  if (model_.files[0].first.empty()) reject("it has external data, so it must be opened by its path");
   const fs::path relative = location;
   if (location.empty() || location.find('\0') != std::string::npos || relative.is_absolute() ||
       std::ranges::count(relative, "..") > 0) {

@@ -46,6 +46,24 @@ int64_t weightOfTables(const NodeRecord& record, const Graph& graph, size_t firs
 
 bool isVast(Value x, int64_t examples) { return x.size() / std::max<int64_t>(examples, 1) > kLargestConstant; }
 
+std::vector<std::optional<Item>> lowerByPlugin(const OnnxNode& node, const onnxfit_operator& definition) {
+  Attributes settings;
+  for (const AttributeRecord& each : node.record().attributes) {
+    if (isAnnotation(each.name)) continue;
+    if (each.graph || each.tensor || each.kind == AttributeRecord::kTexts)
+      reject("attribute \"{}\": a plugin takes only numbers, lists of numbers and single texts", each.name);
+    std::vector<double> numbers = each.reals;
+    numbers.insert(numbers.end(), each.ints.begin(), each.ints.end());
+    settings.set(each.name, each.texts.empty()
+                                ? Attribute(Tensor::ofReals({DType::F64, {std::ssize(numbers)}}, numbers))
+                                : each.texts[0]);
+  }
+  std::vector<std::optional<Item>> results;
+  for (const Value result : applyPlugin(definition, node.inputs(), node.outputCount(), settings))
+    results.emplace_back(Item{result});
+  return results;
+}
+
 void countUnsupported(const Model& model, const GraphRecord& graph, const Names& outputs,
                       std::set<const FunctionRecord*>& seen, std::map<std::string, int>& counts) {
   const std::vector<bool> needed = graph.nodesNeededFor(outputs);
@@ -53,7 +71,8 @@ void countUnsupported(const Model& model, const GraphRecord& graph, const Names&
     if (!needed[i]) continue;
     const NodeRecord& node = graph.nodes[i];
     const FunctionRecord* function = model.functionCalledBy(node);
-    if (function == nullptr && findOperator(node.qualifiedType()) == nullptr) ++counts[node.qualifiedType()];
+    const std::string type = node.qualifiedType();
+    if (function == nullptr && findOperator(type) == nullptr && !model.plugins.contains(type)) ++counts[type];
     if (function != nullptr && seen.insert(function).second) {
       countUnsupported(model, function->body, function->body.outputNames(), seen, counts);
     }
@@ -172,6 +191,11 @@ void Importer::lowerNode(Scope& scope, const NodeRecord& record) {
 std::vector<std::optional<Item>> Importer::lowerOperator(const OnnxNode& node) {
   const NodeRecord& record = node.record();
   const Operator* definition = findOperator(record.qualifiedType());
+  if (const auto plugin = model_.plugins.find(record.qualifiedType()); plugin != model_.plugins.end()) {
+    if (definition != nullptr) reject("a plugin defines this operator, but it is built in. Give yours another domain.");
+    graph_.setOrigin(record.describe());
+    return lowerByPlugin(node, *plugin->second);
+  }
   if (definition == nullptr) reject("this operator is not supported");
   if (record.domain.empty() && node.opset() < kOldestOpset && isLegacyForm(record)) {
     reject("opset {} is too old. Upgrade the file with onnx.version_converter.", node.opset());

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "ir/plugin.h"
 
 namespace onnxfit::onnx {
 
@@ -134,8 +135,10 @@ struct Model {
   bool areOpsetsEdited = false;
   GraphRecord graph;
   std::vector<FunctionRecord> functions;
-  /// The model file, then its external data, by path. Tensors and sources point into these.
+  /// The model file, then its external data, by path, if they have one. Tensors and sources point into these.
   std::vector<std::pair<std::string, std::shared_ptr<const MappedFile>>> files;
+
+  PluginOperators plugins;  ///< From the options, and never from the file.
 
   Names paths() const { return keysOf(files); }
   /// Gives back the memory of the files' pages that have been read so far.

@@ -279,11 +279,17 @@ std::string metadataOf(const NodeRecord& node, const std::string& key) {
   return metadata[key];
 }
 
-Model readModel(const std::string& path) {
-  Model model{.path = path, .files = {{path, MappedFile::open(path)}}};
-  within(path, [&] { Reader(model).read(); });
+static Model parsed(Model model) {
+  within(model.path, [&] { Reader(model).read(); });
   expandQuantisedOperators(model);
   return model;
+}
+
+Model readModel(const std::string& path) { return parsed({.path = path, .files = {{path, MappedFile::open(path)}}}); }
+
+Model readModel(Bytes bytes) {
+  if (bytes.empty()) reject("the model in memory has no bytes");
+  return parsed({.path = "the model in memory", .files = {{"", MappedFile::copyOf(bytes)}}});
 }
 
 }  // namespace onnxfit::onnx

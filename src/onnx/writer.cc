@@ -266,4 +266,13 @@ void writeModel(const Model& model, const std::string& path, const Metadata& met
   std::filesystem::remove(interimPath, error);
 }
 
+std::vector<std::byte> serialiseModel(const Model& model, const Metadata& metadata) {
+  const Encoding encoding(model, metadata, "");
+  if (encoding.encoder.hasExternalData()) reject("{} needs external data, so it must be saved to a path", model.path);
+  std::vector<std::byte> file;
+  file.reserve(encoding.graph.size());
+  encoding.graph.writeTo([&](Bytes bytes) { file.insert(file.end(), bytes.begin(), bytes.end()); });
+  return file;
+}
+
 }  // namespace onnxfit::onnx

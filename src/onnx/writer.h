@@ -14,6 +14,9 @@ void checkOutputPath(const Model& model, const std::string& path);
 /// The entries of `metadata` replace the model's own, and an empty value removes one.
 void writeModel(const Model& model, const std::string& path, const Metadata& metadata = {});
 
+/// The same as bytes, for a model that needs no external data.
+std::vector<std::byte> serialiseModel(const Model& model, const Metadata& metadata);
+
 /// Keeps a large edited tensor in a nameless file beside `path` instead of in memory, for as long as the model lasts.
 void moveToDisk(Model& model, TensorRecord& record, const std::string& path);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/attention.h"
+#include "ir/plugin.h"
 
 namespace onnxfit {
 namespace {
@@ -88,6 +89,17 @@ Rules packedAttentionRules(const Node& node) {
   return rules;
 }
 
+/// The inputs after the first are read whole, so each slice has a share of their gradients.
+Rules pluginRules(const Node& node) {
+  const int64_t others = node.attributes.integer("inputs") - 1;
+  Rules rules = sharedAxes(node, independentAxesOf(node));
+  for (AxisRule& rule : rules) {
+    std::fill_n(rule.operands.begin() + 1, others, kWhole);
+    if (node.op == Op::CustomGrad) std::fill_n(rule.results.begin() + 1, others, kSummed);
+  }
+  return rules;
+}
+
 Rules randomRules(const Node& node) {
   Rules rules;
   for (int64_t axis = 0; node.operands.size() > 1 && axis < node.operands[1].rank(); ++axis)
@@ -133,6 +145,8 @@ std::vector<AxisRule> axisRules(const Node& node) {
     case Op::Dequantise:
       return sharedAxes(node, range(0, node.types[0].rank() - (node.attributes.integer("bits") < 8 ? 1 : 0)));
     case Op::Ctc: return sharedAxes(node, {0});
+    case Op::Custom:
+    case Op::CustomGrad: return pluginRules(node);
     case Op::Random: return randomRules(node);
     case Op::GatherAlong:
     case Op::Softmax:

@@ -244,4 +244,14 @@ Graph mergeCollectives(const Graph& graph, int64_t bucketBytes, const std::optio
   return Merger(graph, bucketBytes, only).run();
 }
 
+Graph handToLibrary(const Graph& graph) {
+  return rewrite(graph, [](const Node& node) {
+    if (!isCollective(node.op) || isPointToPoint(node.op) || !suitsLibrary(Collective::of(node), node.types[0].dtype))
+      return Values();
+    Attributes attributes = node.attributes;
+    attributes.set("library", 1);
+    return node.graph->add(node.op, node.operands, attributes, node.types).results();
+  });
+}
+
 }  // namespace onnxfit

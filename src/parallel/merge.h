@@ -19,4 +19,7 @@ namespace onnxfit {
 /// their other tensors' sizes differ between ranks that must agree on the order.
 Graph mergeCollectives(const Graph& graph, int64_t bucketBytes, const std::optional<Grouping>& only = {});
 
+/// Gives {library} to each collective that MPI and NCCL have.
+Graph handToLibrary(const Graph& graph);
+
 }  // namespace onnxfit

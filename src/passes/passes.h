@@ -37,6 +37,7 @@ Graph recognise(const Graph& graph);
 /// Gives the attribute {rounded} to the convolutions and attention nodes that `wantsRounded` accepts. It allows the
 /// back end to round their factors and results to bfloat16, and the precision pass counts such a convolution as a large
 /// product. This comes before decomposition, because a back end may have an attention kernel in bfloat16 alone.
+/// Attention whose bias is sure to hide all later keys also gets {causal}.
 Graph markRounded(const Graph& graph, const NodeTest& wantsRounded);
 
 inline bool isRounded(const Node& node) { return node.attributes.has("rounded"); }
@@ -84,5 +85,9 @@ Graph fuseWidening(const Graph& graph, const NodeTest& hasKernel);
 /// reads the value, as a Cast in the body of a Fused node, if `hasKernel` accepts that node. A product's operand that
 /// no kernel can round, such as a weight, gets one Cast of its own for all its uses.
 Graph lowerToBFloat16(const Graph& graph, const NodeTest& hasKernel);
+
+/// For a back end without epilogues: makes c + a b one Fused node, on a, b and c.
+Graph fuseAccumulation(const Graph& graph);
+bool isAccumulation(const Node& node);
 
 }  // namespace onnxfit

@@ -10,6 +10,7 @@
 #include "ir/collective.h"
 #include "ir/composites.h"
 #include "ir/index_check.h"
+#include "ir/plugin.h"
 #include "ir/rewrite.h"
 #include "reference/collectives.h"
 #include "reference/cost.h"
@@ -95,6 +96,17 @@ Tensor random(const Node& node, const Tensors& operands) {
   return result;
 }
 
+Tensors callPlugin(const Node& node, const Tensors& operands) {
+  // Copies, since a tensor in a mapped file may be unaligned.
+  Tensors all;
+  for (const Tensor& operand : operands) copyBytes(operand.bytes(), all.emplace_back(operand.type()).data());
+  for (const TensorType& type : node.types) all.emplace_back(type);
+  std::vector<std::byte*> addresses;
+  for (Tensor& tensor : all) addresses.push_back(tensor.data());
+  PluginCall(node).run(addresses.data());
+  return {all.begin() + std::ssize(operands), all.end()};
+}
+
 Tensors evaluateAlone(const Node& collective, const Tensors& operands) {
   if (Collective::of(collective).grouping.size > 1) {
     reject("a value that must be known to compile, such as a shape, depends on other replicas through {}",
@@ -131,6 +143,8 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
     case Op::SumPool:
     case Op::SumPoolGrad: return evaluatePool(node, operands);
     case Op::Ctc: return evaluateCtc(node, operands);
+    case Op::Custom:
+    case Op::CustomGrad: return callPlugin(node, operands);
     case Op::Random: return {random(node, operands)};
     default: return {evaluateMovement(node, operands)};
   }

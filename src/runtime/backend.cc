@@ -10,6 +10,7 @@ class HostExchange final : public Exchange {
   HostExchange(const Node& node, Communicator& communicator)
       : communicator_(communicator), transfer_(communicator.prepare(node)) {}
 
+  void connect() override { transfer_->connect(); }
   void start(const KernelArguments& arguments) override {
     communicator_.start(*transfer_, arguments.tensors, arguments.scratch);
   }
@@ -17,7 +18,7 @@ class HostExchange final : public Exchange {
 
  private:
   Communicator& communicator_;
-  TransferPtr transfer_;
+  std::unique_ptr<Transfer> transfer_;
 };
 
 }  // namespace

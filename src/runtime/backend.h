@@ -5,6 +5,7 @@
 #include <span>
 
 #include "plan/memory.h"
+#include "plan/passes.h"
 
 namespace onnxfit {
 
@@ -60,6 +61,7 @@ class Exchange {
  public:
   virtual ~Exchange() = default;
 
+  virtual void connect() {}
   /// The scratch memory is the node's staging buffer.
   virtual void start(const KernelArguments& arguments) = 0;
   virtual void finish() = 0;
@@ -105,13 +107,17 @@ class Backend {
   virtual int64_t groupsToMerge(const Node& /*convolution*/) const { return 1; }
   /// How many parts of a loop's rows it would like to run side by side. 0 if it needs loops unrolled.
   virtual int64_t loopParts() const { return 0; }
+  virtual ChunkLimits chunkLimits() const { return {}; }
+  virtual bool accumulatesInProducts() const { return false; }
+  /// For each kind of work that it has had to do in a much slower way than usual so far: a sentence on the first node.
+  virtual std::vector<std::string> slowPaths() const { return {}; }
   /// Whether many nodes like this one cost less if they stand together in the schedule.
   virtual bool launchesTogether(const Node& /*node*/) const { return false; }
 
   virtual std::unique_ptr<Kernel> compile(const KernelSpec& spec) = 0;
   /// By default the communicator moves the tensors, which must then be in host memory.
   virtual std::unique_ptr<Exchange> prepare(const KernelSpec& collective, Communicator& communicator);
-  /// Called by all ranks at once, before each run that has collectives.
+  /// Called by all ranks at once, before a run that has collectives and is new to any of them.
   virtual void connect(Communicator& /*communicator*/) {}
   /// Records the calls that `run` makes instead of doing them. A device that cannot record skips `run`, and gives null.
   virtual Replay record(const std::function<void()>& /*run*/) { return {}; }

@@ -167,13 +167,19 @@ void Executable::run(const std::function<void()>& meanwhile) {
   timedRuns_ += timed_ ? 1 : 0;
   const RunScope scope(backend);
   const bool communicates = !exchanges_.empty();
-  if (communicates) {
-    communicator_->checkIn(fingerprint_);
+  // Libraries set themselves up in the first run, in ways that cannot be recorded. NCCL wants all ranks to record
+  // and replay alike, so the least ready one decides.
+  enum Way : int64_t { kReplay, kRecord, kEager, kFirst };
+  const Way own = !hasRun_ ? kFirst : timed_ ? kEager : replay_ ? kReplay : kRecord;
+  const int64_t way = communicates ? communicator_->checkIn(fingerprint_, own) : own;
+  if (way == kFirst && communicates) {
     backend.connect(*communicator_);
+    for (const Call& call : calls_) {
+      if (call.exchange != nullptr) call.exchange->connect();
+    }
   }
-  // Libraries set themselves up in the first run, in ways that cannot be recorded.
-  if (hasRun_ && !timed_ && !replay_) replay_ = backend.record([this] { runSteps(); });
-  (replay_ && !timed_) ? replay_() : runSteps();
+  if (way == kRecord) replay_ = backend.record([this] { runSteps(); });
+  (way <= kRecord && replay_) ? replay_() : runSteps();
   hasRun_ = true;
   if (meanwhile) meanwhile();
   // Wait for errors first. Otherwise a State could take a failed run's result, or a replica use what a failed one sent.

@@ -31,9 +31,14 @@ void UpdateGuard::protect(const std::string& weight, std::span<NamedValue> updat
   if (const auto [entry, isNew] = faults_.try_emplace(weight, faults); !isNew) entry->second = entry->second + faults;
 }
 
-Value UpdateGuard::screen(const std::string& weight, Value gradient, Value magnified) {
-  const double largest = gradient.dtype() == DType::F64 ? 1e153 : 1e19;
-  const Value isSound = less(abs(gradient), behindBarrier(select(proceeds_, largest / magnified, 0.0)));
+Value gradientLimit(Value rate) {
+  const bool isWide = rate.dtype() == DType::F64;
+  const double largestMove = isWide ? 1e290 : 1e30;
+  return select(less(rate, largestMove), minimum(largestMove / maximum(rate, 1.0), isWide ? 1e153 : 1e19), 0.0);
+}
+
+Value UpdateGuard::screen(const std::string& weight, Value gradient, Value limit) {
+  const Value isSound = less(abs(gradient), behindBarrier(select(proceeds_, limit, 0.0)));
   faults_[weight] = countUnless(isSound);
   return select(isSound, gradient, 0.0);
 }

@@ -9,6 +9,8 @@ namespace onnxfit {
 
 /// A bool scalar.
 Value allFinite(Value x);
+/// Below this size, neither a gradient's square nor its update at this rate can overflow. 0 if the rate alone can.
+Value gradientLimit(Value rate);
 
 /// The condition on which a step changes anything, and what it has held back.
 class UpdateGuard {
@@ -23,9 +25,8 @@ class UpdateGuard {
   /// Makes a weight's `updates`, and those of its moments, keep the `old` values in each element where one of them is
   /// not finite, and everywhere unless the step proceeds. Where `isUnused`, if given, that is no fault.
   void protect(const std::string& weight, std::span<NamedValue> updates, std::span<const Value> old, Value isUnused);
-  /// The gradient, with zeros where its square would overflow once it is `magnified`, and everywhere unless the step
-  /// proceeds.
-  Value screen(const std::string& weight, Value gradient, Value magnified);
+  /// The gradient, with zeros where it reaches the limit, and everywhere unless the step proceeds.
+  Value screen(const std::string& weight, Value gradient, Value limit);
   /// A bool scalar on which a weight's update may depend instead: the step proceeds, and `condition` holds.
   Value gate(const std::string& weight, Value condition);
 

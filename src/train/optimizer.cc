@@ -272,13 +272,13 @@ void Optimizer::appendUpdate(Parameter given, Value norm, UpdateGuard& guard) co
       rule_.newWeight == &Optimizer::lamb || (decayOf(given) != 0 && rule_.newWeight != &Optimizer::adamW);
   const bool isDense = !given.listedRows && !given.timesLookedUp && !readsWeight;
   if (isStable(given) && (spreadsList(given) || isDense)) {
-    const Value magnifier = maximum(rate, 1.0);
+    const Value limit = gradientLimit(rate);
     if (isDense && !norm) {
-      given.gate = guard.proceeds();
-      given.gradient = guard.screen(given.name, given.gradient, magnifier);
+      given.gate = guard.proceeds() & less(0.0, limit);
+      given.gradient = guard.screen(given.name, given.gradient, limit);
     } else {
-      const Value squares = isDense ? square(cast(norm, rate.dtype())) : total(square(given.gradient));
-      given.gate = guard.gate(given.name, allFinite(squares * square(magnifier)));
+      const Value size = isDense ? cast(norm, rate.dtype()) : sqrt(total(square(given.gradient)));
+      given.gate = guard.gate(given.name, less(size, limit));
       given.gradient = select(given.gate, given.gradient, 0.0);
     }
     rate = select(given.gate, rate, 0.0);

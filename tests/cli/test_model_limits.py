@@ -59,14 +59,10 @@ EXPLOSIONS = {
     ),
     "a long loop of many nodes": (
         parse(
-            f'y = Loop(n, "", x) <{BODY} {{ more = Identity(go) w = Neg(v) t0 = Neg(v) {repeated("Neg(#)", 1000)} }}>',
+            f'y = Loop(n, "", x) <{BODY} {{ more = Identity(go) w = RandomUniformLike(v) t0 = Neg(v) {repeated("Neg(#)", 1000)} }}>',
             n=9999,
         ),
         "more than 2000000 nodes",
-    ),
-    "a long recurrence": (
-        parse(VAST + "y = RNN(vast, w, w)", shape=[2**30, 1, 4], w=ONES[None]),
-        "more than 10000 steps",
     ),
     "a long range": (parse("y = Range(a, b, c)", a=0, b=2**27 + 1, c=1), "the most is 134217728"),
     "a vast constant": (parse(VAST + "y = ReduceSum(vast)", shape=[2**20, 2**20]), "more than 68719476736 elements"),
@@ -123,6 +119,10 @@ def test_explosions_are_refused(capped, case):
     message = refusal(capped, model)
     assert message.startswith(f"error: {capped.folder / 'model.onnx'}: ")
     assert reason in message
+
+
+def test_a_vast_recurrence_is_refused_for_its_memory(capped):
+    assert "more memory" in refusal(capped, parse(VAST + "y = RNN(vast, w, w)", shape=[2**30, 1, 4], w=ONES[None]))
 
 
 def test_calls_at_the_limits_run(capped):

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import BINARY, Refused, mpirun
+from harness import BINARY, MPICH, Refused, mpirun
 from replica_models import (
     EXACT,
     LEVELS,
@@ -18,6 +18,7 @@ from replica_models import (
     spreads,
     tagger,
 )
+from split_models import decoder
 
 CASES = list(itertools.product(OPTIMIZERS, [[], 0.05], [1, 3]))
 
@@ -29,6 +30,28 @@ def test_ten_steps_match_one_replica(onnxfit, optimizer, clip_norm, accumulate):
     each = [spreads([n], [level], accumulate=accumulate)[0] for n, level in zip(counts, LEVELS, strict=True)]
     common = TEN_STEPS | EXACT | OPTIMIZERS[optimizer] | {"clip_norm": clip_norm}
     assert_same_run(onnxfit, *tagger(), common, each, launcher=launch_for)
+
+
+@pytest.mark.parametrize(
+    ("subject", "spread"),
+    [
+        *((tagger, each) for each in spreads([3], accumulate=2)),
+        (convnet, spreads([4], ["weights"], shard_group=2)[0]),
+        (decoder, {"replicas": 2, "tensor_parallel": 2, "pipeline": 2, "accumulate": 2}),
+    ],
+)
+def test_the_librarys_collectives_match_one_replica(onnxfit, subject, spread):
+    common = TEN_STEPS | EXACT | OPTIMIZERS["lamb"] | {"clip_norm": 0.05, "batch_size": 6, "collectives": "library"}
+    assert any(each["by_library"] for each in onnxfit.plan(*subject(), **common | spread)["collectives"])
+    assert_same_run(onnxfit, *subject(), common, [spread], launcher=launch_for)
+
+
+@pytest.mark.skipif(MPICH, reason="MPICH speaks PMI")
+def test_a_launcher_that_speaks_only_pmix_gets_one_job(onnxfit):
+    expected = onnxfit.train(*convnet(), **TEN_STEPS, replicas=2, threads=1)
+    onnxfit.launcher = [*mpirun(2), "env", "-u", "OMPI_COMM_WORLD_RANK", "-u", "OMPI_COMM_WORLD_SIZE"]
+    assert onnxfit.train(*convnet(), **TEN_STEPS, threads=1) == expected
+    assert onnxfit.stderr.count("on 2 replicas") == onnxfit.stderr.count("Wrote") == 1
 
 
 def test_processes_give_the_bits_of_threads_and_only_rank_0_speaks(onnxfit):

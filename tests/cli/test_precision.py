@@ -126,7 +126,9 @@ def test_gradients_differ_by_rounding_and_nothing_is_left_to_the_oracle(bf16, st
 
 
 @pytest.mark.parametrize("style", ["bert", "gpt"])
-@pytest.mark.parametrize("options", [{"threads": 2, "dropout": 0.1}, {"replicas": 2}, {"lora": 4}, {"device": "reference"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"threads": 2, "dropout": 0.1}, {"replicas": 2}, {"lora": 4}, {"device": "reference"}], ids=str
+)
 def test_int16_is_within_half_a_percent(onnxfit, style, options):
     subject = Transformer(style).model, sentences(6)
     exact = onnxfit.gradients(*subject, **TASK | options)

@@ -46,13 +46,13 @@ void expectMatchesOracle(const Graph& graph, double tolerance = 2e-5, NamedTenso
 }
 
 /// Returns how many nodes were left to the libraries in bfloat16.
-int expectMatchesOracleInBFloat16(const Graph& graph) {
+int expectMatchesOracleInBFloat16(const Graph& graph, const char* mark = "rounded", int64_t mostBytes = 1 << 30) {
   const NamedTensors leaves = randomLeaves(graph);
-  const std::unique_ptr<Backend> backend = makeCudaBackend();
+  const std::unique_ptr<Backend> backend = makeCudaBackend(true, mostBytes);
   const Graph step = optimiseStep(withoutDeadNodes(graph), *backend, Factors::BFloat16);
   expectClose(runTwice(step, *backend, leaves), reference::run(graph, leaves), 2e-2);
   return static_cast<int>(
-      std::ranges::count_if(step.nodes(), [](const Node* node) { return isRounded(cuda::coreOf(*node)); }));
+      std::ranges::count_if(step.nodes(), [&](const Node* node) { return cuda::coreOf(*node).attributes.has(mark); }));
 }
 
 /// Adds an output, and its gradient in each of these along a random direction.
@@ -304,9 +304,9 @@ Graph attention(int64_t queries, int64_t keys, double fill, bool isGuarded, bool
   if (hasLearnedBias) bias = bias + sources[3];
   const Value y = apply(Op::Attention, {heads(0), heads(1), heads(2), broadcast(bias, scores)},
                         {{"scale", 0.25}, {"guarded", int64_t{isGuarded}}});
-  t.out(y);
   // No loss reads a padded token, unless its result is zero.
   const Value counts = isGuarded ? y : select(lessEqual(3.0, iota(t.graph, y.shape(), 2)), y, 0.0);
+  t.out(queries == keys ? counts : y);
   const Values trained(sources.begin(), sources.end() - (hasLearnedBias ? 0 : 1));
   for (Value gradient : gradients(total(counts * t.in(y.shape())), trained)) t.out(gradient);
   return std::move(t.graph);
@@ -316,6 +316,52 @@ TEST(Cuda, AttentionInBFloat16GoesToCudnn) {
   for (const Graph& graph : {attention(128, 128, -FLT_MAX, false, false), attention(20, 33, -INFINITY, true, true)}) {
     EXPECT_EQ(expectMatchesOracleInBFloat16(graph), 2);
   }
+}
+
+/// Four query heads share two of keys. The mask hides keys that are more than `sight` ahead, and some by an input.
+Graph attentionWithDropout(int64_t length, double sight) {
+  TestGraph t;
+  const Values sources = {t.in({3, 4, length, 8}), t.in({3, 2, length, 8}), t.in({3, 2, length, 8})};
+  const Shape scores = {3, 4, length, length};
+  const auto index = [&](int64_t axis) { return iota(t.graph, {1, 1, length, length}, axis); };
+  const Value sees =
+      lessEqual(index(3), index(2) + sight) & (t.in({3, 1, 1, length}, DType::Bool) | equal(index(3), 0.0));
+  const Value bias = broadcast(select(sees, full(t.graph, {DType::F32, {}}, 0), -FLT_MAX), scores);
+  const Attributes keyed = {{"stream", INT64_MIN + 12345678901}, {"per_example", 4 * length * length}};
+  const Value kept = lessEqual(0.25, apply(Op::Random, {t.in({2}, DType::I64)}, keyed, {{DType::F32, scores}}));
+  const Values operands = {sources[0], repeatHeads(sources[1], 4), repeatHeads(sources[2], 4), bias, kept};
+  addWithGradients(t, apply(Op::Attention, operands, {{"scale", 0.25}, {"guarded", 0}, {"boost", 4.0 / 3}}), sources);
+  return std::move(t.graph);
+}
+
+TEST(Cuda, FusedAttentionDropsWhatTheOracleDropsAndIsCausalOnlyIfItsMaskIs) {
+  EXPECT_EQ(expectMatchesOracleInBFloat16(attentionWithDropout(20, 0), "causal"), 2);
+  EXPECT_EQ(expectMatchesOracleInBFloat16(attentionWithDropout(20, 1), "causal"), 0);
+}
+
+TEST(Cuda, FusedAttentionGoesInPartsOfExamplesHeadsOrQueries) {
+  constexpr int64_t kTileBytes = int64_t{6} * 128 * 128;
+  EXPECT_EQ(expectMatchesOracleInBFloat16(attentionWithDropout(20, 0), "rounded", 8 * kTileBytes), 2);
+  EXPECT_EQ(expectMatchesOracleInBFloat16(attentionWithDropout(20, 0), "rounded", 3 * kTileBytes), 2);
+  EXPECT_EQ(expectMatchesOracleInBFloat16(attentionWithDropout(130, 0), "rounded", 2 * kTileBytes), 2);
+}
+
+TEST(Cuda, MatMulsAddToTheirResultAndTakeOddWidths) {
+  TestGraph t;
+  const Value sum = t.in({65, 67});
+  const Value product = matmul(t.in({65, 69}), transposeMatrix(t.in({67, 69})));
+  t.graph.updates.push_back({"sum", state(t.graph, "sum", sum.type()) + matmul(t.in({65, 69}), t.in({69, 67}))});
+  t.out(sum + product);
+  const Graph step = optimiseStep(withoutDeadNodes(t.graph), *makeCudaBackend(), Factors::BFloat16);
+  EXPECT_EQ(std::ranges::count_if(step.nodes(), [](const Node* node) { return isAccumulation(*node); }), 2);
+  expectMatchesOracle(t.graph);
+  expectMatchesOracleInBFloat16(t.graph);
+}
+
+TEST(Cuda, StochasticRoundingHasTheOraclesBits) {
+  TestGraph t;
+  t.out(elementwise(Op::StochasticRound, t.in({1000}), t.in({})));
+  expectMatchesOracle(t.graph, 0);
 }
 
 TEST(Cuda, AttentionInFloat32IsDecomposed) { expectMatchesOracle(attention(20, 33, -INFINITY, true, true)); }

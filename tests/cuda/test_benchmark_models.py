@@ -32,5 +32,7 @@ def test_every_kernel_compiles_and_cudnn_has_every_plan(onnxfit, monkeypatch, na
         monkeypatch.setenv("MOCK_CUDA_LOG", str(log))
         onnxfit("train", *arguments, steps=1, out=onnxfit.folder / "tuned.onnx")
         calls = log.read_text().splitlines()
-        assert calls.count("plan") >= calls.count("graph") >= 2
+        assert sum(call.startswith("plan") for call in calls) >= calls.count("graph") >= 2
         assert "matmul bf16" in calls
+        assert "will be slow" not in onnxfit.stderr
+        assert name == "resnet50" or "unaligned lines" not in calls

@@ -8,6 +8,7 @@ import pytest
 from harness import Refused, declare, make_model, mpirun, node
 from machines import library_path, needs_mocks
 from models import classified, floats, linear
+from replica_models import convnet
 
 pytestmark = needs_mocks
 
@@ -66,10 +67,31 @@ def test_each_rank_takes_its_own_gpu(onnxfit, rng, monkeypatch, calls):
     monkeypatch.setenv("MOCK_CUDA_GPUS", "2")
     onnxfit.launcher = mpirun(2)
     onnxfit.train(linear(rng), classified(rng), **OPTIONS)
-    assert {"device 0", "device 1", "exchange"} <= set(calls())
+    assert {"device 0", "device 1", "collective"} <= set(calls())
     onnxfit.launcher = mpirun(3)
     with pytest.raises(Refused, match="this machine has 2 GPUs, and more ranks"):
         onnxfit.train(linear(rng), classified(rng), **OPTIONS)
+
+
+def test_all_ranks_capture_together_after_a_trace(onnxfit, rng, calls):
+    onnxfit.launcher = mpirun(2)
+    onnxfit.train(linear(rng), classified(rng), **OPTIONS | {"steps": 14}, trace=onnxfit.folder / "trace.json")
+    lines = calls()
+    # The first step and the ten that are traced go launch by launch.
+    assert (lines.count("capture"), lines.count("replay")) == (2, 2 * 3)
+
+
+def test_a_slow_path_is_named_and_an_error_of_cudnn_is_not_taken_for_one(onnxfit, monkeypatch):
+    subject, options = convnet(np.float32), OPTIONS | {"steps": 1}
+    assert onnxfit.plan(*subject, **options)["slow_paths"] == []
+    monkeypatch.setenv("MOCK_CUDA_REFUSE", "1")
+    slow = onnxfit.plan(*subject, **options)["slow_paths"]
+    assert [("cuDNN" in line, "cuBLASLt" in line) for line in slow] == [(True, False), (False, True)]
+    onnxfit.train(*subject, **options)
+    assert [onnxfit.stderr.split("step 1")[0].count(line) for line in slow] == [1, 1]
+    monkeypatch.setenv("MOCK_CUDA_REFUSE", "2")
+    with pytest.raises(AssertionError, match="cuDNN failed"):
+        onnxfit.train(*subject, **options)
 
 
 def test_a_step_is_one_replay_and_the_next_batch_goes_up_before_the_loss_is_read(onnxfit, rng, calls):

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from harness import Refused, declare, make_model, mpirun
+from harness import Refused, declare, flags, make_model, mpirun
 from machines import need_gpus
 from models import encoder, floats, texts
+from quantised_models import dense, quantised, recurrent
 from replica_models import (
     EXACT,
     OPTIMIZERS,
@@ -17,8 +18,6 @@ from replica_models import (
 )
 from split_models import Sketch, decoder
 from test_nonfinite import STEPS, spoiled, without_third_step
-
-from onnxfit import Model, UserError
 
 CUDA = {"device": "cuda"}
 # Three batches of one shape: the first runs launch by launch, and the others as a graph.
@@ -72,7 +71,7 @@ def test_a_replayed_step_that_meets_a_nan_is_named_or_skipped(onnxfit, rng):
 @pytest.mark.parametrize(
     ("subject", "spread"),
     [
-        (convnet, {"replicas": 2}),
+        (convnet, {"replicas": 2, "collectives": "direct"}),
         (tagger, {"replicas": 3, "shard": "weights", "shard_min_elements": 0}),
         (decoder, {"tensor_parallel": 2, "pipeline": 2, "accumulate": 2}),
     ],
@@ -106,6 +105,27 @@ def test_bf16_stays_close_to_float32(onnxfit):
         assert 1e-4 < np.linalg.norm(actual[name] - expected[name]) / np.linalg.norm(expected[name]) < 5e-2, name
 
 
+@pytest.mark.parametrize("form", ["dynamic", "qdq"])
+def test_quantised_files_teachers_and_narrow_moments_match_the_cpu(onnxfit, rng, tmp_path, form):
+    model, data = dense(rng)
+    model = quantised(model, data, form, tmp_path)
+    options = {"loss": "cross-entropy", "steps": 3, "teacher": tmp_path / "float.onnx", "optimizer_state": "bf16"}
+    onnxfit.train(model, data, **options, device="cpu")
+    expected = onnxfit.losses
+    onnxfit.train(model, data, **options | CUDA)
+    assert onnxfit.losses == pytest.approx(expected, rel=5e-3)
+
+
+def test_a_recurrent_layer_matches_the_oracle(onnxfit, rng):
+    assert_same_run(onnxfit, *recurrent(rng), THREE_STEPS | {"device": "reference"}, [CUDA], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("option", [{"precision": "int16"}, {"offload": "."}, {"page_weights": True}], ids=str)
+def test_what_only_the_cpu_has_is_refused_by_name(onnxfit, option):
+    with pytest.raises(Refused, match=flags(option)[0].split("=")[0]):
+        onnxfit.train(*tagger(), **THREE_STEPS | CUDA | option)
+
+
 def test_replicas_need_a_launcher(onnxfit):
     onnxfit.launcher = ["env"]
     with pytest.raises(Refused, match="one process for each GPU"):
@@ -119,16 +139,3 @@ def test_one_ranks_bad_index_stops_all(onnxfit):
     onnxfit.launcher = mpirun(2)
     with pytest.raises(Refused, match="13 is outside the 13 rows"):
         onnxfit.train(model, data, **THREE_STEPS | CUDA)
-
-
-def test_a_python_model_survives_a_bad_batch(onnxfit):
-    model, data = tagger()
-    bad = data | {"input_ids": data["input_ids"] + 13}
-    results = []
-    for device in ("cpu", "cuda"):
-        subject = Model(onnxfit.model_file(model), loss="cross-entropy", device=device)
-        subject.fit(data, batch_size=7, steps=3, lr=0.02)
-        with pytest.raises(UserError, match="outside the 13 rows"):
-            subject.predict(bad)
-        results.append(subject.predict(data)["y"])
-    np.testing.assert_allclose(*results, rtol=1e-7)

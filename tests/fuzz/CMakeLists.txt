@@ -18,7 +18,7 @@ foreach(folder base options ir reference onnx model data checkpoint)
   list(APPEND sources ${found})
 endforeach()
 # support.cc has a checksum that every input passes. No target reaches the others.
-list(FILTER sources EXCLUDE REGEX "/src/base/checksum.cc$")
+list(FILTER sources EXCLUDE REGEX "/src/(base/checksum.cc$|base/posix/|data/minimal/)")
 list(FILTER sources EXCLUDE REGEX "/(printer|dataset|order|ragged|save|batch|batcher|loader|import|inputs|adaptation).cc$")
 add_library(readers STATIC ${sources} support.cc)
 target_precompile_headers(readers PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory> <numeric>

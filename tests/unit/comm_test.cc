@@ -10,6 +10,7 @@
 
 #include "base/cores.h"
 #include "base/error.h"
+#include "parallel/merge.h"
 #include "passes/passes.h"
 #include "reference/collectives.h"
 #include "replicas.h"
@@ -68,6 +69,7 @@ class Running {
       results_.push_back(inPlace ? operands_[results_.size()] : Tensor::scalar(type.dtype, 1).strided(type.shape, {0}));
       addresses_.push_back(results_.back().data());
     }
+    transfer_->connect();
     communicator.start(*transfer_, addresses_.data(), staging_.data());
   }
 
@@ -78,7 +80,7 @@ class Running {
 
  private:
   Communicator& communicator_;
-  TransferPtr transfer_;
+  std::unique_ptr<Transfer> transfer_;
   Tensors operands_;
   Tensors results_;
   std::vector<std::byte*> addresses_;
@@ -116,6 +118,19 @@ void addEveryKind(TestGraph& t, const Grouping& grouping, DType dtype, const Int
       addCollective(t, {op, grouping, static_cast<Reduction>(reduction)}, dtype, sizes);
     }
   }
+}
+
+TEST(Collectives, ByTheLibraryInEveryGroupAndForUnevenChunks) {
+  TestGraph t;
+  for (const Grouping& grouping : {Grouping{4, 1, 4}, Grouping{4, 1, 2}, Grouping{4, 2, 2}}) {
+    for (const DType dtype : {DType::F32, DType::I64, DType::U8}) addEveryKind(t, grouping, dtype, {1, 0, 9, 20000});
+  }
+  for (const Node* node : t.graph.nodes()) {
+    if (isCollective(node->op)) t.out(node->result());
+  }
+  const Graph graph = handToLibrary(t.graph);
+  EXPECT_EQ(std::ranges::count_if(graph.nodes(), [](const Node* node) { return goesToLibrary(*node); }), 3 * 7);
+  expectAllMatchOracle(graph, 4);
 }
 
 using RowsByReplica = std::vector<std::vector<double>>;
@@ -397,7 +412,9 @@ TEST(Launches, NeedSeveralProcesses) {
   const Environment batchScript = {{"SLURM_PROCID", "2"}, {"SLURM_NTASKS", "4"}};
   EXPECT_FALSE(findLaunch());
   const Environment step = {{"SLURM_STEP_NUM_TASKS", "4"}};
-  EXPECT_THAT(findLaunch(), testing::Optional(testing::FieldsAre(2, 4)));
+  EXPECT_THAT(findLaunch(), testing::Optional(testing::FieldsAre(2, 4, false)));
+  const Environment pmix = {{"PMIX_RANK", "7"}};
+  EXPECT_THAT(findLaunch(), testing::Optional(testing::FieldsAre(7, std::nullopt, false)));
   const Environment mpirunOfOne = {{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}};
   EXPECT_FALSE(findLaunch());
 }

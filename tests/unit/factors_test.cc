@@ -93,7 +93,8 @@ TEST(Int16, ProcessorsWithoutVnniGiveTheSameBits) {
     Tensor c({DType::F32, {4, kColumns}});
     tiles.packPanels(panels.data(), {floatsOf(b), kColumns, 1}, kDepth, kColumns);
     tiles.packStrips(strips.data(), {floatsOf(a), kDepth, 1}, 4, kDepth);
-    tiles.multiply({tiles.stripOf(strips.data(), 0, kDepth), panels.data(), 4, kColumns, kDepth, floatsOf(c), kColumns});
+    tiles.multiply(
+        {tiles.stripOf(strips.data(), 0, kDepth), panels.data(), 4, kColumns, kDepth, floatsOf(c), kColumns});
     return c;
   };
   TestGraph t;

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "autodiff/gradients.h"
-#include "ir/loop.h"
 #include "ir/collective.h"
 #include "ir/composites.h"
+#include "ir/loop.h"
 #include "ir/place.h"
 #include "reference/collectives.h"
 #include "reference/oracle.h"
@@ -312,14 +312,15 @@ TEST(DequantiseGradient, IsItsDecompositions) {
   TestGraph t;
   const Values settings = {t.in({3, 1}), t.in({3, 1})};
   const Value y = dequantised(t.in({3, 4}, DType::U8), settings[0], settings[1], {{"bits", 4}, {"signed", 0}});
-  for (Value each : {y, decompose(y.node(), y.node().operands)[0]}) t.out(concat(gradients(total(sin(each)), settings), 1));
+  for (Value each : {y, decompose(y.node(), y.node().operands)[0]})
+    t.out(concat(gradients(total(sin(each)), settings), 1));
   const NamedTensors results = reference::run(t.graph, randomLeaves(t.graph));
   expectClose({{"y", results.at("y0")}}, {{"y", results.at("y1")}}, 1e-6);
 }
 
 TEST(GradientCases, CoverEveryPrimitiveThatHasARule) {
   using enum Op;
-  std::set<Op> seen = {Cast, Dequantise,
+  std::set<Op> seen = {Cast, Dequantise, Custom, CustomGrad,
                        // These have no float operand or no float result.
                        State, And, Or, Xor, LessEqual, CheckIndex, Unique, ArgMax, ArgSort, Random,
                        // These appear only after autodiff.

@@ -22,7 +22,8 @@ TEST(Workers, RunEachTaskOnceOnTheThreadsAskedForEvenAfterSleep) {
   for (int round = 0; round < 400; ++round) {
     const int threads = 1 + round * 7 % 5;
     std::vector<int> counts(1 + round % 23);
-    shareTasks(threads, std::ssize(counts), [&](int64_t task, int thread) { counts[task] += thread < threads ? 1 : 9; });
+    shareTasks(threads, std::ssize(counts),
+               [&](int64_t task, int thread) { counts[task] += thread < threads ? 1 : 9; });
     ASSERT_EQ(counts, std::vector<int>(counts.size(), 1));
     if (round % 100 == 50) std::this_thread::sleep_for(std::chrono::milliseconds(5));
     if (round == 200) endWorkers();

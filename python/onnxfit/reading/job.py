@@ -130,7 +130,8 @@ def open_job(
 ) -> Iterator[Job]:
     folder = locate(model, alone=alone)
     with tempfile.TemporaryDirectory(prefix="onnxfit-") as scratch:
-        job = Job(Model(folder.as_one_file(Path(scratch)), folder), options, running or {}, Path(scratch))
+        graph = Model(folder.as_one_file(Path(scratch)), folder, (running or {}).get("plugin"))
+        job = Job(graph, options, running or {}, Path(scratch))
         try:
             with job.resources:
                 yield job

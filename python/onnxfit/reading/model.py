@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ import numpy as np
 
 from onnxfit import _native
 from onnxfit._commands import inspect
-from onnxfit._options import encode
+from onnxfit._options import StrPath, encode
 
 from .errors import UserError, quoted
 from .folder import Folder
@@ -60,9 +61,9 @@ class Port:
 class Model:
     """`path` is the graph that trains, and `folder` has the files that came with it."""
 
-    def __init__(self, path: Path, folder: Folder) -> None:
-        inspection = inspect(path)
-        self.path, self.folder = path, folder
+    def __init__(self, path: Path, folder: Folder, plugin: Sequence[StrPath] | None = None) -> None:
+        inspection = inspect(path, plugin=plugin)
+        self.path, self.folder, self.plugin = path, folder, plugin
         signature = inspection["signature"]
         self.all_inputs = [Port.parse(port, signature["inputs"][port["name"]]) for port in inspection["inputs"]]
         self.inputs = [port for port in self.all_inputs if not port.facts["optional"]]

@@ -21,7 +21,7 @@ from onnxfit.reading.examples import Examples, Sequences, rounded_up
 from onnxfit.reading.job import Job
 from onnxfit.reading.media import Arrays, stacked
 
-ANSWERING = ("adapter", "head", "pool", "seed", "model_output", "threads", "device", "precision")
+ANSWERING = ("adapter", "head", "pool", "seed", "model_output", "threads", "device", "precision", "plugin")
 EXAMPLES_AT_ONCE = 32
 FILES_AT_ONCE = 8
 TOKENS_AT_ONCE = 4096

@@ -40,6 +40,7 @@ const KernelFamily* familyOf(const Node& node) {
                                      &kPoolKernels,
                                      &kRandomKernels,
                                      &kCtcKernels,
+                                     &kCustomKernels,
                                      &kScanKernels}) {
     if (family->accepts(node)) return family;
   }

@@ -19,6 +19,7 @@ extern const KernelFamily kAxisKernels;
 extern const KernelFamily kBFloat16MatMulKernels;
 extern const KernelFamily kConvolutionKernels;
 extern const KernelFamily kCtcKernels;
+extern const KernelFamily kCustomKernels;
 extern const KernelFamily kDepthwiseKernels;
 extern const KernelFamily kElementwiseKernels;
 extern const KernelFamily kFusedConvolutionKernels;

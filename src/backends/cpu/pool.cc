@@ -33,7 +33,8 @@ std::vector<std::vector<int32_t>> findSources(const Node& node) {
 void poolElement(float* y, int32_t* position, const float* image, const std::vector<int32_t>& window,
                  int64_t channels) {
   if (position == nullptr) {
-    *y = std::transform_reduce(window.begin(), window.end(), 0.0F, std::plus(), [&](int32_t at) { return image[at * channels]; });
+    *y = std::transform_reduce(window.begin(), window.end(), 0.0F, std::plus(),
+                               [&](int32_t at) { return image[at * channels]; });
     return;
   }
   float best = -std::numeric_limits<float>::infinity();

@@ -1,5 +1,8 @@
 #include "backends/cuda/backend.h"
 
+#include <set>
+#include <sstream>
+
 #include <algorithm>
 #include <utility>
 
@@ -21,6 +24,7 @@ namespace {
 Form formOf(const Node& whole, size_t slot) {
   const Node& node = coreOf(whole);
   const bool isResult = slot >= whole.operands.size();
+  if (isAccumulation(node)) return slot >= 2 ? Form::RowMajor : Form::Any;
   if (node.op >= Op::Conv && node.op <= Op::SumPoolGrad) return Form::ChannelsLast;
   switch (node.op) {
     case Op::ScatterAdd:
@@ -63,9 +67,10 @@ class RoutineKernel final : public Kernel {
 /// Runs on the Network stream, beside the kernels that come between its start and its finish.
 class NetworkExchange final : public Exchange {
  public:
-  NetworkExchange(CollectivePlan plan, Device& device, const std::unique_ptr<Network>& network, Launcher& compute,
-                  std::byte* fault)
-      : plan_(std::move(plan)),
+  NetworkExchange(const Node& node, CollectivePlan plan, Device& device, const std::unique_ptr<Network>& network,
+                  Launcher& compute, std::byte* fault)
+      : node_(node),
+        plan_(std::move(plan)),
         device_(device),
         network_(network),
         compute_(compute),
@@ -80,6 +85,12 @@ class NetworkExchange final : public Exchange {
     for (const Routine& routine : plan_.routines) launcher_.run(routine, arguments);
     launcher_.flush();
     exchange(plan_.after, arguments);
+    std::vector<Network::Call> calls;
+    for (const auto& [from, to, count] : plan_.calls)
+      calls.push_back({resolve(from, arguments), resolve(to, arguments), count});
+    if (!calls.empty()) network_->run(Collective::of(node_), node_.types[0].dtype, calls);
+    launcher_.run(plan_.unpadding, arguments);
+    launcher_.flush();
     device_.mark(Stream::Network, event_);
   }
 
@@ -94,6 +105,7 @@ class NetworkExchange final : public Exchange {
     if (!messages.empty()) network_->exchange(messages);
   }
 
+  const Node& node_;
   CollectivePlan plan_;
   Device& device_;
   const std::unique_ptr<Network>& network_;
@@ -104,7 +116,8 @@ class NetworkExchange final : public Exchange {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(bool followsReaders) : followsReaders_(followsReaders) {}
+  CudaBackend(bool followsReaders, int64_t mostAttentionBytes)
+      : followsReaders_(followsReaders), context_{LibraryPlans(*device_), mostAttentionBytes} {}
 
   DeviceMemory allocate(int64_t bytes) override {
     DeviceMemory memory = device_->allocate(bytes);
@@ -136,7 +149,18 @@ class CudaBackend final : public Backend {
 
   bool isAsynchronous() const override { return true; }
   bool wantsOptimisation() const override { return true; }
-  bool hasKernel(const Node& node) const override { return canLower(node); }
+  bool hasKernel(const Node& node) const override {
+    if (isAttention(node.op) && !isRounded(node)) {
+      context_.noteSlowPath(node,
+                            formatMessage("attention is fused only with --precision bf16, a mask that is added, and "
+                                          "heads of 8, 16, ... 128. Its memory grows with the square of the length."));
+    }
+    return canLower(node);
+  }
+  std::vector<std::string> slowPaths() const override { return context_.slowPaths; }
+  bool accumulatesInProducts() const override { return true; }
+  /// A chunk must fill the GPU, which has memory to spare.
+  ChunkLimits chunkLimits() const override { return {.rows = 4096, .smallestLogitsBytes = 1 << 30}; }
   bool canFuse(const Node& node) const override { return loopShapeOf(node).has_value(); }
 
   bool canOverwrite(const Node& node, size_t operand, size_t result) const override {
@@ -144,6 +168,7 @@ class CudaBackend final : public Backend {
     if (node.operands[operand].dtype() != node.types[result].dtype) return false;
     if (loopShapeOf(node) || node.op == Op::CheckIndex || node.op == Op::Softmax || node.op == Op::SoftmaxGrad)
       return true;
+    if (isAccumulation(node)) return operand == 2;
     const bool takesFirst = node.op == Op::ScatterAdd || node.op == Op::Scatter || node.op == Op::CrossEntropyGrad;
     return takesFirst && operand == 0 && result == 0;
   }
@@ -156,7 +181,7 @@ class CudaBackend final : public Backend {
   }
 
   bool wantsRounded(const Node& node) const override {
-    return isConvolution(node.op) || hasAttentionPlan(node, context_.plans);
+    return isConvolution(node.op) || hasAttentionPlan(node, context_);
   }
 
   /// The loops that will be flat: over whole tensors and scalars, with sums over everything or none.
@@ -181,15 +206,29 @@ class CudaBackend final : public Backend {
     if (communicator.size() > 1 && !network_) network_ = openNetwork(*device_);
     CollectivePlan plan = planCollective(collective, communicator.rank());
     for (Routine& routine : plan.routines) requestKernels(routine);
-    return std::make_unique<NetworkExchange>(std::move(plan), *device_, network_, launcher_, fault_.get());
+    requestKernels(plan.unpadding);
+    if (goesToLibrary(collective.node)) {
+      const Grouping grouping = Collective::of(collective.node).grouping;
+      groups_.emplace(grouping.stride, grouping.size);
+    }
+    return std::make_unique<NetworkExchange>(collective.node, std::move(plan), *device_, network_, launcher_,
+                                             fault_.get());
   }
 
   void connect(Communicator& communicator) override {
-    if (isConnected_ || !network_) return;
-    const std::string invitation =
-        communicator.gatherText(communicator.rank() == 0 ? network_->newInvitation() : "")[0];
-    network_->join(invitation, communicator.rank(), communicator.size());
-    isConnected_ = true;
+    if (!network_) return;
+    if (!std::exchange(isConnected_, true)) {
+      const std::string invitation =
+          communicator.gatherText(communicator.rank() == 0 ? network_->newInvitation() : "")[0];
+      network_->join(invitation, communicator.rank(), communicator.size());
+    }
+    // Every rank takes part in making a group, also one that only another stage needs.
+    std::string own;
+    for (const auto& [stride, size] : groups_) own += fmt::format("{} {} ", stride, size);
+    for (const std::string& wanted : communicator.gatherText(own)) {
+      std::istringstream numbers(wanted);
+      for (Grouping each{communicator.size()}; numbers >> each.stride >> each.size;) network_->split(each);
+    }
   }
 
   Replay record(const std::function<void()>& run) override { return device_->record(run); }
@@ -213,7 +252,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Device> device_ = openDevice();
   std::unique_ptr<Network> network_;
   bool isConnected_ = false;
-  mutable Context context_{LibraryPlans(*device_)};
+  std::set<std::pair<int64_t, int64_t>> groups_;  // Strides and sizes.
+  mutable Context context_;
   KernelCache kernels_{*device_};
   Uploader uploader_{*device_};
   // Declared after the other owners of memory, so it is released first, which waits for all work on the device.
@@ -224,8 +264,8 @@ class CudaBackend final : public Backend {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Backend> makeCudaBackend(bool activationsFollowReaders) {
-  return std::make_unique<cuda::CudaBackend>(activationsFollowReaders);
+std::unique_ptr<Backend> makeCudaBackend(bool activationsFollowReaders, int64_t mostAttentionBytes) {
+  return std::make_unique<cuda::CudaBackend>(activationsFollowReaders, mostAttentionBytes);
 }
 
 }  // namespace onnxfit

@@ -4,7 +4,8 @@
 
 namespace onnxfit {
 
-/// This rank's NVIDIA GPU. Rejects a machine that cannot offer one, and says what it lacks.
-std::unique_ptr<Backend> makeCudaBackend(bool activationsFollowReaders = true);
+/// This rank's NVIDIA GPU. Rejects a machine that cannot offer one, and says what it lacks. Fused attention
+/// goes in parts whose scores need at most `mostAttentionBytes` of scratch memory.
+std::unique_ptr<Backend> makeCudaBackend(bool activationsFollowReaders = true, int64_t mostAttentionBytes = 1 << 30);
 
 }  // namespace onnxfit

@@ -64,6 +64,27 @@ class Planner {
     gather(result);
   }
 
+  void addCall(const Strided& operand, const Strided& result) {
+    Routine& routine = plan.routines.emplace_back();
+    const Strided& whole = collective_.op == Op::AllGather ? result : operand;
+    const int64_t count = collective_.op == Op::AllReduce ? whole.size() : ceilDiv(whole.size(), members());
+    if (count == 0) return;
+    CollectivePlan::Call& call = plan.calls.emplace_back(CollectivePlan::Call{operand.start, result.start, count});
+    if (collective_.op == Op::AllReduce) return;
+    if (collective_.op == Op::ReduceScatter) fill(routine, partOf(result, {count, result.size() - count}), "0");
+    if (count * members() == whole.size()) return;
+    const Strided padded{staged_, whole.dtype, {count * members()}, {1}};
+    staged_.offset += padded.size() * byteSize(padded.dtype);
+    const Chunk real{0, whole.size()};
+    if (collective_.op == Op::AllGather) {
+      call.to = padded.start;
+      return copy(plan.unpadding, partOf(result, real), partOf(padded, real));
+    }
+    call.from = padded.start;
+    copy(routine, partOf(padded, real), partOf(operand, real));
+    fill(routine, partOf(padded, {real.count, padded.size() - real.count}), "0");
+  }
+
   CollectivePlan plan;
 
  private:
@@ -115,7 +136,10 @@ CollectivePlan planCollective(const KernelSpec& spec, int64_t rank) {
     return plan;
   }
   Planner planner(node, rank);
-  for (size_t i = 0; i < node.operands.size(); ++i) planner.add(tensors[i], tensors[spec.resultSlot(i)]);
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    const Strided& result = tensors[spec.resultSlot(i)];
+    goesToLibrary(node) ? planner.addCall(tensors[i], result) : planner.add(tensors[i], result);
+  }
   return std::move(planner.plan);
 }
 

@@ -1,5 +1,5 @@
-// The algorithm is that of the host's collectives: each member gets its chunk from every other, and combines them in
-// the members' order. So a result does not depend on which rings or trees NCCL would choose.
+// Sums and gatherings go to NCCL's collectives. The rest, and all with `--collectives direct`, are the host's direct
+// exchange: each member gets its chunk from every other, and combines them in the members' order.
 #pragma once
 
 #include "backends/cuda/routine.h"
@@ -18,6 +18,15 @@ struct CollectivePlan {
   std::vector<Message> before;
   std::vector<Routine> routines;  ///< They need no scratch memory of their own.
   std::vector<Message> after;
+
+  /// NCCL's calls come after the routines, which then pad the tensors that the members cannot share evenly.
+  struct Call {
+    Word from;
+    Word to;
+    int64_t count;
+  };
+  std::vector<Call> calls;
+  Routine unpadding;
 };
 
 CollectivePlan planCollective(const KernelSpec& spec, int64_t rank);

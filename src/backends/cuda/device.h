@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/shape.h"
+#include "ir/collective.h"
 
 namespace onnxfit::cuda {
 
@@ -34,6 +35,7 @@ struct Product {
   DType result;
   int64_t batch, m, n, k;
   Matrix a, b, c;
+  bool accumulates = false;  ///< c += a b
 
   auto operator<=>(const Product&) const = default;
 };
@@ -54,6 +56,10 @@ struct OperationGraph {
     Div,
     Exp,
     Log,
+    RowIndex,
+    ColumnIndex,
+    GreaterEqual,
+    Select,  ///< ifTrue, ifFalse, condition
   };
   struct Tensor {
     /// Those in memory take the call's addresses in their order, which must be multiples of 16.
@@ -143,6 +149,13 @@ class Network {
     int64_t bytes;
   };
 
+  /// A sum or a gathering by NCCL's own algorithms, of `count` elements for each member. An AllReduce has that many.
+  struct Call {
+    const std::byte* from;
+    std::byte* to;
+    int64_t count;
+  };
+
   virtual ~Network() = default;
 
   /// One rank makes the invitation, NCCL's unique id, and all ranks then `join` with it.
@@ -150,6 +163,9 @@ class Network {
   virtual void join(const std::string& invitation, int64_t rank, int64_t size) = 0;
   /// Moves all these at once, on the Network stream. Two ranks' messages meet in their order.
   virtual void exchange(std::span<const Message> messages) = 0;
+  /// All ranks must make these groups at once, before any uses one.
+  virtual void split(const Grouping& grouping) = 0;
+  virtual void run(const Collective& collective, DType dtype, std::span<const Call> calls) = 0;
 };
 
 }  // namespace onnxfit::cuda
@@ -157,6 +173,6 @@ class Network {
 // Each module's only symbol. Their numbers change with this header.
 extern "C" {
 /// `localRank` is this process's place among those of its job on this machine.
-[[gnu::visibility("default")]] onnxfit::cuda::Device* onnxfitOpenDevice1(int localRank);
-[[gnu::visibility("default")]] onnxfit::cuda::Network* onnxfitOpenNetwork1(onnxfit::cuda::Device& device);
+[[gnu::visibility("default")]] onnxfit::cuda::Device* onnxfitOpenDevice2(int localRank);
+[[gnu::visibility("default")]] onnxfit::cuda::Network* onnxfitOpenNetwork2(onnxfit::cuda::Device& device);
 }

@@ -19,6 +19,7 @@ std::string castOf(Value x, DType dtype) {
 
 std::string expressionOf(const Node& node) {
   const Values& in = node.operands;
+  if (node.op == Op::Random) return "draw";
   if (!isElementwise(node.op)) reject("{}: --device cuda cannot compute {} in a group", node.origin, nameOf(node.op));
   if (node.op == Op::Cast) return castOf(in[0], node.types[0].dtype);
   if (node.op == Op::Select)
@@ -103,8 +104,7 @@ void lowerRandom(const Site& site) {
     kernel.read("starts", site.in[1].reshaped({site.in[1].size()})).argument("width", site.out[0].shape.back());
   kernel.forEach({"i"}, numbers.shape,
                  fmt::format(R"(
-        const u64 bits = randomBits(randomBits(key(0), stream), u64(key(1)) * perExample + {});
-        numbers(i) = f32(i32(bits >> 40)) * 0x1p-24f;)",
+        numbers(i) = uniformAt(key(0), stream, u64(key(1)) * perExample + {});)",
                              hasStarts ? "starts(i / width) + i % width" : "i"));
 }
 

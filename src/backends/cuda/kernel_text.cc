@@ -38,15 +38,20 @@ KernelText& KernelText::pointer(std::string_view name, const Strided& tensor, bo
                                         storedType(tensor.dtype), nextWord(tensor.start)));
 }
 
-KernelText& KernelText::accessor(std::string_view name, const Strided& tensor, bool writes) {
+KernelText& KernelText::accessor(std::string_view name, const Strided& tensor, bool writes, int64_t pack) {
   std::string parameters;
   std::string offset = "0";
   for (int64_t axis = 0; axis < tensor.rank(); ++axis) {
     parameters += fmt::format("{}Index i{}", axis == 0 ? "" : ", ", axis);
     if (tensor.shape[axis] > 1) offset += fmt::format(" + i{} * {}", axis, tensor.strides[axis]);
   }
-  return pointer(fmt::format("{}_", name), tensor, writes)
-      .code(fmt::format("const auto {0} = [=]({1}) -> auto& {{ return {0}_[{2}]; }};", name, parameters, offset));
+  pointer(fmt::format("{}_", name), tensor, writes);
+  if (pack == 1)
+    return code(fmt::format("const auto {0} = [=]({1}) -> auto& {{ return {0}_[{2}]; }};", name, parameters, offset));
+  return code(
+      fmt::format("const auto {0} = [=]({1}) {{ const Index lane = i{3} & {4} - 1;\n"
+                  "const auto all = *(const Pack<{5}, {4}>*)({0}_ + ({2} - lane)); return all.at[lane]; }};",
+                  name, parameters, offset, tensor.rank() - 1, pack, storedType(tensor.dtype)));
 }
 
 KernelText& KernelText::constant(std::string_view name, int64_t value) {

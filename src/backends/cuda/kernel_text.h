@@ -20,9 +20,11 @@ class KernelText {
  public:
   explicit KernelText(Routine& routine) : routine_(routine) {}
 
-  /// `name(i, j, ...)` is the element at that index.
-  KernelText& read(std::string_view name, const Strided& tensor) { return accessor(name, tensor, false); }
-  KernelText& write(std::string_view name, const Strided& tensor) { return accessor(name, tensor, true); }
+  /// `name(i, j, ...)` is the element at that index. With a `pack`, the last axis lies in aligned packs of so many.
+  KernelText& read(std::string_view name, const Strided& tensor, int64_t pack = 1) {
+    return accessor(name, tensor, false, pack);
+  }
+  KernelText& write(std::string_view name, const Strided& tensor) { return accessor(name, tensor, true, 1); }
   /// `name` points at the first element.
   KernelText& pointer(std::string_view name, const Strided& tensor, bool writes);
   KernelText& constant(std::string_view name, int64_t value);
@@ -39,7 +41,7 @@ class KernelText {
   void forEach(const std::vector<std::string_view>& names, const Shape& shape, std::string_view lines);
 
  private:
-  KernelText& accessor(std::string_view name, const Strided& tensor, bool writes);
+  KernelText& accessor(std::string_view name, const Strided& tensor, bool writes, int64_t pack);
   std::string nextWord(Word word);
 
   Routine& routine_;

@@ -164,6 +164,8 @@ class LoopWriter {
                                  : "const Index k = block * kAcross + across, slice = 0;");
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (isInMemory(tensors_[i])) text_.pointer(fmt::format("p{}", i), tensors_[i], /*writes=*/i >= firstWrite());
+      if (!isInMemory(tensors_[i]))
+        text_.argument(fmt::format("p{}", i), tensors_[i].start.offset / byteSize(DType::I64));
       if (i < firstTotal()) continue;
       const DType dtype = loop_.totals[i - firstTotal()].tensor.dtype;
       text_.code(fmt::format("{1} total{0}[{2}];\nfor (auto& lane : total{0}) lane = {3};", i, computedType(dtype),
@@ -205,7 +207,7 @@ class LoopWriter {
   std::string elementOf(size_t i) const {
     if (isPacked(i)) return fmt::format("pack{}.at[v]", i);
     const std::string offset = fmt::format("at{} + v * {}", i, laneStrides_[i]);
-    return isInMemory(tensors_[i]) ? fmt::format("p{}[{}]", i, offset) : offset;
+    return isInMemory(tensors_[i]) ? fmt::format("p{}[{}]", i, offset) : fmt::format("p{} + {}", i, offset);
   }
 
   void writeBody() {

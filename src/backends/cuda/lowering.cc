@@ -12,6 +12,7 @@ using Lowering = void (*)(const Site&);
 
 Lowering loweringOf(const Node& node) {
   if (loopShapeOf(node)) return lowerGroup;
+  if (isAccumulation(node)) return lowerMatMul;
   switch (node.op) {
     case Op::Copy:
     case Op::Pad:
@@ -92,6 +93,11 @@ const Node& coreOf(const Node& node) {
   return fits ? core : node;
 }
 
+void Context::noteSlowPath(const Node& node, std::string_view reason) {
+  if (std::ranges::none_of(slowPaths, [&](const std::string& told) { return told.ends_with(reason); }))
+    slowPaths.push_back(fmt::format("{} and its like will be slow on the GPU: {}", node.origin, reason));
+}
+
 bool canLower(const Node& node) { return loweringOf(coreOf(node)) != nullptr; }
 
 Routine lower(const KernelSpec& spec, Context& context) {
@@ -102,7 +108,8 @@ Routine lower(const KernelSpec& spec, Context& context) {
   Routine routine;
   const std::vector<Strided> tensors = tensorsOf(spec);
   const auto results = tensors.begin() + std::ssize(node.operands);
-  const Site site{node, {tensors.begin(), results}, {results, tensors.end()}, spec.overwrites[0][0], routine, context};
+  Site site{node, {tensors.begin(), results}, {results, tensors.end()}, spec.overwrites[0][0], routine, context};
+  if (isAccumulation(node) && spec.overwrites[0][2]) site.in[2] = site.out[0];
   const Node& core = coreOf(node);
   &core == &node ? loweringOf(node)(site) : lowerBetweenConversions(site, core);
   return routine;

@@ -15,8 +15,13 @@ struct Fault {
 
 /// What all routines of a back end share.
 struct Context {
+  /// Keeps the first node of each `reason`.
+  void noteSlowPath(const Node& node, std::string_view reason);
+
   LibraryPlans plans;
+  int64_t mostAttentionBytes;
   std::vector<IndexCheck> checks;
+  std::vector<std::string> slowPaths;
 };
 
 /// A node whose routine is being written. A tensor may be stored in bfloat16 where the node has float32.
@@ -41,7 +46,8 @@ const Node& coreOf(const Node& node);
 /// The shape that the node loops over, if it is an elementwise primitive, a sum, or a group of those.
 std::optional<Shape> loopShapeOf(const Node& node);
 
-/// Statements that compute an elementwise graph from x0, x1, ... The result of the node with id 7 is v7.
+/// Statements that compute an elementwise graph from x0, x1, ... The result of the node with id 7 is v7. A Random
+/// node needs `draw`, its number in [0, 1), to be defined.
 std::string statementsOf(const Graph& body);
 
 void lowerGroup(const Site& site);
@@ -56,7 +62,7 @@ void lowerPool(const Site& site);
 void lowerAttention(const Site& site);
 
 /// Whether cuDNN can do this Attention or AttentionGrad.
-bool hasAttentionPlan(const Node& node, LibraryPlans& plans);
+bool hasAttentionPlan(const Node& node, Context& context);
 
 /// `argSort` and `cumSum` work along the middle axis of three. The sort is stable.
 void argSort(Routine& routine, const Strided& order, const Strided& keys, bool descending);

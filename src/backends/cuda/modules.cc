@@ -19,9 +19,9 @@ struct Module {
   const char* libraries;
 };
 
-constexpr Module kDeviceModule = {"libonnxfit_cuda.so", "ONNXFIT_CUDA_MODULE", "onnxfitOpenDevice1",
+constexpr Module kDeviceModule = {"libonnxfit_cuda.so", "ONNXFIT_CUDA_MODULE", "onnxfitOpenDevice2",
                                   "the CUDA toolkit and cuDNN 9"};
-constexpr Module kNetworkModule = {"libonnxfit_nccl.so", "ONNXFIT_NCCL_MODULE", "onnxfitOpenNetwork1", "NCCL"};
+constexpr Module kNetworkModule = {"libonnxfit_nccl.so", "ONNXFIT_NCCL_MODULE", "onnxfitOpenNetwork2", "NCCL"};
 
 /// A module is never unloaded.
 void* entryOf(const Module& module) {
@@ -32,8 +32,10 @@ void* entryOf(const Module& module) {
   }
   void* loaded = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (loaded == nullptr) {
-    reject("--device cuda lacks a library ({}). Install {}, or add the library's folder to LD_LIBRARY_PATH.", dlerror(),
-           module.libraries);
+    reject(
+        "--device cuda lacks a library ({}). Install {}, as `pip install 'onnxfit[cuda]'` does, or add the library's "
+        "folder to LD_LIBRARY_PATH.",
+        dlerror(), module.libraries);
   }
   void* entry = dlsym(loaded, module.entry);
   if (entry == nullptr) reject("{} is not the module of this version of onnxfit. Build it again.", path);
@@ -55,11 +57,11 @@ std::unique_ptr<Device> openDevice() {
   if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) == nullptr) {
     reject("--device cuda found no NVIDIA driver ({}). Install one, or use --device cpu.", dlerror());
   }
-  return std::unique_ptr<Device>(reinterpret_cast<decltype(&onnxfitOpenDevice1)>(entryOf(kDeviceModule))(localRank()));
+  return std::unique_ptr<Device>(reinterpret_cast<decltype(&onnxfitOpenDevice2)>(entryOf(kDeviceModule))(localRank()));
 }
 
 std::unique_ptr<Network> openNetwork(Device& device) {
-  return std::unique_ptr<Network>(reinterpret_cast<decltype(&onnxfitOpenNetwork1)>(entryOf(kNetworkModule))(device));
+  return std::unique_ptr<Network>(reinterpret_cast<decltype(&onnxfitOpenNetwork2)>(entryOf(kNetworkModule))(device));
 }
 
 }  // namespace onnxfit::cuda

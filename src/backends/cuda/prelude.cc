@@ -24,20 +24,18 @@ struct b8 {
   INLINE operator bool() const { return bits != 0; }
 };
 
+#ifdef __CUDACC_RTC__
+INLINE u16 toHalf(f32 x) { u16 h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
+INLINE u16 toBFloat16(f32 x) { u16 h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
+INLINE f32 fromHalf(u16 h) { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
+#endif
+
 struct bf16 {
   u16 bits;
   bf16() = default;
-  INLINE bf16(f32 x) {
-    const u32 wide = __float_as_uint(x);
-    bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  }
+  INLINE bf16(f32 x) : bits(toBFloat16(x)) {}
   INLINE operator f32() const { return __uint_as_float(u32(bits) << 16); }
 };
-
-#ifdef __CUDACC_RTC__
-INLINE u16 toHalf(f32 x) { u16 h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
-INLINE f32 fromHalf(u16 h) { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
-#endif
 
 struct f16 {
   u16 bits;
@@ -133,6 +131,16 @@ INLINE u64 mixBits(u64 x) {
   return x ^ x >> 31;
 }
 INLINE u64 randomBits(u64 seed, u64 position) { return mixBits(mixBits(seed) + (position + 1) * 0x9e3779b97f4a7c15); }
+INLINE f32 uniformAt(u64 key, u64 stream, u64 position) {
+  return f32(i32(randomBits(randomBits(key, stream), position) >> 40)) * 0x1p-24f;
+}
+INLINE f32 do_stochastic_round(f32 x, f32 key) {
+  const u32 bits = __float_as_uint(x);
+  u32 noise = (bits >> 16) * 0x9e3779b1u + __float_as_uint(key);
+  noise = (noise ^ noise >> 15) * 0x85ebca6bu;
+  noise = (noise ^ noise >> 13) * 0xc2b2ae35u;
+  return (bits & 0x7fffffffu) >= 0x7f7f0000u ? x : __uint_as_float((bits + (noise >> 16)) & 0xffff0000u);
+}
 
 // Combines the values of kCount threads that are kStep apart, in a fixed order, and gives each of them the result.
 // Both numbers are powers of two, and all kThreads of the block must come here.

@@ -154,7 +154,9 @@ bool convolveWithCudnn(const Site& site) {
 }  // namespace
 
 void lowerConvolution(const Site& site) {
-  if (!convolveWithCudnn(site)) convolveDirectly(site);
+  if (convolveWithCudnn(site)) return;
+  if (site.in[0].size() > 0) site.context.noteSlowPath(site.node, "cuDNN has no plan for such a convolution.");
+  convolveDirectly(site);
 }
 
 // Each element gathers its own gradient from the windows that cover it, so that nothing is added atomically.

@@ -1,13 +1,17 @@
-// The only file that includes MPI. It is built as a module of its own, and uses nothing but point-to-point messages.
+// The only file that includes MPI. It is built as a module of its own.
 #include <mpi.h>
+#if defined(__linux__)
 #include <sys/uio.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <limits>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -30,10 +34,12 @@ constexpr int64_t kLargestParcel = 4 << 20;
 /// Open MPI reads from other processes with this call. Where a container forbids it, that prints a line for every
 /// message before falling back.
 void avoidForbiddenCrossMemoryReads() {
+#if defined(__linux__)
   char byte = 0;
   const iovec place = {&byte, 1};
   if (process_vm_readv(getpid(), &place, 1, &place, 1, 0) == 1) return;
   setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none", /*replace=*/0);
+#endif
 }
 
 bool isFinalized() {
@@ -57,6 +63,7 @@ class MpiTransport final : public Transport {
     // A communicator of our own keeps our tags and our handling of errors apart from a host program's.
     check(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
     check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
+    check(MPI_Comm_dup(world_, &parentOfGroups_));
     check(MPI_Comm_rank(world_, &rank_));
     check(MPI_Comm_size(world_, &size_));
   }
@@ -66,6 +73,8 @@ class MpiTransport final : public Transport {
   /// Finalising waits for every rank. After an error some may never come, and the launcher ends the job instead.
   ~MpiTransport() override {
     if (!error_.empty() || isFinalized()) return;
+    for (auto& [key, group] : groups_) MPI_Comm_free(&group);
+    MPI_Comm_free(&parentOfGroups_);
     MPI_Comm_free(&world_);
     if (ownsMpi_) MPI_Finalize();
   }
@@ -75,6 +84,27 @@ class MpiTransport final : public Transport {
   MPI_Comm world() const { return world_; }
 
   std::unique_ptr<Message> open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) override;
+  std::unique_ptr<LibraryCollective> openCollective(const Collective& collective, DType dtype, int64_t count) override;
+
+  /// The communicator of this rank's group. Only its members take part in making it.
+  MPI_Comm groupOf(const Grouping& grouping) {
+    if (grouping.size == size_) return world_;
+    const auto [place, isNew] = groups_.try_emplace({grouping.stride, grouping.size}, MPI_COMM_NULL);
+    if (!isNew) return place->second;
+    std::vector<int> ranks(grouping.size);
+    for (int member = 0; member < grouping.size; ++member)
+      ranks[member] = static_cast<int>(grouping.peerOf(rank_, member));
+    MPI_Group all = MPI_GROUP_NULL;
+    MPI_Group own = MPI_GROUP_NULL;
+    check(MPI_Comm_group(world_, &all));
+    check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &own));
+    // Open MPI sends this call's messages on the parent, where no other message of ours may have their tag.
+    check(MPI_Comm_create_group(parentOfGroups_, own, 0, &place->second));
+    check(MPI_Comm_set_errhandler(place->second, MPI_ERRORS_RETURN));
+    check(MPI_Group_free(&own));
+    check(MPI_Group_free(&all));
+    return place->second;
+  }
 
   /// MPI progresses only while it is polled, so a waiter keeps its core until nothing has moved for a while.
   void pause() override {
@@ -122,6 +152,8 @@ class MpiTransport final : public Transport {
   bool isThreadSafe_ = false;
   std::mutex mutex_;
   MPI_Comm world_ = MPI_COMM_NULL;
+  MPI_Comm parentOfGroups_ = MPI_COMM_NULL;
+  std::map<std::pair<int64_t, int64_t>, MPI_Comm> groups_;  // By stride and size.
   int rank_ = 0;
   int size_ = 1;
   std::atomic<Clock::time_point> lastMovement_;
@@ -243,6 +275,68 @@ class MpiMessage final : public Message {
   int64_t pending_ = 0;
 };
 
+class MpiCollective final : public LibraryCollective {
+ public:
+  MpiCollective(MpiTransport& transport, const Collective& collective, MPI_Datatype type, int count)
+      : transport_(transport), collective_(collective), type_(type), count_(count) {}
+
+  void connect() override {
+    const auto turn = transport_.takeTurn();
+    transport_.requireUnbroken();
+    group_ = transport_.groupOf(collective_.grouping);
+  }
+
+  void post(std::byte* buffer) override {
+    const auto turn = transport_.takeTurn();
+    transport_.requireUnbroken();
+    transport_.check(begin(buffer));
+  }
+
+  bool isDone() override {
+    const auto turn = transport_.takeTurn();
+    transport_.requireUnbroken();
+    int isDone = 0;
+    transport_.check(MPI_Test(&request_, &isDone, MPI_STATUS_IGNORE));
+    transport_.noteMovement();  // Its rounds cannot be seen, and each needs polling.
+    return isDone != 0;
+  }
+
+ private:
+  int begin(std::byte* buffer) {
+    switch (collective_.op) {
+      case Op::AllReduce: return MPI_Iallreduce(MPI_IN_PLACE, buffer, count_, type_, MPI_SUM, group_, &request_);
+      case Op::ReduceScatter:
+        return MPI_Ireduce_scatter_block(MPI_IN_PLACE, buffer, count_, type_, MPI_SUM, group_, &request_);
+      default: return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer, count_, type_, group_, &request_);
+    }
+  }
+
+  MpiTransport& transport_;
+  Collective collective_;
+  MPI_Datatype type_;
+  int count_;
+  MPI_Comm group_ = MPI_COMM_NULL;
+  MPI_Request request_ = MPI_REQUEST_NULL;
+};
+
+MPI_Datatype datatypeOf(DType dtype) {
+  if (dtype == DType::F32 || dtype == DType::F64) return dtype == DType::F32 ? MPI_FLOAT : MPI_DOUBLE;
+  switch (byteSize(dtype)) {
+    case 1: return MPI_INT8_T;
+    case 2: return MPI_INT16_T;
+    case 4: return MPI_INT32_T;
+    default: return MPI_INT64_T;
+  }
+}
+
+std::unique_ptr<LibraryCollective> MpiTransport::openCollective(const Collective& collective, DType dtype,
+                                                                int64_t count) {
+  // MPI counts the whole buffer's elements in an int.
+  if (count > std::numeric_limits<int>::max() / (collective.op == Op::AllReduce ? 1 : collective.grouping.size))
+    return nullptr;
+  return std::make_unique<MpiCollective>(*this, collective, datatypeOf(dtype), static_cast<int>(count));
+}
+
 std::unique_ptr<Message> MpiTransport::open(Direction direction, int64_t peer, std::span<const int64_t> pieceBytes) {
   return std::make_unique<MpiMessage>(*this, direction, static_cast<int>(peer), pieceBytes);
 }
@@ -250,7 +344,7 @@ std::unique_ptr<Message> MpiTransport::open(Direction direction, int64_t peer, s
 }  // namespace
 }  // namespace onnxfit
 
-void onnxfitJoinMpiJob2(onnxfit::Job& job) {
+void onnxfitJoinMpiJob3(onnxfit::Job& job) {
   auto transport = std::make_unique<onnxfit::MpiTransport>();
   job.ranksOnThisMachine = transport->countRanksOnThisMachine();
   job.transport = std::move(transport);

@@ -88,6 +88,7 @@ std::unique_ptr<Objective> makeGraphLoss(const ObjectiveContext& context) {
   if (!context.options.model_output.empty())
     reject("--model-output has no use: a loss graph's inputs name what it reads");
   onnx::Model graph = onnx::readModel(context.argument);
+  graph.plugins = context.model.plugins;
   InputRecords inputs = ModelInputs(graph, {graph.graph.outputs.at(0).name}).records;
   if (onnx::usesCollectives(graph)) reject("{}: a loss cannot contain collectives. Put them in the model.", graph.path);
   const onnx::Names offered = context.model.graph.outputNames();

@@ -149,7 +149,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const auto number = [&](const void* x) {
     return operation.scale == CUDA_R_64F ? *static_cast<const double*>(x) : *static_cast<const float*>(x);
   };
-  require(number(alpha) == 1 && number(beta) == 0, "a product is a plain one");
+  const bool accumulates = number(beta) == 1;
+  require(number(alpha) == 1 && (accumulates || number(beta) == 0) && c == d, "a product is a plain one, or adds");
+  if (accumulates) log("accumulation");
+  if (layouts[0].type == CUDA_R_16BF && (layouts[0].leading | layouts[1].leading) % 8 != 0) log("unaligned lines");
   log(layouts[0].type == CUDA_R_16BF ? "matmul bf16" : "matmul");
 
   enqueue(stream, [=] {
@@ -159,7 +162,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     for (int64_t matrix = 0; matrix < result.batch; ++matrix) {
       for (int64_t i = 0; i < result.rows; ++i) {
         for (int64_t j = 0; j < result.columns; ++j) {
-          double sum = 0;
+          double sum = accumulates ? load(d, result.type, result.at(matrix, i, j, CUBLAS_OP_N)) : 0;
           for (int64_t k = 0; k < depth; ++k) {
             sum += load(a, left.type, left.at(matrix, i, k, operation.onA)) *
                    load(b, right.type, right.at(matrix, k, j, operation.onB));

@@ -48,6 +48,7 @@ Descriptor& as(cudnnBackendDescriptor_t handle) { return *static_cast<Descriptor
 
 cudaDataType typeOf(const Descriptor& tensor) {
   const auto type = tensor.get<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE);
+  if (type == CUDNN_DATA_INT32 || type == CUDNN_DATA_BOOLEAN) return CUDA_R_64F;  // These are only ever virtual.
   if (type == CUDNN_DATA_FLOAT || type == CUDNN_DATA_DOUBLE) return type == CUDNN_DATA_FLOAT ? CUDA_R_32F : CUDA_R_64F;
   return type == CUDNN_DATA_HALF ? CUDA_R_16F : CUDA_R_16BF;
 }
@@ -91,6 +92,7 @@ double applyPointwise(cudnnPointwiseMode_t mode, double a, double b) {
     case CUDNN_POINTWISE_DIV: return a / b;
     case CUDNN_POINTWISE_EXP: return std::exp(a);
     case CUDNN_POINTWISE_LOG: return std::log(a);
+    case CUDNN_POINTWISE_CMP_GE: return a >= b ? 1 : 0;
     default: std::abort();
   }
 }
@@ -192,8 +194,17 @@ class Interpreter {
     const auto mode = operation_->part(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR)
                           .get<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE);
     Array& a = read(CUDNN_ATTR_OPERATION_POINTWISE_XDESC);
+    if (mode == CUDNN_POINTWISE_GEN_INDEX) {
+      const auto axis =
+          operation_->part(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR).get<int64_t>(CUDNN_ATTR_POINTWISE_AXIS);
+      return forEachIndex(y.shape, [&](const Ints& i) { y[i] = static_cast<double>(i[axis]); });
+    }
     const bool isUnary = mode == CUDNN_POINTWISE_EXP || mode == CUDNN_POINTWISE_LOG;
     Array& b = isUnary ? a : read(CUDNN_ATTR_OPERATION_POINTWISE_BDESC);
+    if (mode == CUDNN_POINTWISE_BINARY_SELECT) {
+      Array& condition = read(CUDNN_ATTR_OPERATION_POINTWISE_TDESC);
+      return forEachIndex(y.shape, [&](const Ints& i) { y[i] = condition[i] != 0 ? a[i] : b[i]; });
+    }
     forEachIndex(y.shape, [&](const Ints& i) { y[i] = applyPointwise(mode, a[i], b[i]); });
   }
 
@@ -260,7 +271,8 @@ cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t descriptor)
 cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
   as(descriptor).isFinal = true;
   const bool refuses = as(descriptor).type == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR && setting("REFUSE", 0) != 0;
-  return refuses ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
+  return refuses ? (setting("REFUSE", 0) == 1 ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_BAD_PARAM)
+                 : CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, Name name, cudnnBackendAttributeType_t type,

@@ -80,7 +80,9 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, cudn
 
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t most, int64_t* count, void* elements) {
+  const cudnnStatus_t status = REAL(cudnnBackendGetAttribute)(descriptor, name, type, most, count, elements);
   // Only a plan that was built is asked this.
-  if (name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) mock::log("plan");
-  return REAL(cudnnBackendGetAttribute)(descriptor, name, type, most, count, elements);
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)
+    mock::log(("plan " + std::to_string(*static_cast<int64_t*>(elements))).c_str());
+  return status;
 }

@@ -30,6 +30,10 @@ T __shfl_xor_sync(unsigned /*mask*/, T value, int distance) {
 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned short toBFloat16(float x) {
+  const unsigned wide = __float_as_uint(x);
+  return x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+}
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
 #define MATH(name)                                                     \

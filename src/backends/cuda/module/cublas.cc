@@ -57,6 +57,7 @@ class MatMul final : public LibraryCall {
       : device_(device),
         handle_(handle),
         isDouble_(product.factors == DType::F64),
+        accumulates_(product.accumulates),
         operation_(create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy,
                           isDouble_ ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, isDouble_ ? CUDA_R_64F : CUDA_R_32F)),
         a_(layoutOf(product.a, product.factors, product.batch, product.m, product.k)),
@@ -100,15 +101,16 @@ class MatMul final : public LibraryCall {
   template <class Number>
   void multiply(std::span<std::byte* const> tensors, std::byte* scratch) {
     const Number one = 1;
-    const Number zero = 0;
+    const Number beta = accumulates_ ? 1 : 0;
     auto* stream = static_cast<cudaStream_t>(device_.enter(Stream::Compute));
-    check(cublasLtMatmul(handle_, operation_.get(), &one, tensors[0], a_.get(), tensors[1], b_.get(), &zero, tensors[2],
+    check(cublasLtMatmul(handle_, operation_.get(), &one, tensors[0], a_.get(), tensors[1], b_.get(), &beta, tensors[2],
                          c_.get(), tensors[2], c_.get(), &choice_.algo, scratch, choice_.workspaceSize, stream));
   }
 
   Device& device_;
   cublasLtHandle_t handle_;
   bool isDouble_;
+  bool accumulates_;
   Owned<cublasLtMatmulDesc_t> operation_;
   Owned<cublasLtMatrixLayout_t> a_, b_, c_;
   cublasLtMatmulHeuristicResult_t choice_{};

@@ -13,9 +13,8 @@ namespace {
 using Kind = OperationGraph::Kind;
 using Place = OperationGraph::Tensor::Place;
 
-/// False if cuDNN refuses the problem. Throws on any other failure.
-bool isSupported(cudnnStatus_t status) {
-  if (status == CUDNN_STATUS_SUCCESS) return true;
+void check(cudnnStatus_t status) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) {
     reject("the GPU has too little memory left for cuDNN.");
   }
@@ -23,14 +22,16 @@ bool isSupported(cudnnStatus_t status) {
     reject("--device cuda lacks a library: a part of cuDNN did not load ({}). Install all of one version of cuDNN 9.",
            cudnnGetErrorString(status));
   }
-  return false;
-}
-
-void check(cudnnStatus_t status) {
-  if (isSupported(status)) return;
   std::array<char, 512> reason{};
   cudnnGetLastErrorString(reason.data(), reason.size());
   fail("cuDNN failed: {}. {}", cudnnGetErrorString(status), reason.data());
+}
+
+/// False if cuDNN says that it does not support the problem. Throws on any other failure.
+bool isSupported(cudnnStatus_t status) {
+  if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) return false;
+  check(status);
+  return true;
 }
 
 constexpr auto tagOf(cudnnHandle_t) { return CUDNN_TYPE_HANDLE; }
@@ -118,6 +119,8 @@ cudnnDataType_t cudnnTypeOf(DType dtype) {
     case DType::F16: return CUDNN_DATA_HALF;
     case DType::BF16: return CUDNN_DATA_BFLOAT16;
     case DType::F64: return CUDNN_DATA_DOUBLE;
+    case DType::I32: return CUDNN_DATA_INT32;
+    case DType::Bool: return CUDNN_DATA_BOOLEAN;
     default: return CUDNN_DATA_FLOAT;
   }
 }
@@ -161,6 +164,7 @@ constexpr std::array<ConvolutionNames, 3> kConvolutions = {{
 struct Wiring {
   const OperationGraph::Operation& operation;
   const Descriptor& first;
+  const Descriptor& second;  ///< Or the only one.
   const Descriptor& last;
   const Descriptor& result;
 };
@@ -215,12 +219,16 @@ Descriptor describeReduction(const Wiring& wiring, cudnnReduceTensorOp_t mode) {
 }
 
 Descriptor describePointwise(const Wiring& wiring, cudnnPointwiseMode_t mode) {
-  const Descriptor pointwise = Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
-                                   .set(CUDNN_ATTR_POINTWISE_MODE, mode)
-                                   .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_DATA_FLOAT)
-                                   .finalize();
+  const bool counts = mode == CUDNN_POINTWISE_GEN_INDEX;
+  const cudnnDataType_t arithmetic = counts                           ? CUDNN_DATA_INT32
+                                     : mode == CUDNN_POINTWISE_CMP_GE ? CUDNN_DATA_BOOLEAN
+                                                                      : CUDNN_DATA_FLOAT;
+  Descriptor pointwise(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+  if (counts) pointwise.set(CUDNN_ATTR_POINTWISE_AXIS, int64_t{wiring.operation.kind == Kind::RowIndex ? 2 : 3});
+  pointwise.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, arithmetic).finalize();
   Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
-  if (wiring.operation.operands.size() == 2) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, wiring.last);
+  if (wiring.operation.operands.size() > 1) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, wiring.second);
+  if (wiring.operation.operands.size() > 2) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_TDESC, wiring.last);
   return operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, pointwise)
       .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, wiring.first)
       .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, wiring.result);
@@ -238,6 +246,10 @@ Descriptor describeOperation(const Wiring& wiring, DType dtype) {
     case Kind::Div: return describePointwise(wiring, CUDNN_POINTWISE_DIV);
     case Kind::Exp: return describePointwise(wiring, CUDNN_POINTWISE_EXP);
     case Kind::Log: return describePointwise(wiring, CUDNN_POINTWISE_LOG);
+    case Kind::RowIndex:
+    case Kind::ColumnIndex: return describePointwise(wiring, CUDNN_POINTWISE_GEN_INDEX);
+    case Kind::GreaterEqual: return describePointwise(wiring, CUDNN_POINTWISE_CMP_GE);
+    case Kind::Select: return describePointwise(wiring, CUDNN_POINTWISE_BINARY_SELECT);
     default:
       return dtype == DType::F64 ? describeConvolution<double>(wiring, CUDNN_DATA_DOUBLE)
                                  : describeConvolution<float>(wiring, CUDNN_DATA_FLOAT);
@@ -305,7 +317,8 @@ std::unique_ptr<LibraryCall> plan(Device& device, cudnnHandle_t handle, const Op
   }
   std::vector<Descriptor> operations;
   for (const OperationGraph::Operation& each : graph.operations) {
-    const Wiring wiring{each, tensors[each.operands.front()], tensors[each.operands.back()], tensors[each.result]};
+    const Wiring wiring{each, tensors[each.operands.front()], tensors[each.operands[each.operands.size() > 1 ? 1 : 0]],
+                        tensors[each.operands.back()], tensors[each.result]};
     if (!operations.emplace_back(describeOperation(wiring, dtype)).tryToFinalize()) return nullptr;
   }
   Descriptor whole(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);

@@ -220,6 +220,6 @@ class Gpu final : public Device {
 }  // namespace
 }  // namespace onnxfit::cuda
 
-onnxfit::cuda::Device* onnxfitOpenDevice1(int localRank) {
+onnxfit::cuda::Device* onnxfitOpenDevice2(int localRank) {
   return new onnxfit::cuda::Gpu(onnxfit::cuda::chooseDevice(localRank));
 }

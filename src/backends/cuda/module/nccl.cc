@@ -1,5 +1,7 @@
 #include <nccl.h>
 
+#include <map>
+
 #include <cstring>
 
 #include "backends/cuda/device.h"
@@ -19,6 +21,7 @@ class NcclNetwork final : public Network {
 
   // Unlike ncclCommDestroy, this does not wait for ranks that may have failed. A finished run has nothing in flight.
   ~NcclNetwork() override {
+    for (const auto& [key, group] : groups_) ncclCommAbort(group);
     if (communicator_ != nullptr) ncclCommAbort(communicator_);
   }
 
@@ -31,31 +34,62 @@ class NcclNetwork final : public Network {
   void join(const std::string& invitation, int64_t rank, int64_t size) override {
     ncclUniqueId id{};
     invitation.copy(id.internal, sizeof id.internal);
+    rank_ = rank;
     device_.enter(Stream::Network);
     check(ncclCommInitRank(&communicator_, static_cast<int>(size), id, static_cast<int>(rank)));
   }
 
   void exchange(std::span<const Message> messages) override {
+    inOneGroup(messages, [&](const Message& each, cudaStream_t stream) {
+      const auto peer = static_cast<int>(each.peer);
+      return each.isSent ? ncclSend(each.address, each.bytes, ncclUint8, peer, communicator_, stream)
+                         : ncclRecv(each.address, each.bytes, ncclUint8, peer, communicator_, stream);
+    });
+  }
+
+  void split(const Grouping& grouping) override {
+    if (grouping.size == grouping.replicas || groups_.contains({grouping.stride, grouping.size})) return;
+    device_.enter(Stream::Network);
+    ncclComm_t group = nullptr;
+    check(ncclCommSplit(communicator_, static_cast<int>(grouping.peerOf(rank_, 0)),
+                        static_cast<int>(grouping.memberOf(rank_)), &group, nullptr));
+    groups_[{grouping.stride, grouping.size}] = group;
+  }
+
+  void run(const Collective& collective, DType dtype, std::span<const Call> calls) override {
+    const auto& [replicas, stride, size] = collective.grouping;
+    ncclComm_t group = size == replicas ? communicator_ : groups_.at({stride, size});
+    const bool isLong = byteSize(dtype) == 8;
+    const ncclDataType_t type = isFloat(dtype) ? (isLong ? ncclFloat64 : ncclFloat32) : isLong ? ncclInt64 : ncclInt32;
+    inOneGroup(calls, [&](const Call& each, cudaStream_t stream) {
+      switch (collective.op) {
+        case Op::AllReduce: return ncclAllReduce(each.from, each.to, each.count, type, ncclSum, group, stream);
+        case Op::ReduceScatter: return ncclReduceScatter(each.from, each.to, each.count, type, ncclSum, group, stream);
+        default: return ncclAllGather(each.from, each.to, each.count * byteSize(dtype), ncclUint8, group, stream);
+      }
+    });
+  }
+
+ private:
+  template <class Item, class Post>
+  void inOneGroup(std::span<const Item> items, const Post& post) {
     auto* stream = static_cast<cudaStream_t>(device_.enter(Stream::Network));
     check(ncclGroupStart());
     ncclResult_t result = ncclSuccess;
-    for (const auto& [isSent, peer, address, bytes] : messages) {
-      result = isSent ? ncclSend(address, bytes, ncclUint8, static_cast<int>(peer), communicator_, stream)
-                      : ncclRecv(address, bytes, ncclUint8, static_cast<int>(peer), communicator_, stream);
-      if (result != ncclSuccess) break;
-    }
+    for (size_t i = 0; i < items.size() && result == ncclSuccess; ++i) result = post(items[i], stream);
     const ncclResult_t ofGroup = ncclGroupEnd();
     check(result != ncclSuccess ? result : ofGroup);
   }
 
- private:
   Device& device_;
+  int64_t rank_ = 0;
   ncclComm_t communicator_ = nullptr;
+  std::map<std::pair<int64_t, int64_t>, ncclComm_t> groups_;  // By stride and size.
 };
 
 }  // namespace
 }  // namespace onnxfit::cuda
 
-onnxfit::cuda::Network* onnxfitOpenNetwork1(onnxfit::cuda::Device& device) {
+onnxfit::cuda::Network* onnxfitOpenNetwork2(onnxfit::cuda::Device& device) {
   return new onnxfit::cuda::NcclNetwork(device);
 }

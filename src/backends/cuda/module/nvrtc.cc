@@ -1,4 +1,7 @@
+#include <dlfcn.h>
 #include <nvrtc.h>
+
+#include <filesystem>
 
 #include "backends/cuda/module/libraries.h"
 #include "base/error.h"
@@ -16,6 +19,18 @@ std::vector<std::string> optionsFor(int architecture) {
           "--device-as-default-execution-space", "--disable-warnings"};
 }
 
+/// NVRTC asks for this library by its bare name, and our search path does not reach that call. If it is not beside
+/// NVRTC, it may still be found, and else the compilation says so.
+void loadBuiltins() {
+  int major = 0;
+  int minor = 0;
+  check(nvrtcVersion(&major, &minor));
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&nvrtcVersion), &library) == 0) return;
+  const std::string name = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+  dlopen(std::filesystem::path(library.dli_fname).replace_filename(name).c_str(), RTLD_LAZY | RTLD_LOCAL);
+}
+
 }  // namespace
 
 std::string nvrtcIdentity(int architecture) {
@@ -28,6 +43,7 @@ std::string nvrtcIdentity(int architecture) {
 }
 
 std::string compileWithNvrtc(const std::string& source, int architecture) {
+  loadBuiltins();
   nvrtcProgram program = nullptr;
   check(nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);

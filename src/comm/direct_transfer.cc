@@ -1,4 +1,4 @@
-#include "comm/transfer.h"
+#include "comm/direct_transfer.h"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@
 namespace onnxfit {
 
 /// Works out where one member's pieces lie.
-class Transfer::Planner {
+class DirectTransfer::Planner {
  public:
   Planner(const Node& node, Transport& transport)
       : node_(node),
@@ -109,7 +109,7 @@ class Transfer::Planner {
   int64_t stagedBytes_ = 0;  ///< From each other member.
 };
 
-void Transfer::addRoute(Routes& routes, Transport& transport, Direction direction, int64_t peer, Pieces pieces) {
+void DirectTransfer::addRoute(Routes& routes, Transport& transport, Direction direction, int64_t peer, Pieces pieces) {
   std::erase_if(pieces, [](const Piece& piece) { return piece.bytes == 0; });
   if (pieces.empty()) return;
   Ints sizes(pieces.size());
@@ -118,7 +118,7 @@ void Transfer::addRoute(Routes& routes, Transport& transport, Direction directio
       {std::move(pieces), std::vector<std::byte*>(sizes.size()), transport.open(direction, peer, sizes), peer});
 }
 
-Transfer::Transfer(const Node& node, Transport& transport)
+DirectTransfer::DirectTransfer(const Node& node, Transport& transport)
     : dtype_(node.types[0].dtype), buffers_(node.operands.size() + node.types.size() + 1) {
   if (isPointToPoint(node.op)) {
     peers_ = {node.attributes.integer("peer")};
@@ -138,7 +138,7 @@ Transfer::Transfer(const Node& node, Transport& transport)
   terms_.resize(combinations_[0].terms.size());
 }
 
-void Transfer::start(std::span<uint64_t> counts, std::byte* const* tensors, std::byte* staging) {
+void DirectTransfer::start(std::span<uint64_t> counts, std::byte* const* tensors, std::byte* staging) {
   std::copy_n(tensors, buffers_.size() - 1, buffers_.begin());
   buffers_.back() = staging;
   for (Route& route : scatter_) route.tag = tagFor(Traffic::Scatter, counts[route.peer]);
@@ -148,7 +148,7 @@ void Transfer::start(std::span<uint64_t> counts, std::byte* const* tensors, std:
   post(scatter_);
 }
 
-void Transfer::advance() {
+void DirectTransfer::advance() {
   const auto allDone = [](const Routes& routes) {
     // Polling is what advances a message, so every route must be polled: no short circuit.
     return std::ranges::count_if(routes, [](const Route& route) { return !route.message->isDone(); }) == 0;
@@ -162,14 +162,14 @@ void Transfer::advance() {
   if (phase_ == Phase::Gather && allDone(gather_)) phase_ = Phase::Done;
 }
 
-void Transfer::post(Routes& routes) {
+void DirectTransfer::post(Routes& routes) {
   for (Route& route : routes) {
     std::ranges::transform(route.pieces, route.addresses.begin(), [&](const Piece& each) { return addressOf(each); });
     route.message->post(route.tag, route.addresses.data());
   }
 }
 
-void Transfer::combineAll() {
+void DirectTransfer::combineAll() {
   for (const auto& [terms, result, paddingBytes] : combinations_) {
     std::ranges::transform(terms, terms_.begin(), [&](const Piece& each) { return addressOf(each); });
     combine(reduction_, dtype_, terms_, addressOf(result), result.bytes / byteSize(dtype_));
