@@ -2,15 +2,22 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(onnxfit_python NB_SUPPRESS_WARNINGS native/arrays.cc native/fork.cc native/keywords.cc
-  native/listener.cc native/module.cc)
-target_link_libraries(onnxfit_python PRIVATE onnxfit_frontend)
-onnxfit_compile_by_folder(onnxfit_python)
-# Another extension in the process may have other versions of the same header-only libraries.
-target_link_options(onnxfit_python PRIVATE LINKER:--exclude-libs,ALL)
+function(add_extension target folder)
+  nanobind_add_module(${target} NB_SUPPRESS_WARNINGS ${ARGN} native/arrays.cc native/fork.cc native/keywords.cc
+    native/listener.cc native/module.cc)
+  target_link_libraries(${target} PRIVATE onnxfit_frontend)
+  onnxfit_compile_by_folder(${target})
+  # Another extension in the process may have other versions of the same header-only libraries.
+  target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${folder})
+  add_dependencies(${target} onnxfit_cli onnxfit_c)
+endfunction()
+
 set(package ${CMAKE_CURRENT_BINARY_DIR}/onnxfit)
-set_target_properties(onnxfit_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
-add_dependencies(onnxfit_python onnxfit_cli onnxfit_c)
+add_extension(onnxfit_python ${package})
+# For `./dev wheel`: on the stable ABI of Python 3.10, with nanobind's own code in the package nanobind-backend.
+add_extension(onnxfit_stable ${CMAKE_CURRENT_BINARY_DIR}/stable BACKEND_MODULE nanobind_backend)
+set_target_properties(onnxfit_stable PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
 
 if(SKBUILD)
   install(TARGETS onnxfit_python DESTINATION . COMPONENT runtime)

@@ -40,7 +40,7 @@ std::shared_ptr<Object> shared(Object object) {
 
 /// PyTorch's `numpy` shares a tensor's memory too, in a fraction of the time that its DLPack takes.
 nb::object quickestView(nb::handle value) {
-  if (PyObject_CheckBuffer(value.ptr()) != 0) return nb::borrow(value);
+  if (nb::hasattr(value, "__array_interface__")) return nb::borrow(value);
   if (PyObject* view = PyObject_CallMethod(value.ptr(), "numpy", nullptr)) return nb::steal(view);
   if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
   PyErr_Clear();

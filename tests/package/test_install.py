@@ -2,12 +2,15 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import onnx
+import pytest
 from harness import mpirun
+from jobs import with_own_mounts
 from models import classified, linear
 from replica_models import assert_same_weights
 
@@ -60,10 +63,43 @@ def test_missing_system_packages_are_named(tmp_path):
     assert "sudo apt-get install libfmt-dev libzip-dev libhwy-dev libxxhash-dev libcli11-dev\n" in printed
 
 
-def test_the_wheel_carries_its_libraries(onnxfit, rng, tmp_path):
-    run(ROOT, "./dev", "wheel", tmp_path)
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    run(ROOT, "./dev", "wheel", folder := tmp_path_factory.mktemp("wheel"))
+    (built,) = folder.glob("*-cp310-abi3-manylinux*.whl")
+    return built
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="it takes other versions of Python from conda-forge")
+@pytest.mark.parametrize("version", ["3.10", "3.14"])
+def test_the_wheel_serves_other_versions_of_python(onnxfit, rng, tmp_path, wheel, version):
+    run(tmp_path, "micromamba", "create", "-yq", "-p", tmp_path / "env", "-c", "conda-forge", f"python={version}", "pip")
+    run(tmp_path, "env/bin/pip", "install", "--only-binary=:all:", wheel)
+    assert f"python{version}" in assert_trains(onnxfit, rng, tmp_path)
+
+
+@pytest.mark.skipif(not (ROOT / "build/lib/onnxfit/libonnxfit_cuda.so").exists(), reason="it needs the CUDA toolkit")
+def test_the_extra_cuda_brings_all_that_the_modules_need(onnxfit, rng, tmp_path, wheel):
+    """With the toolkit hidden. Only the driver, and cuBLASLt and cuDNN, which want a GPU, are stand-ins."""
+    run(ROOT, "cmake", "--build", "build", "--target", "onnxfit_mocks")
     run(tmp_path, sys.executable, "-m", "venv", "env")
-    run(tmp_path, "env/bin/pip", "install", "--only-binary=:all:", *tmp_path.glob("*manylinux*.whl"), PATH="")
+    run(tmp_path, "env/bin/pip", "install", f"{wheel}[cuda]")
+    (modules,) = tmp_path.glob("env/lib/*/site-packages/onnxfit/lib/onnxfit")
+    listing = run(tmp_path, "ldd", modules / "libonnxfit_cuda.so", modules / "libonnxfit_nccl.so", LD_LIBRARY_PATH="")
+    for library in ("nvrtc", "cublasLt", "cudnn", "nccl"):
+        assert re.search(rf"lib{library}\.so\S* => {tmp_path}/\S*/nvidia/", listing), listing
+    onnxfit.model_file(linear(rng)), onnxfit.data_file(classified(rng))
+    toolkit = Path(re.search(r"CUDAToolkit_BIN_DIR:\w+=(.*)", (ROOT / "build/CMakeCache.txt").read_text())[1]).parent
+    mocks = ":".join(str(ROOT / "build/mock" / name) for name in ("driver", "cublas", "cudnn"))
+    line = ["env/bin/onnxfit", "train", "model.onnx", "--data=data.npz", "--out=out.onnx", "--loss=cross-entropy", "--device=cuda"]
+    hidden = with_own_mounts(f"mount -t tmpfs none {toolkit}")
+    run(tmp_path, *hidden, *line, LD_LIBRARY_PATH=mocks, MOCK_CUDA_IDLE="1", XDG_CACHE_HOME=str(tmp_path))
+    assert any(b"\x7fELF" in path.read_bytes()[:64] for path in tmp_path.glob("onnxfit/kernels-1/*"))
+
+
+def test_the_wheel_carries_its_libraries(onnxfit, rng, tmp_path, wheel):
+    run(tmp_path, sys.executable, "-m", "venv", "env")
+    run(tmp_path, "env/bin/pip", "install", "--only-binary=:all:", wheel, PATH="")
     loaded = assert_trains(onnxfit, rng, tmp_path)
     linked = run(tmp_path, "ldd", *tmp_path.glob("env/lib/*/site-packages/onnxfit/bin/onnxfit"))
     for listing in (loaded, linked):

@@ -1,0 +1,11 @@
+# A toolchain file. ARM_ROOT, in the environment, is a folder into which Debian's arm64 packages have been unpacked.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+set(libraries $ENV{ARM_ROOT}/usr/lib/aarch64-linux-gnu)
+set(CMAKE_PREFIX_PATH $ENV{ARM_ROOT}/usr)
+set(CMAKE_CXX_FLAGS_INIT -Wno-psabi)
+set(CMAKE_EXE_LINKER_FLAGS_INIT -Wl,-rpath-link,${libraries}:$ENV{ARM_ROOT}/lib/aarch64-linux-gnu)
+set(CMAKE_DISABLE_FIND_PACKAGE_MPI ON)
+set(ENV{PKG_CONFIG_LIBDIR} ${libraries}/pkgconfig)
+set(ENV{PKG_CONFIG_SYSROOT_DIR} $ENV{ARM_ROOT})
