@@ -28,7 +28,9 @@ def write_files(folder: Path, width: int) -> None:
     weights = [numpy_helper.from_array(matrix, f"w{i}") for i, matrix in enumerate(matrices)]
     nodes = [helper.make_node("MatMul", [names[i], f"w{i}"], [names[i + 1]]) for i in range(LAYERS)]
     ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", width]) for name in (names[0], names[-1])]
-    onnx.save(helper.make_model(helper.make_graph(nodes, "layers", ports[:1], ports[1:], weights)), folder / "model.onnx")
+    onnx.save(
+        helper.make_model(helper.make_graph(nodes, "layers", ports[:1], ports[1:], weights)), folder / "model.onnx"
+    )
     x = random.normal(size=(16, width)).astype(np.float32)
     np.savez(folder / "data.npz", x=x, labels=x)
 
@@ -40,7 +42,9 @@ def seconds_of(folder: Path, ranks: int, kind: str, transport: str, steps: int) 
     flags += ["--out=tuned.onnx", f"--steps={WARM_UP + steps}", f"--collectives={kind}"]
     line = [*launcher, "-n", str(ranks), str(BINARY), "train", "model.onnx", *flags]
     subprocess.run(line, cwd=folder, check=True, capture_output=True)
-    return float(median(json.loads(each)["seconds"] for each in (folder / "log.jsonl").read_text().splitlines()[WARM_UP:]))
+    return float(
+        median(json.loads(each)["seconds"] for each in (folder / "log.jsonl").read_text().splitlines()[WARM_UP:])
+    )
 
 
 def main() -> None:
@@ -58,7 +62,10 @@ def main() -> None:
             for transport, title in (("vader", "shared memory"), ("tcp", "TCP")):
                 cells = []
                 for ranks in options.ranks:
-                    rounds = [[seconds_of(folder, ranks, kind, transport, options.steps) for kind in ("direct", "library")] for _ in range(options.rounds)]
+                    rounds = [
+                        [seconds_of(folder, ranks, kind, transport, options.steps) for kind in ("direct", "library")]
+                        for _ in range(options.rounds)
+                    ]
                     cells.append(" / ".join(f"{1000 * seconds:.1f}" for seconds in np.median(rounds, axis=0)))
                 print(f"| {4e-6 * LAYERS * width**2:.1f} MB | {title} | {' | '.join(cells)} |", flush=True)
     print("\nMilliseconds for a step: direct / library.")

@@ -137,7 +137,12 @@ def main() -> None:
         eager, expected = time_pytorch(workloads[name], options.steps, options.dropout, compiled=False)
         if not math.isclose(loss, expected, rel_tol=0.1 if options.dropout else 0.02):
             sys.exit(f"error: the first loss of {name} is {loss}, but PyTorch's is {expected}")
-        theirs = [eager, math.nan if options.no_compile else time_pytorch(workloads[name], options.steps, options.dropout, compiled=True)[0]]
+        theirs = [
+            eager,
+            math.nan
+            if options.no_compile
+            else time_pytorch(workloads[name], options.steps, options.dropout, compiled=True)[0],
+        ]
         cells = [f"{1000 * seconds:.1f}" for seconds in (ours, *theirs)] + [f"{each / ours:.2f}x" for each in theirs]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

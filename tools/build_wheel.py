@@ -29,14 +29,18 @@ def module(name: str, *arguments: object) -> None:
 
 def add_native_parts(tree: Path) -> None:
     package = tree / "onnxfit"
-    subprocess.run(["cmake", "--install", ROOT / "build", "--component=runtime", "--strip", "--prefix", package], check=True)
+    subprocess.run(
+        ["cmake", "--install", ROOT / "build", "--component=runtime", "--strip", "--prefix", package], check=True
+    )
     shutil.copy(ROOT / "build/python/stable/_native.abi3.so", package)
     (about,) = tree.glob("*.dist-info")
     text = re.sub("Tag: .*", f"Tag: cp310-abi3-linux_{platform.machine()}", (about / "WHEEL").read_text())
     (about / "WHEEL").write_text(text.replace("Root-Is-Purelib: true", "Root-Is-Purelib: false"))
     # The part of nanobind that depends on the version of Python.
     text = (about / "METADATA").read_text()
-    (about / "METADATA").write_text(text.replace("Requires-Dist:", "Requires-Dist: nanobind-backend>=1.0\nRequires-Dist:", 1))
+    (about / "METADATA").write_text(
+        text.replace("Requires-Dist:", "Requires-Dist: nanobind-backend>=1.0\nRequires-Dist:", 1)
+    )
 
 
 def add_licences(tree: Path) -> None:

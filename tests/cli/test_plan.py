@@ -80,7 +80,9 @@ def test_any_number_of_replicas_and_nothing_written(plan, onnxfit):
 )
 def test_messages_are_counted(onnxfit, rng, replicas, kind, messages):
     weights = {"w": rng.normal(size=(4, 1024)).astype(np.float32)}
-    model = make_model([node("MatMul", ["x", "w"], ["y"])], [declare("x", ["n", 4])], [declare("y", ["n", 1024])], weights)
+    model = make_model(
+        [node("MatMul", ["x", "w"], ["y"])], [declare("x", ["n", 4])], [declare("y", ["n", 1024])], weights
+    )
     data = {"x": np.ones((512, 4), np.float32), "labels": np.zeros(512, int)}
     options = {"loss": "cross-entropy", "batch_size": 512, "replicas": replicas, "collectives": kind}
     gradient = max(onnxfit.plan(model, data, **options)["collectives"], key=lambda each: each["bytes"])

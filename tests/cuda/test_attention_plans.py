@@ -12,7 +12,9 @@ def causal_layer(length):
     nodes = [node("MatMul", ["x", name], [f"{name}s"]) for name in "qkv"]
     nodes += [node("Attention", ["qs", "ks", "vs"], ["y"], is_causal=1)]
     shape = ["n", HEADS, length, WIDTH]
-    weights = {name: np.random.default_rng(i).normal(size=(WIDTH, WIDTH)).astype(np.float32) for i, name in enumerate("qkv")}
+    weights = {
+        name: np.random.default_rng(i).normal(size=(WIDTH, WIDTH)).astype(np.float32) for i, name in enumerate("qkv")
+    }
     return make_model(nodes, [declare("x", shape)], [declare("y", shape)], weights, opset=23)
 
 

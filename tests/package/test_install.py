@@ -73,7 +73,9 @@ def wheel(tmp_path_factory):
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="it takes other versions of Python from conda-forge")
 @pytest.mark.parametrize("version", ["3.10", "3.14"])
 def test_the_wheel_serves_other_versions_of_python(onnxfit, rng, tmp_path, wheel, version):
-    run(tmp_path, "micromamba", "create", "-yq", "-p", tmp_path / "env", "-c", "conda-forge", f"python={version}", "pip")
+    run(
+        tmp_path, "micromamba", "create", "-yq", "-p", tmp_path / "env", "-c", "conda-forge", f"python={version}", "pip"
+    )
     run(tmp_path, "env/bin/pip", "install", "--only-binary=:all:", wheel)
     assert f"python{version}" in assert_trains(onnxfit, rng, tmp_path)
 
@@ -91,7 +93,15 @@ def test_the_extra_cuda_brings_all_that_the_modules_need(onnxfit, rng, tmp_path,
     onnxfit.model_file(linear(rng)), onnxfit.data_file(classified(rng))
     toolkit = Path(re.search(r"CUDAToolkit_BIN_DIR:\w+=(.*)", (ROOT / "build/CMakeCache.txt").read_text())[1]).parent
     mocks = ":".join(str(ROOT / "build/mock" / name) for name in ("driver", "cublas", "cudnn"))
-    line = ["env/bin/onnxfit", "train", "model.onnx", "--data=data.npz", "--out=out.onnx", "--loss=cross-entropy", "--device=cuda"]
+    line = [
+        "env/bin/onnxfit",
+        "train",
+        "model.onnx",
+        "--data=data.npz",
+        "--out=out.onnx",
+        "--loss=cross-entropy",
+        "--device=cuda",
+    ]
     hidden = with_own_mounts(f"mount -t tmpfs none {toolkit}")
     run(tmp_path, *hidden, *line, LD_LIBRARY_PATH=mocks, MOCK_CUDA_IDLE="1", XDG_CACHE_HOME=str(tmp_path))
     assert any(b"\x7fELF" in path.read_bytes()[:64] for path in tmp_path.glob("onnxfit/kernels-1/*"))

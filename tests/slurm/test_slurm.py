@@ -58,7 +58,10 @@ def cluster():
     (folder / "munge.key").write_bytes(os.urandom(64))
     settings = [f"SLURM_CONF={folder}/slurm.conf", f"PATH={Path(BINARY).parent}:{os.environ['PATH']}"]
     inside = ["ip", "netns", "exec", space, "env", *settings, "OMPI_MCA_btl=self,vader", "UCX_TLS=self,sm"]
-    files = [f"--{name}={folder}/munge.{name.removesuffix('-file')}" for name in ("socket", "key-file", "pid-file", "seed-file")]
+    files = [
+        f"--{name}={folder}/munge.{name.removesuffix('-file')}"
+        for name in ("socket", "key-file", "pid-file", "seed-file")
+    ]
     subprocess.run(["ip", "netns", "add", space], check=True)
     try:
         # Slurm looks names up only for a family that has an address other than 127.0.0.1.

@@ -46,13 +46,17 @@ def library_folders(stand_ins: bool) -> list[Path]:
     if stand_ins:
         return [KIT / "build/mock" / name for name in ("driver", "nvrtc", "cublas", "cudnn", "nccl")]
     found = importlib.util.find_spec("nvidia")
-    return [folder for place in (found and found.submodule_search_locations) or [] for folder in Path(place).glob("*/lib")]
+    return [
+        folder for place in (found and found.submodule_search_locations) or [] for folder in Path(place).glob("*/lib")
+    ]
 
 
 def outcome_of(command: list[str], seconds: float, log: Path, environment: dict[str, str]) -> str:
     with log.open("w") as file:
         try:
-            process = subprocess.Popen(command, cwd=KIT, env=environment, stdout=file, stderr=file, start_new_session=True)
+            process = subprocess.Popen(
+                command, cwd=KIT, env=environment, stdout=file, stderr=file, start_new_session=True
+            )
         except FileNotFoundError:
             return f"FAILED: there is no {command[0]}"
         try:
