@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS unit/*.cc)
+if(NOT ONNXFIT_LINUX)
+  list(FILTER sources EXCLUDE REGEX "cgroup_test")
+endif()
 add_executable(onnxfit_tests ${sources})
 target_include_directories(onnxfit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)

@@ -10,6 +10,8 @@
 #include "ir/composites.h"
 #include "parallel/placement.h"
 #include "reference/oracle.h"
+#include "reference/cost.h"
+#include "ir/window.h"
 
 namespace onnxfit {
 namespace {
@@ -197,14 +199,24 @@ bool isChannelAxis(Value x, int64_t axis, const Sources& sources) {
   return false;
 }
 
+/// A large product of data with data, as in attention over a fixed length, would take the oracle minutes.
+bool isTooCostlyToProbe(const Node& node) {
+  constexpr double kMostOperations = 1 << 26;
+  if (node.op != Op::MatMul && node.op != Op::Attention && node.op != Op::Scan && !isConvolution(node.op)) return false;
+  reference::Cost cost;
+  cost.add(node);
+  return cost.operations > kMostOperations;
+}
+
 /// What the nodes behind the last layers make of random values. None if they cannot confine them, or cannot run so.
 std::optional<Tensor> probeTail(Value y, const Sources& sources, int64_t draw) {
   const double spread = draw % 2 == 0 ? 3 : 30;
+  const auto isDrawn = [&](const Node& node) { return sources.isLayer(node) || isTooCostlyToProbe(node); };
   std::map<int, const Node*> tail;
   for (Values pending = {y}; !pending.empty();) {
     const Node& node = pending.back().node();
     pending.pop_back();
-    if (tail.emplace(node.id, &node).second && !sources.isLayer(node))
+    if (tail.emplace(node.id, &node).second && !isDrawn(node))
       std::ranges::copy(node.operands, back_inserter(pending));
   }
   const auto has = [&](std::initializer_list<Op> ops) {
@@ -216,7 +228,7 @@ std::optional<Tensor> probeTail(Value y, const Sources& sources, int64_t draw) {
   try {
     for (const auto& [id, node] : tail) {
       reference::Tensors operands;
-      if (node->op != Op::Input && !sources.isLayer(*node)) {
+      if (node->op != Op::Input && !isDrawn(*node)) {
         for (const Value operand : node->operands) operands.push_back(values.at(operand.node().id).at(operand.index()));
         values[id] = reference::evaluate(*node, operands);
         continue;
