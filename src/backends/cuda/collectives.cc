@@ -71,18 +71,23 @@ class Planner {
     if (count == 0) return;
     CollectivePlan::Call& call = plan.calls.emplace_back(CollectivePlan::Call{operand.start, result.start, count});
     if (collective_.op == Op::AllReduce) return;
-    if (collective_.op == Op::ReduceScatter) fill(routine, partOf(result, {count, result.size() - count}), "0");
+    const int64_t own = chunk(whole, own_).size();
+    if (collective_.op == Op::ReduceScatter) fill(routine, partOf(result, {own, result.size() - own}), "0");
     if (count * members() == whole.size()) return;
+    // The last chunks are short, so the call works in place on a padded copy.
     const Strided padded{staged_, whole.dtype, {count * members()}, {1}};
     staged_.offset += padded.size() * byteSize(padded.dtype);
-    const Chunk real{0, whole.size()};
+    const Strided real = partOf(padded, {0, whole.size()});
+    const Strided ownChunk = partOf(padded, {own_ * count, own});
     if (collective_.op == Op::AllGather) {
-      call.to = padded.start;
-      return copy(plan.unpadding, partOf(result, real), partOf(padded, real));
+      call = {ownChunk.start, padded.start, count};
+      copy(routine, ownChunk, partOf(operand, {0, own}));
+      return copy(plan.unpadding, partOf(result, {0, real.size()}), real);
     }
-    call.from = padded.start;
-    copy(routine, partOf(padded, real), partOf(operand, real));
-    fill(routine, partOf(padded, {real.count, padded.size() - real.count}), "0");
+    call = {padded.start, ownChunk.start, count};
+    copy(routine, real, partOf(operand, {0, real.size()}));
+    fill(routine, partOf(padded, {real.size(), padded.size() - real.size()}), "0");
+    copy(plan.unpadding, partOf(result, {0, own}), ownChunk);
   }
 
   CollectivePlan plan;
