@@ -1,5 +1,5 @@
 // Prints the GFLOP/s that the given number of threads reach with nothing but multiply-adds in registers.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <cstdlib>

@@ -1,5 +1,5 @@
 // Compares our matmul kernel with oneDNN's two, interleaved, on the products of a MiniLM and a GPT-2 step.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
 // Prints the microseconds that Model::step takes on a model with an input "x" of 4 features. See python_step.py.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <ctime>
 

@@ -52,7 +52,9 @@ def chat(data: Path, flags: list[str]) -> Figures:
     for precision, seed in RUNS:
         own = [f"--precision={precision}", f"--seed={seed}", "--lr=1e-3", "--adapter-out=tuned.safetensors"]
         onnxfit("train", path, "--data=taught.npz", *options, *own, *flags)
-        said = onnxfit("eval", path, "--adapter=tuned.safetensors", "--data=held_out.npz", "--loss=next-token", "--json")
+        said = onnxfit(
+            "eval", path, "--adapter=tuned.safetensors", "--data=held_out.npz", "--loss=next-token", "--json"
+        )
         yield f"{precision} with seed {seed}", f"{json.loads(said[0][said[0].index('{') :])['loss']:.4f}"
 
 

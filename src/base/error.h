@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>
@@ -18,7 +18,11 @@ inline std::string (*spellOptions)(std::string_view wording) = [](std::string_vi
 /// `fmt::format`, for text that a user will read.
 template <class... Args>
 std::string formatMessage(fmt::format_string<Args...> wording, Args&&... args) {
+#if FMT_VERSION >= 100000
+  const fmt::string_view text = wording.get();
+#else
   const fmt::string_view text = wording;
+#endif
   return fmt::vformat(spellOptions({text.data(), text.size()}), fmt::make_format_args(args...));
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/adapter.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>

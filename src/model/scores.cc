@@ -8,10 +8,10 @@
 #include "base/random.h"
 #include "ir/builder.h"
 #include "ir/composites.h"
-#include "parallel/placement.h"
-#include "reference/oracle.h"
-#include "reference/cost.h"
 #include "ir/window.h"
+#include "parallel/placement.h"
+#include "reference/cost.h"
+#include "reference/oracle.h"
 
 namespace onnxfit {
 namespace {
@@ -216,8 +216,7 @@ std::optional<Tensor> probeTail(Value y, const Sources& sources, int64_t draw) {
   for (Values pending = {y}; !pending.empty();) {
     const Node& node = pending.back().node();
     pending.pop_back();
-    if (tail.emplace(node.id, &node).second && !isDrawn(node))
-      std::ranges::copy(node.operands, back_inserter(pending));
+    if (tail.emplace(node.id, &node).second && !isDrawn(node)) std::ranges::copy(node.operands, back_inserter(pending));
   }
   const auto has = [&](std::initializer_list<Op> ops) {
     return std::ranges::any_of(tail, [&](const auto& entry) { return std::ranges::count(ops, entry.second->op) > 0; });

@@ -13,9 +13,9 @@ namespace {
 using Pooling = BagLoop::Pooling;
 using Patterns = std::vector<Pattern>;
 
-constexpr auto op = Pattern::op;
-constexpr auto number = Pattern::number;
-constexpr auto capture = Pattern::capture;
+const auto op = Pattern::op;
+const auto number = Pattern::number;
+const auto capture = Pattern::capture;
 
 Pattern plus(const Pattern& x, int64_t amount) { return op("Add", {x, number(amount)}); }
 

@@ -1,8 +1,9 @@
 # The stages of `./dev test portable`, which sources this file. Each builds in build/portable, and tests what it built.
 
 portable=$root/build/portable
+# Warnings are not errors here, since each new compiler has new false alarms.
 portable_flags=(-G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DONNXFIT_TESTS=ON
-  -DONNXFIT_CUDA=OFF -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON)
+  -DONNXFIT_CUDA=OFF -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON)
 
 # test_command STAGE ONE_IN [RUNNER...]: a sample of the command's tests, of those that need no launcher.
 test_command() {

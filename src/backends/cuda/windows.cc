@@ -1,5 +1,6 @@
 // Convolutions and pools. All their tensors are channels-last.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "base/linux/memory_pools.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>

@@ -153,7 +153,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   require(number(alpha) == 1 && (accumulates || number(beta) == 0) && c == d, "a product is a plain one, or adds");
   if (accumulates) log("accumulation");
   const bool isLarge = std::min({layouts[0].rows, layouts[0].columns, layouts[1].rows, layouts[1].columns}) >= 64;
-  if (isLarge && layouts[0].type == CUDA_R_16BF && (layouts[0].leading | layouts[1].leading) % 8 != 0) log("unaligned lines");
+  if (isLarge && layouts[0].type == CUDA_R_16BF && (layouts[0].leading | layouts[1].leading) % 8 != 0)
+    log("unaligned lines");
   log(layouts[0].type == CUDA_R_16BF ? "matmul bf16" : "matmul");
 
   enqueue(stream, [=] {
