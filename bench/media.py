@@ -194,8 +194,8 @@ def run_trials(description: str, trials: list[Callable[[Path, list[str]], Figure
         with tempfile.TemporaryDirectory() as scratch:
             (folder := Path(keep or scratch, name)).mkdir(parents=True, exist_ok=True)
             os.chdir(folder)
-            figures = [" ".join(pair) for pair in by_name[name](data, shlex.split(options.flags))]
-        print(f"{name}: {', '.join(figures)}", flush=True)
+            for figure in by_name[name](data, shlex.split(options.flags)):
+                print(f"{name}:", *figure, flush=True)
 
 
 if __name__ == "__main__":
