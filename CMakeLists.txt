@@ -24,6 +24,8 @@ endif()
 
 # Designated initializers leave fields at their defaults on purpose.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# `omp simd` is only a hint on loops of which some cannot be vectorised.
+add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 
 # A unity build: each folder is one translation unit, since most of a file's time goes to templates that its neighbours
 # instantiate too. So file-local names must be unique within a folder.

@@ -8,6 +8,7 @@ add_executable(onnxfit_tests ${sources})
 target_include_directories(onnxfit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
 target_compile_options(onnxfit_tests PRIVATE -O0)
+target_compile_definitions(onnxfit_tests PRIVATE ONNXFIT_LINUX=$<BOOL:${ONNXFIT_LINUX}>)
 # The linker keeps the first copy of each template, and the tests' own unoptimised ones would slow the library down.
 target_link_options(onnxfit_tests PRIVATE LINKER:--whole-archive,$<TARGET_FILE:onnxfit>,--no-whole-archive)
 onnxfit_compile_by_folder(onnxfit_tests)

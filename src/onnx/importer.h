@@ -111,7 +111,6 @@ class Importer {
   std::vector<bool> isConstant_;  ///< By node id.
   int64_t work_ = 0;              ///< The nodes and bodies lowered so far.
   int64_t draws_ = 0;             ///< Of random numbers.
-  int deepest_ = 0;
 };
 
 /// The dtype that values of `dtype` are computed in: 16-bit floats widen to float32.

@@ -35,14 +35,14 @@ portable_gcc() { with_conda_forge gcc g++; }
 # Also with the fallback for systems other than Linux.
 portable_clang() { with_conda_forge clang clang++ -DONNXFIT_LINUX=OFF; }
 
-# Debian's next release, in a chroot. This needs root.
+# Debian's current release, in a chroot. This needs root.
 portable_debian() {
   local system=$portable/debian-root
   if [[ ! -e $system/ready ]]; then
     need_packages debootstrap
     rm -rf "$system"
     # shellcheck disable=SC2016
-    debootstrap --variant=minbase testing "$system" "$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -1)" >/dev/null
+    debootstrap --variant=minbase stable "$system" "$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -1)" >/dev/null
     chroot "$system" sh -c "apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
       --no-install-recommends g++ cmake ninja-build pkg-config ${libraries[*]}" >/dev/null
     touch "$system/ready"

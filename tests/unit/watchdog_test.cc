@@ -65,6 +65,7 @@ TEST(Watchdog, LeavesAloneAReplicaThatWorksAndThoseThatWait) {
 }
 
 TEST(Watchdog, TellsAllOfAReplicaThatIsBlocked) {
+  if (!ONNXFIT_LINUX) GTEST_SKIP() << "POSIX cannot tell a blocked thread from one that waits for a core or a disk";
   EXPECT_THAT(alarmsWhile([](Alarms& alarms) { alarms.await(3); }),
               threeThatStartWith("rank 1 has shown no sign of life for 0.6 s"));
 }

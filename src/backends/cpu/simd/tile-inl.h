@@ -66,9 +66,10 @@ HWY_NOINLINE void multiplyTile(const Words& words, const float* initial, float* 
     const float* next = range.start;
     const float* const stop = b + std::min((range.floats + kFetchedPerStep - 1) / kFetchedPerStep * kPanel, end - b);
 #pragma GCC unroll 4
-    for (; b != stop; next += kFetchedPerStep) {
+    while (b != stop) {
       __builtin_prefetch(next, 0, 2);
       addProducts();
+      next += kFetchedPerStep;
     }
   }
 #pragma GCC unroll 4
