@@ -20,11 +20,8 @@ from ._task import Task as Task
 def all_tasks() -> dict[str, type[Task]]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
     members = [member for name in names for member in vars(importlib.import_module(f"{__name__}.{name}")).values()]
-    return {
-        member.name: member
-        for member in members
-        if isinstance(member, type) and issubclass(member, Task) and member.name
-    }
+    # Python 3.10 takes an alias such as list[int] for a class, on which issubclass then fails.
+    return {member.name: member for member in members if Task in getattr(member, "__mro__", ()) and member.name}
 
 
 def allowed_tasks(job: Job) -> list[type[Task]]:
