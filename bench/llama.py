@@ -59,7 +59,7 @@ class Builder:
 
 
 def write_llama(folder: Path, size: str, form: str) -> Path:
-    """`form` is int4, float16 or float32. The embedding is float16, and the last layer has weights of its own in int4."""
+    """`form` is int4, float16 or float32. The embedding is float16. In int4, the last layer has its own weights."""
     layers, width, heads, inner = SHAPES[size]
     depth = width // heads
     with (folder / "weights").open("wb") as file:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from shapes import best_times, export, onnxfit
+from shapes import best_times, export
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "build/python"))
+
+import onnxfit
 
 CLASSES = 10
 

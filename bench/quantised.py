@@ -62,7 +62,7 @@ def moments(data: Path, flags: list[str]) -> Figures:
     )
 
 
-class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
+class Calibration(quantization.CalibrationDataReader):
     def __init__(self, batches: Iterator[Any]) -> None:
         self.batches = batches
 
@@ -72,11 +72,11 @@ class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 def teacher(data: Path, flags: list[str]) -> Figures:
     """A net of separable convolutions, with 4-bit weights that have one scale for each tensor."""
-    (images, labels), (tests, answers) = fashion("train", 20000), fashion("t10k", 10000)
-    images, tests = (x[:, None].astype(np.float32) / 255 for x in (images, tests))
+    (seen, labels), (unseen, answers) = fashion("train", 20000), fashion("t10k", 10000)
+    images, tests = (x[:, None].astype(np.float32) / 255 for x in (seen, unseen))
     torch.manual_seed(0)
     nn = torch.nn
-    layers: list[nn.Module] = [nn.Conv2d(1, 32, 3, 2, 1), nn.ReLU()]
+    layers: list[torch.nn.Module] = [nn.Conv2d(1, 32, 3, 2, 1), nn.ReLU()]
     for inputs, outputs, stride in [(32, 64, 2), (64, 64, 2)]:
         layers += [nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs), nn.Conv2d(inputs, outputs, 1), nn.ReLU()]
     net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))

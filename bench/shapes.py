@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -150,7 +150,7 @@ def draw(kind: str, seed: int) -> tuple[Scaled, torch.Tensor, torch.Tensor]:
             return Scaled(*KINDS[kind](pick)), torch.randn(shape), torch.randn(result)
 
 
-def best_times(steps: list[Callable[[], object]], turns: int = 3) -> list[float]:
+def best_times(steps: Sequence[Callable[[], object]], turns: int = 3) -> list[float]:
     """Each turn lasts long enough for the other side's threads to have gone to sleep."""
     best = [math.inf] * len(steps)
     for _ in range(turns):
@@ -195,7 +195,7 @@ def compare(module: nn.Module, x: torch.Tensor, labels: torch.Tensor, path: Path
         loss = nn.functional.mse_loss(module(x), labels)
         loss.backward()
         optimizer.step()
-        return loss.item()
+        return float(loss.item())
 
     for _ in range(2):
         if not math.isclose(found := model.step(batch).loss, expected := theirs(), rel_tol=1e-3):

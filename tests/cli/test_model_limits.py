@@ -59,7 +59,8 @@ EXPLOSIONS = {
     ),
     "a long loop of many nodes": (
         parse(
-            f'y = Loop(n, "", x) <{BODY} {{ more = Identity(go) w = RandomUniformLike(v) t0 = Neg(v) {repeated("Neg(#)", 1000)} }}>',
+            f'y = Loop(n, "", x) <{BODY} {{ more = Identity(go) w = RandomUniformLike(v) t0 = Neg(v) '
+            f"{repeated('Neg(#)', 1000)} }}>",
             n=9999,
         ),
         "more than 2000000 nodes",

@@ -60,7 +60,7 @@ def test_bf16_moments_follow_float32s_in_half_the_memory(onnxfit, rng, optimizer
 
 
 def test_a_moment_grows_by_less_than_its_last_digit(onnxfit, rng, tmp_path):
-    """A constant gradient g gives v = g^2 (1 - beta2^steps). Rounded to the nearest, v would stall at a third of g^2."""
+    """A constant gradient g gives v = g^2 (1 - beta2^steps). Rounded to the nearest, v stalls at a third of g^2."""
     model = make_model(
         [node("MatMul", ["x", "w"], ["y"])],
         [declare("x", ["n", 2048])],

@@ -131,7 +131,7 @@ def test_levels_without_a_known_scale_are_not_left_out_silently(onnxfit, rng):
     weights = {"w": normal(rng, 4, 5), "k": rng.integers(-3, 4, (5, 2), np.int8)}
     model = make_model(nodes, [declare("x", ["n", 4])], [declare("y", ["n", 2])], weights)
     data = {"x": normal(rng, 8, 4, scale=1), "labels": normal(rng, 8, 2)}
-    with pytest.raises(Refused, match='"k" cannot train.*--freeze'):
+    with pytest.raises(Refused, match=r'"k" cannot train.*--freeze'):
         onnxfit.train(model, data, loss="mse")
     errors = 2 * (run_onnxruntime(model, data)["y"] - data["labels"]) / 16
     found = onnxfit.gradients(model, data, loss="mse", freeze="k")["w"]

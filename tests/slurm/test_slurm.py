@@ -92,7 +92,7 @@ def test_four_tasks_give_the_bits_of_four_threads(onnxfit, cluster, protocol):
 
 def test_tasks_that_mpi_cannot_connect_never_train_alone(onnxfit, cluster):
     onnxfit.launcher = [*cluster, "srun", "--ntasks=2", "--mpi=none"]
-    with pytest.raises((Refused, AssertionError), match="pmix|PMIx"):
+    with pytest.raises((Refused, AssertionError), match=r"pmix|PMIx"):
         onnxfit.train(*write_files(onnxfit), **RUN, steps=10)
     assert not (onnxfit.folder / "tuned.onnx").exists()
 
