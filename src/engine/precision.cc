@@ -33,7 +33,7 @@ std::string fastestPrecision(const std::string& device) {
 std::string usablePrecision(const CommonOptions& options, const Observer& observer) {
   const std::string& wanted = options.precision;
   const bool isAuto = largestOnAnyRank(wanted == "auto" ? 1 : 0) > 0;
-  const std::string fastest = isAuto ? fastestPrecision(options.device) : "";
+  std::string fastest = isAuto ? fastestPrecision(options.device) : "";
   const bool lacksIt =
       options.device == "cpu" && ((wanted == "bf16" && !canUseBFloat16()) || (wanted == "int16" && !canUseInt16()));
   const int64_t lackingRank = largestOnAnyRank(lacksIt ? rank() : -1);

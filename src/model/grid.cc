@@ -56,7 +56,7 @@ std::optional<Tensor> findScales(const TensorUses& uses, const std::string& name
     return stored->unsupported.empty() && stored->value.size() > 0 ? std::optional(stored->value) : std::nullopt;
   const onnx::NodeRecord* node = uses.producerOf(name);
   if (node == nullptr || node->inputs.empty() || !mayMultiply) return std::nullopt;
-  const std::optional<Tensor> a = findScales(uses, node->inputs[0], false);
+  std::optional<Tensor> a = findScales(uses, node->inputs[0], false);
   if (node->is({"Reshape", "Identity"})) return a;
   const std::optional<Tensor> b = node->is({"Mul"}) ? findScales(uses, node->inputs.back(), false) : std::nullopt;
   if (!a || !b || a->size() != 1) return std::nullopt;

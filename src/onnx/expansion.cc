@@ -21,7 +21,7 @@ class Parts {
 
   std::string add(std::string type, Names inputs, std::vector<AttributeRecord> attributes = {}) {
     while (!inputs.empty() && inputs.back().empty()) inputs.pop_back();
-    const std::string name = freshName();
+    std::string name = freshName();
     nodes_.push_back({.name = name,
                       .type = std::move(type),
                       .inputs = std::move(inputs),

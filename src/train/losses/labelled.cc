@@ -115,7 +115,7 @@ LossTerms LabelledObjective::loss(const Values& values, const Batch& batch, cons
                                      : reads_ == Reads::LogOdds ? logOddsOf(values[0], meaning)
                                                                 : values[0]);
   const Value labels = batch.inputOf(graph, kLabelsInput);
-  const LossTerms terms = compareWithLabels(output, labels, realElements(output, batch));
+  LossTerms terms = compareWithLabels(output, labels, realElements(output, batch));
   if (!divergence_) return terms;
   // The teacher counts wherever a label does, so that both means have one divisor.
   Values both = {output, divergence_->targetFor(output, values.back())};
