@@ -96,7 +96,7 @@ class MpiTransport final : public Transport {
       ranks[member] = static_cast<int>(grouping.peerOf(rank_, member));
     MPI_Group all = MPI_GROUP_NULL;
     MPI_Group own = MPI_GROUP_NULL;
-    check(MPI_Comm_group(world_, &all));
+    check(MPI_Comm_group(parentOfGroups_, &all));  // MPICH 4.0 crashes on the equal group of another communicator.
     check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &own));
     // Open MPI sends this call's messages on the parent, where no other message of ours may have their tag.
     check(MPI_Comm_create_group(parentOfGroups_, own, 0, &place->second));
