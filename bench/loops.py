@@ -46,7 +46,9 @@ def measure(layers: int, steps: int, examples: int, path: Path, threads: int) ->
     model = onnxfit.Model(path, loss="cross-entropy", lr=1e-4, threads=threads, precision="auto")
     model.step(batch)
     first = time.perf_counter() - start
-    sides = [lambda: model.step(batch), lambda: theirs(autocast=False), lambda: theirs(autocast=True)]
+    sides = [lambda: model.step(batch), lambda: theirs(autocast=False)]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Elsewhere PyTorch's LSTM fails under autocast.
+        sides.append(lambda: theirs(autocast=True))
     ours, *peers = best_times(sides, turns=20)
     return f"| {layers} | {steps} | {examples} | {first:.2f} s | {1000 * ours:.2f} ms | {min(peers) / ours:.2f}x |"
 
