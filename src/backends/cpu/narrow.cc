@@ -10,6 +10,12 @@ namespace onnxfit::cpu {
 namespace {
 
 constexpr int64_t kMostNarrowAxes = 8;
+constexpr int64_t kRunsAhead = 8;
+
+void prefetchBytes(const std::byte* start, int64_t count) {
+  // One more line, since the start is not aligned.
+  for (int64_t at = 0; at < count + 64; at += 64) __builtin_prefetch(start + at);
+}
 
 bool widens(const Node& node) {
   if (node.types[0].dtype != DType::F32 || node.types[0].rank() > kMostNarrowAxes) return false;
@@ -85,7 +91,8 @@ NarrowTensor::NarrowTensor(const Node& node, const std::vector<Ints>& strides, c
     widenFloats_ = findLoop({Op::Cast, node.operands[0].dtype(), DType::F32});
     return;
   }
-  widenLevels_ = findWidenLevels(node.attributes.integer("bits"), node.attributes.integer("signed") != 0);
+  bits_ = node.attributes.integer("bits");
+  widenLevels_ = findWidenLevels(bits_, node.attributes.integer("signed") != 0);
   if (!node.attributes.has("codes")) return;
   for (const double code : node.attributes.tensor("codes").reals()) codes_.push_back(static_cast<float>(code));
 }
@@ -93,6 +100,12 @@ NarrowTensor::NarrowTensor(const Node& node, const std::vector<Ints>& strides, c
 void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, int64_t count, int64_t runs,
                          int64_t distance) const {
   const int64_t last = std::ssize(shape_) - 1;
+  // Runs are short and far apart, so the processor does not fetch them ahead by itself.
+  std::array<int64_t, 2> ahead{};
+  for (int64_t axis = last - 1, rest = kRunsAhead * distance / shape_[last]; axis >= 0; rest /= shape_[axis--]) {
+    for (size_t i = 0; i < std::min(ahead.size(), streams_.size()); ++i)
+      ahead[i] += rest % shape_[axis] * streams_[i].strides[axis];
+  }
   for (int64_t run = 0; run < runs; ++run, first += distance) {
     // An index and the streams' offsets, which then only count on.
     std::array<int64_t, kMostNarrowAxes> index{};
@@ -106,20 +119,34 @@ void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, in
       move(axis, rest % shape_[axis]);
     for (int64_t left = count; left > 0; start = 0) {
       const int64_t length = std::min(left, shape_[last] - start);
+      int64_t rows = 1;
       const std::byte* data = tensors[streams_[0].slot];
       if (widenFloats_ != nullptr) {
+        if (ahead[0] != 0) prefetchBytes(data + 2 * (offsets[0] + start + ahead[0]), 2 * length);
         widenFloats_(to, data + 2 * (offsets[0] + start), nullptr, nullptr, length);
       } else {
         const auto floats = [&](size_t i) {
           return reinterpret_cast<const float*>(tensors[streams_[i].slot]) + offsets[i];
         };
-        widenLevels_(to,
-                     {data + offsets[0], floats(1), floats(2), streams_[1].strides[last], streams_[2].strides[last],
-                      codes_.empty() ? nullptr : codes_.data()},
-                     start, length);
+        LevelRun levels = {data + offsets[0],
+                           floats(1),
+                           floats(2),
+                           streams_[1].strides[last],
+                           streams_[2].strides[last],
+                           codes_.empty() ? nullptr : codes_.data()};
+        if (last > 0 && length == shape_[last]) {
+          rows = levels.rows = std::min(left / length, shape_[last - 1] - index[last - 1]);
+          for (size_t i = 0; i < streams_.size(); ++i) levels.rowStrides[i] = streams_[i].strides[last - 1];
+        }
+        if (ahead[0] != 0) {
+          prefetchBytes(levels.bytes + ahead[0] + start * bits_ / 8, rows * length * bits_ / 8);
+          __builtin_prefetch(levels.scales + ahead[1]);
+        }
+        widenLevels_(to, levels, start, length);
       }
-      to += length;
-      left -= length;
+      if (rows > 1) move(last - 1, rows - 1);
+      to += rows * length;
+      left -= rows * length;
       for (int64_t axis = last - 1; axis >= 0 && left > 0; move(axis, -shape_[axis]), --axis) {
         move(axis, 1);
         if (index[axis] < shape_[axis]) break;

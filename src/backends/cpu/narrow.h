@@ -24,6 +24,7 @@ class NarrowTensor {
 
   Shape shape_;
   std::vector<Stream> streams_;
+  int64_t bits_ = 0;  ///< Of a level.
   WidenLevels widenLevels_ = nullptr;
   Loop widenFloats_ = nullptr;
   std::vector<float> codes_;

@@ -49,7 +49,7 @@ HWY_INLINE Vector loadLevels(const std::byte* bytes) {
 }
 
 template <int kBits, bool kSigned>
-void widenLevels(float* to, const LevelRun& run, int64_t first, int64_t count) {
+HWY_INLINE void widenRow(float* to, const LevelRun& run, int64_t first, int64_t count) {
   const int64_t end = first + count;
   int64_t at = first;
   const auto isPlain = [](int64_t stride) { return stride == 0 || stride == 1; };
@@ -62,6 +62,17 @@ void widenLevels(float* to, const LevelRun& run, int64_t first, int64_t count) {
     }
   }
   for (; at < end; ++at) *to++ = realAt<kBits, kSigned>(run, at);
+}
+
+template <int kBits, bool kSigned>
+void widenLevels(float* to, const LevelRun& given, int64_t first, int64_t count) {
+  LevelRun run = given;  // A copy stays in registers, since no store can alias it.
+  for (int64_t row = 0; row < run.rows; ++row, to += count) {
+    widenRow<kBits, kSigned>(to, run, first, count);
+    run.bytes += run.rowStrides[0];
+    run.scales += run.rowStrides[1];
+    run.zeros += run.rowStrides[2];
+  }
 }
 
 }  // namespace
