@@ -1,7 +1,6 @@
-#include <bit>
-
 // The `plan` command.
 #include <algorithm>
+#include <bit>
 
 #include "api/savings_report.h"
 #include "api/task_support.h"

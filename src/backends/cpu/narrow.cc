@@ -4,18 +4,13 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/lookup.h"
 #include "backends/cpu/threads.h"
 
 namespace onnxfit::cpu {
 namespace {
 
 constexpr int64_t kMostNarrowAxes = 8;
-constexpr int64_t kRunsAhead = 8;
-
-void prefetchBytes(const std::byte* start, int64_t count) {
-  // One more line, since the start is not aligned.
-  for (int64_t at = 0; at < count + 64; at += 64) __builtin_prefetch(start + at);
-}
 
 bool widens(const Node& node) {
   if (node.types[0].dtype != DType::F32 || node.types[0].rank() > kMostNarrowAxes) return false;
@@ -102,7 +97,7 @@ void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, in
   const int64_t last = std::ssize(shape_) - 1;
   // Runs are short and far apart, so the processor does not fetch them ahead by itself.
   std::array<int64_t, 2> ahead{};
-  for (int64_t axis = last - 1, rest = kRunsAhead * distance / shape_[last]; axis >= 0; rest /= shape_[axis--]) {
+  for (int64_t axis = last - 1, rest = kRowsAhead * distance / shape_[last]; axis >= 0; rest /= shape_[axis--]) {
     for (size_t i = 0; i < std::min(ahead.size(), streams_.size()); ++i)
       ahead[i] += rest % shape_[axis] * streams_[i].strides[axis];
   }
@@ -122,7 +117,7 @@ void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, in
       int64_t rows = 1;
       const std::byte* data = tensors[streams_[0].slot];
       if (widenFloats_ != nullptr) {
-        if (ahead[0] != 0) prefetchBytes(data + 2 * (offsets[0] + start + ahead[0]), 2 * length);
+        if (ahead[0] != 0) prefetchRow(data + 2 * (offsets[0] + start + ahead[0]), 2 * length);
         widenFloats_(to, data + 2 * (offsets[0] + start), nullptr, nullptr, length);
       } else {
         const auto floats = [&](size_t i) {
@@ -139,7 +134,7 @@ void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, in
           for (size_t i = 0; i < streams_.size(); ++i) levels.rowStrides[i] = streams_[i].strides[last - 1];
         }
         if (ahead[0] != 0) {
-          prefetchBytes(levels.bytes + ahead[0] + start * bits_ / 8, rows * length * bits_ / 8);
+          prefetchRow(levels.bytes + ahead[0] + start * bits_ / 8, rows * length * bits_ / 8);
           __builtin_prefetch(levels.scales + ahead[1]);
         }
         widenLevels_(to, levels, start, length);
