@@ -38,7 +38,6 @@ std::vector<Pass> allPasses(const PassContext& c) {
   const bool usesBFloat16 = c.factors == Factors::BFloat16;
   const auto hasKernel = std::bind_front(&Backend::hasKernel, &c.backend);
   const auto canFuse = std::bind_front(&Backend::canFuse, &c.backend);
-  const auto groupsToMerge = std::bind_front(&Backend::groupsToMerge, &c.backend);
   const auto wantsRounded = std::bind_front(&Backend::wantsRounded, &c.backend);
   // Without fusion it cannot be told which values a device would store, so only the products' operands are rounded.
   const auto storesRounded = [=](const Node& node) { return optimises && hasKernel(node); };
@@ -85,7 +84,6 @@ std::vector<Pass> allPasses(const PassContext& c) {
 
       {Lower, "mark-rounded", RUN(markRounded(g, wantsRounded)), optimises && usesBFloat16},
       {Lower, "prune-loops", RUN(pruneLoops(std::move(g)))},
-      {Lower, "merge-groups", RUN(mergeGroups(std::move(g), groupsToMerge)), optimises},
       {Lower, "decompose", RUN(decomposeUnless(g, hasKernel))},
       {Lower, "simplify", simplify, optimises},
       {Lower, "fuse-attention", RUN(fuseIntoAttention(g, canFuse)), optimises},

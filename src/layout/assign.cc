@@ -56,6 +56,23 @@ std::vector<Order> findWishes(const Graph& graph, const LayoutRules& rules) {
   return wishes;
 }
 
+/// A convolution's result may have many more channels than the operand whose order it would inherit. So without a wish
+/// of its own, it takes one from beyond the elementwise work that follows it.
+void lookAheadOfConvolutions(const Graph& graph, std::vector<Order>& wishes) {
+  std::vector<Order> later = wishes;
+  for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
+    const Node& node = **place;
+    if (isConvolution(node.op)) wishes[node.firstValueId] = later[node.firstValueId];
+    if (isConvolution(node.op) || isView(node.op)) continue;
+    for (const Value result : node.results()) {
+      for (const Value operand : node.operands) {
+        if (!wishes[operand.id()] && later[result.id()] && operand.shape() == result.shape())
+          later[operand.id()] = later[result.id()];
+      }
+    }
+  }
+}
+
 class Assigner {
  public:
   Assigner(const Graph& graph, const LayoutRules& rules)
@@ -63,7 +80,9 @@ class Assigner {
         rules_(rules),
         users_(findUsers(graph)),
         wishes_(findWishes(graph, rules)),
-        copier_(graph, result_.graph) {}
+        copier_(graph, result_.graph) {
+    lookAheadOfConvolutions(graph, wishes_);
+  }
 
   LaidOutGraph run() {
     for (const Node* node : graph_.nodes()) {

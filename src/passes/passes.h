@@ -42,9 +42,6 @@ Graph markRounded(const Graph& graph, const NodeTest& wantsRounded);
 
 inline bool isRounded(const Node& node) { return node.attributes.has("rounded"); }
 
-/// Joins each few of a convolution's groups into one with block-diagonal weights, which fills a kernel's vectors.
-Graph mergeGroups(Graph graph, const std::function<int64_t(const Node&)>& countFor);
-
 /// Replaces each composite for which `hasKernel` is false with its decomposition.
 Graph decomposeUnless(const Graph& graph, const NodeTest& hasKernel);
 

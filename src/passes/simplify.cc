@@ -156,11 +156,20 @@ Value sumOfNothing(const Node& node) {
   return isSum ? fullLike(node.result(), 0) : Value();
 }
 
+/// A sum of equal numbers, such as the count of a loss's terms, is a product.
+Value sumOfUniform(const Node& node) {
+  const std::optional<double> term = uniformValue(node.operands[0]);
+  if (!term || !isFloat(node.types[0].dtype) || node.types[0].size() == 0) return {};
+  const int64_t count = node.operands[0].size() / node.types[0].size();
+  return fullLike(node.result(), *term * static_cast<double>(count));
+}
+
 /// A better way to compute a node's only result, or the result itself.
 Value simplified(Value value) {
   const Node& node = value.node();
   Value better = sumOfNothing(node);
   if (isElementwise(node.op)) better = narrow(node);
+  if (!better && node.op == Op::ReduceSum) better = sumOfUniform(node);
   if (!better) better = fold(node);
   if (!better && isElementwise(node.op)) better = simplifyElementwise(node);
   if (!better && isView(node.op)) better = simplifyView(node);

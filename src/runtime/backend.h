@@ -90,6 +90,8 @@ class Backend {
   virtual void wait() {}
   /// Whether the host has time to spare while a run is under way.
   virtual bool isAsynchronous() const { return false; }
+  /// Whether its kernels can read an input where the caller has it.
+  virtual bool readsHostMemory() const { return false; }
 
   /// False for a back end that should see the graph as it was imported, without the optional passes.
   virtual bool wantsOptimisation() const = 0;
@@ -104,7 +106,6 @@ class Backend {
   virtual bool wantsRounded(const Node& /*node*/) const { return false; }
   /// Whether its kernels go by {factors}.
   virtual bool roundsFactors() const { return false; }
-  virtual int64_t groupsToMerge(const Node& /*convolution*/) const { return 1; }
   /// How many parts of a loop's rows it would like to run side by side. 0 if it needs loops unrolled.
   virtual int64_t loopParts() const { return 0; }
   virtual ChunkLimits chunkLimits() const { return {}; }

@@ -42,6 +42,7 @@ Executable::Executable(const Graph& graph, Workspace& workspace, Communicator* c
   bindLeavesAndRoots();
   for (const Program::Step& step : program_.steps) addCall(step);
   arguments_.resize(addresses_.size());
+  planLoans();
   planPaging();
   workspace.reserveArena(arenaBytes(), program_.memory.offloadedBytes);
 }
@@ -96,6 +97,27 @@ void Executable::addCall(const Program::Step& step) {
   calls_.push_back(call);
 }
 
+void Executable::planLoans() {
+  const MemoryPlan& memory = program_.memory;
+  std::map<int, size_t> inputIn;  // By buffer.
+  for (const Node* node : graph().nodes()) {
+    if (node->op == Op::Input) inputIn.emplace(memory.bufferOf[node->firstValueId], inputIn.size());
+  }
+  loans_.resize(inputs_.size());
+  if (!workspace_.backend().readsHostMemory()) return;
+  for (const Program::Step& step : program_.steps) {
+    for (const Value result : step.node->results()) inputIn.erase(memory.bufferOf[result.id()]);
+  }
+  for (size_t i = 0; i < calls_.size(); ++i) {
+    const Values& operands = program_.steps[i].node->operands;
+    for (size_t slot = 0; slot < operands.size(); ++slot) {
+      const int buffer = memory.bufferOf[operands[slot].id()];
+      if (inputIn.contains(buffer) && !memory.buffers[buffer].isCommunicated)
+        loans_[inputIn[buffer]].arguments.push_back(calls_[i].firstArgument + slot);
+    }
+  }
+}
+
 void Executable::planPaging() {
   // Far enough ahead for a disk to keep up.
   constexpr size_t kStepsAhead = 8;
@@ -118,6 +140,21 @@ void Executable::setInput(size_t position, Bytes elements) {
   const Port& port = inputs_.at(position);
   if (std::ssize(elements) != port.type.bytes()) fail("input \"{}\" must be {}", port.name, toString(port.type));
   workspace_.backend().upload(resolve(port.address), elements);
+  loans_[position].elements = nullptr;
+}
+
+void Executable::bindArguments() {
+  if (const decltype(boundArenas_) arenas = {workspace_.arena(), workspace_.offloadedArena()}; boundArenas_ != arenas) {
+    std::ranges::transform(addresses_, arguments_.begin(), [&](Address address) { return resolve(address); });
+    boundArenas_ = arenas;
+    replay_ = {};
+  }
+  for (size_t i = 0; i < loans_.size(); ++i) {
+    const Address own = inputs_[i].address;
+    std::byte* start = loans_[i].elements != nullptr ? const_cast<std::byte*>(loans_[i].elements) : resolve(own);
+    for (const size_t argument : loans_[i].arguments)
+      arguments_[argument] = start + (addresses_[argument].offset - own.offset);
+  }
 }
 
 void Executable::runStep(const Program::Step& step, const Call& call) {
@@ -159,11 +196,7 @@ void Executable::runSteps() {
 
 void Executable::run(const std::function<void()>& meanwhile) {
   Backend& backend = workspace_.backend();
-  if (const decltype(boundArenas_) arenas = {workspace_.arena(), workspace_.offloadedArena()}; boundArenas_ != arenas) {
-    std::ranges::transform(addresses_, arguments_.begin(), [&](Address address) { return resolve(address); });
-    boundArenas_ = arenas;
-    replay_ = {};
-  }
+  bindArguments();
   timedRuns_ += timed_ ? 1 : 0;
   const RunScope scope(backend);
   const bool communicates = !exchanges_.empty();
@@ -197,7 +230,13 @@ void Executable::readOutput(size_t position, Tensor& into) const {
 NamedTensors Executable::operator()(const NamedTensors& inputs, const std::function<void()>& meanwhile) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (!inputs.contains(inputs_[i].name)) fail("input \"{}\" is missing", inputs_[i].name);
-    setInput(i, inputs.at(inputs_[i].name).bytes());
+    const Bytes elements = inputs.at(inputs_[i].name).bytes();
+    const bool isAligned = reinterpret_cast<uintptr_t>(elements.data()) % byteSize(inputs_[i].type.dtype) == 0;
+    if (!loans_[i].arguments.empty() && isAligned && std::ssize(elements) == inputs_[i].type.bytes()) {
+      loans_[i].elements = elements.data();
+    } else {
+      setInput(i, elements);
+    }
   }
   run(meanwhile);
   NamedTensors results;

@@ -40,7 +40,8 @@ class Executable {
   void run(const std::function<void()>& meanwhile = {});
   void readOutput(size_t position, Tensor& into) const;
 
-  /// Sets the inputs by name, runs, and returns all outputs. Unlike `setInput` and `run`, this allocates.
+  /// Sets the inputs by name, runs, and returns all outputs. Unlike `setInput` and `run`, this allocates, and it copies
+  /// only the inputs that it must.
   NamedTensors operator()(const NamedTensors& inputs, const std::function<void()>& meanwhile = {});
 
   const Graph& graph() const { return program_.graph(); }
@@ -80,6 +81,11 @@ class Executable {
     Clock::time_point start;  ///< In the last timed run, as is the end.
     Clock::time_point end;
   };
+  /// The arguments that read an Input. There are none if anything writes to its memory.
+  struct Loan {
+    std::vector<size_t> arguments;
+    const std::byte* elements = nullptr;  ///< The caller's, or null for those in the arena.
+  };
   /// An update that could not be written in place.
   struct LateUpdate {
     std::byte* state;
@@ -94,7 +100,9 @@ class Executable {
   }
   void bindLeavesAndRoots();
   void addCall(const Program::Step& step);
+  void planLoans();
   void planPaging();
+  void bindArguments();
   void runStep(const Program::Step& step, const Call& call);
   void runSteps();
 
@@ -103,6 +111,7 @@ class Executable {
   Program program_;
   DeviceMemory constants_;
   std::vector<Port> inputs_;
+  std::vector<Loan> loans_;  // By input.
   std::vector<Port> outputs_;
   std::vector<Call> calls_;
   std::map<const Node*, std::unique_ptr<Exchange>> exchanges_;

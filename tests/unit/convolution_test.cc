@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
 #include "ir/rewrite.h"
@@ -31,8 +33,8 @@ struct Convolution {
   }
 };
 
-/// All three directions go to `family`, and match the oracle.
-void expectKernelsMatchOracle(const Convolution& convolution, const cpu::KernelFamily& family, int threads) {
+/// All three directions match the oracle. Returns how many of them go to `family`.
+int checkAgainstOracle(const Convolution& convolution, const cpu::KernelFamily& family, int threads) {
   const Attributes attributes = convolution.attributes();
   TestGraph t;
   const Value x = t.in(convolution.x);
@@ -42,28 +44,36 @@ void expectKernelsMatchOracle(const Convolution& convolution, const cpu::KernelF
   t.out(apply(Op::ConvInputGrad, {dy, w}, attributes, {x.type()}));
   t.out(apply(Op::ConvWeightGrad, {x, dy}, attributes, {w.type()}));
   SCOPED_TRACE(toText(t.graph));
-  for (const NamedValue& output : t.graph.outputs) EXPECT_TRUE(family.accepts(output.value.node()));
   const NamedTensors leaves = randomLeaves(t.graph);
   const NamedTensors expected = reference::run(t.graph, leaves);
   forEachInstructionSet([&] { expectClose(runOnCpu(t.graph, leaves, threads), expected, 1e-5); });
+  return static_cast<int>(std::ranges::count(t.graph.nodes(), &family, [](const Node* node) { return cpu::familyOf(*node); }));
+}
+
+void expectKernelsMatchOracle(const Convolution& convolution, const cpu::KernelFamily& family, int threads) {
+  EXPECT_EQ(checkAgainstOracle(convolution, family, threads), 3) << toString(convolution.x);
+}
+
+/// Adds spatial axes. Some windows see nothing but padding, and some inputs are seen by no window.
+void addAxes(Convolution& convolution, Random& random, int64_t rank, int64_t widestWindow, int64_t longestRow) {
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const int64_t window = between(random, 1, widestWindow);
+    convolution.weights.push_back(window);
+    convolution.strides.push_back(between(random, 1, 3));
+    convolution.dilations.push_back(between(random, 1, 2));
+    convolution.padding.push_back(between(random, 0, window));
+    convolution.x.push_back((window - 1) * convolution.dilations.back() +
+                            between(random, 1, axis == rank - 1 ? longestRow : 3));
+  }
 }
 
 TEST(DepthwiseKernels, AnyRankWindowStrideDilationPaddingAndChannelCount) {
   Random random(0);
   for (int round = 0; round < 45; ++round) {
     const int64_t rank = round % 3 + 1;
-    const int64_t channels = between(random, 2, 37);
+    const int64_t channels = between(random, 8, 37);
     Convolution convolution{.x = {between(random, 1, 2), channels}, .weights = {channels, 1}, .groups = channels};
-    for (int64_t axis = 0; axis < rank; ++axis) {
-      const int64_t window = between(random, 1, rank == 3 ? 3 : 5);
-      convolution.weights.push_back(window);
-      convolution.strides.push_back(between(random, 1, 3));
-      convolution.dilations.push_back(between(random, 1, 2));
-      // Some windows see nothing but padding, and some inputs are seen by no window.
-      convolution.padding.push_back(between(random, 0, window));
-      convolution.x.push_back((window - 1) * convolution.dilations.back() +
-                              between(random, 1, axis == rank - 1 ? 30 : 3));
-    }
+    addAxes(convolution, random, rank, rank == 3 ? 3 : 5, 30);
     expectKernelsMatchOracle(convolution, cpu::kDepthwiseKernels, 2);
   }
 }
@@ -72,22 +82,72 @@ TEST(Convolutions, AnyRankWindowStrideDilationPaddingAndGroups) {
   Random random(0);
   for (int round = 0; round < 60; ++round) {
     const int64_t rank = round % 3 + 1;
-    const int64_t groups = Ints{1, 1, 2, 8}[round % 4];
-    const int64_t sources = between(random, groups > 1 ? 2 : 1, round % 5 == 0 ? 24 / groups : 3);
-    Convolution convolution{.x = {between(random, 1, 2), groups * sources},
-                            .weights = {groups * between(random, 1, 24 / groups), sources},
-                            .groups = groups};
-    for (int64_t axis = 0; axis < rank; ++axis) {
-      const int64_t window = between(random, 1, 7 - 2 * rank + 1);
-      convolution.weights.push_back(window);
-      convolution.strides.push_back(between(random, 1, 3));
-      convolution.dilations.push_back(between(random, 1, 2));
-      convolution.padding.push_back(between(random, 0, window));
-      convolution.x.push_back((window - 1) * convolution.dilations.back() +
-                              between(random, 1, axis == rank - 1 ? 30 : 3));
-    }
+    const int64_t groups = Ints{1, 1, 2, 3}[round % 4];
+    Convolution convolution{.x = {between(random, 1, 2), groups * between(random, 17, 20)}, .groups = groups};
+    convolution.weights = {groups * between(random, 17, 26), convolution.x[1] / groups};
+    addAxes(convolution, random, rank, 7 - 2 * rank + 1, rank == 3 ? 8 : 30);
     expectKernelsMatchOracle(convolution, cpu::kConvolutionKernels, 1 + round % 3);
   }
+}
+
+TEST(DirectKernels, AnyRankWindowStrideDilationPaddingAndGroups) {
+  Random random(0);
+  constexpr int kRounds = 120;
+  int direct = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    const int64_t rank = round % 3 + 1;
+    const int64_t groups = Ints{1, 1, 2, 7}[round % 4];
+    const int64_t sources = between(random, 1, 4);
+    Convolution convolution{.x = {between(random, 1, 3), groups * sources},
+                            .weights = {groups * between(random, 1, groups == 1 ? 9 : 3), sources},
+                            .groups = groups};
+    addAxes(convolution, random, rank, 7 - 2 * rank + 1, 40);
+    direct += checkAgainstOracle(convolution, cpu::kDirectKernels, 1 + round % 3);
+  }
+  // The others, which have the fewest pixels, are products.
+  EXPECT_GT(direct, 2 * kRounds);
+}
+
+TEST(DirectKernels, BoxesEndInTheMiddleOfEveryAxis) {
+  const auto check = [](const Convolution& convolution, int threads) {
+    expectKernelsMatchOracle(convolution, cpu::kDirectKernels, threads);
+  };
+  check({{3, 2, 9001}, {3, 2, 5}, {2}, {3}, {4}}, 3);
+  check({{5, 10, 67, 131}, {10, 2, 3, 2}, {2, 1}, {1, 2}, {1, 0}, 5}, 2);
+  check({{1, 3, 21, 19, 37}, {3, 1, 3, 3, 3}, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}, 3}, 3);
+  check({{301, 4, 7}, {2, 4, 3}, {1}, {1}, {1}}, 1);
+}
+
+TEST(DirectKernels, ReadAndWriteChannelsLast) {
+  const Convolution convolution = {{2, 24, 13, 30}, {18, 4, 3, 3}, {1, 2}, {1, 1}, {1, 1}, 6};
+  TestGraph t;
+  const auto in = [&](const Shape& shape) { return moveAxis(t.in(permuted(shape, {0, 2, 3, 1})), 3, 1); };
+  const auto out = [&](Op op, Value a, Value b, Value like) {
+    const Value result = apply(op, {a, b}, convolution.attributes(), {like.type()});
+    EXPECT_EQ(cpu::familyOf(result.node()), &cpu::kDirectKernels);
+    t.out(moveAxis(result, 1, 3));
+  };
+  const Value x = in(convolution.x);
+  const Value w = in(convolution.weights);
+  const Value dy = in(convolution.y());
+  out(Op::Conv, x, w, dy);
+  out(Op::ConvInputGrad, dy, w, x);
+  out(Op::ConvWeightGrad, x, dy, w);
+  forEachInstructionSet([&] { expectCpuMatchesOracle(t.graph); });
+}
+
+TEST(DirectKernels, ThinProductsInEitherOrientation) {
+  TestGraph t;
+  for (const Ints& sides : std::vector<Ints>{{4100, 1, 4}, {1025, 19, 1}, {3, 5003, 7}, {33, 1024, 2}}) {
+    for (int flips = 0; flips < 4; ++flips) {
+      const auto in = [&](int64_t rows, int64_t columns, bool isFlipped) {
+        return isFlipped ? transposeMatrix(t.in({columns, rows})) : t.in({rows, columns});
+      };
+      t.out(apply(Op::MatMul, {in(sides[0], sides[1], flips % 2 == 1), in(sides[1], sides[2], flips > 1)}));
+      EXPECT_EQ(cpu::familyOf(t.graph.outputs.back().value.node()), &cpu::kThinProductKernels);
+    }
+  }
+  forEachInstructionSet([&] { expectCpuMatchesOracle(t.graph); });
 }
 
 TEST(DepthwiseKernels, TasksMayEndInTheMiddleOfARow) {
@@ -144,13 +204,14 @@ TEST(ConvolutionEpilogue, BehindImplicitProducts) {
   const auto check = [](const Convolution& convolution, int threads) {
     expectEpilogueMatchesOracle(convolution, cpu::kConvolutionKernels, threads);
   };
-  check({{2, 3, 61, 50}, {20, 3, 5, 3}, {2, 1}, {1, 1}, {2, 1}}, 3);
-  check({{1, 4, 1500}, {16, 2, 3}, {1}, {4}, {4}, 2}, 2);
-  check({{23, 16, 4, 5}, {32, 16, 1, 1}, {1, 1}, {1, 1}, {0, 0}}, 2);
-  check({{2, 16, 45, 40}, {32, 16, 1, 1}, {2, 2}, {1, 1}, {0, 0}}, 1);
-  check({{1, 2, 9, 12, 11}, {8, 2, 3, 2, 2}, {1, 1, 1}, {1, 1, 1}, {1, 0, 1}}, 3);
+  check({{2, 3, 61, 50}, {136, 3, 5, 3}, {2, 1}, {1, 1}, {2, 1}}, 2);
+  check({{2, 17, 31, 50}, {20, 17, 5, 3}, {2, 1}, {1, 1}, {2, 1}}, 3);
+  check({{1, 34, 1500}, {48, 17, 3}, {1}, {4}, {4}, 2}, 2);
+  check({{23, 24, 4, 5}, {32, 24, 1, 1}, {1, 1}, {1, 1}, {0, 0}}, 2);
+  check({{2, 24, 45, 40}, {32, 24, 1, 1}, {2, 2}, {1, 1}, {0, 0}}, 1);
+  check({{1, 17, 9, 12, 11}, {24, 17, 3, 2, 2}, {1, 1, 1}, {1, 1, 1}, {1, 0, 1}}, 3);
   // The first and last rows see only padding.
-  check({{1, 2, 30, 40}, {16, 2, 2, 2}, {1, 1}, {1, 1}, {2, 0}}, 2);
+  check({{1, 17, 30, 40}, {32, 17, 2, 2}, {1, 1}, {1, 1}, {2, 0}}, 2);
   check({{1, 5, 1, 1}, {7, 5, 1, 1}, {1, 1}, {1, 1}, {0, 0}}, 1);
 }
 

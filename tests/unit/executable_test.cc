@@ -55,6 +55,28 @@ TEST(Updates, StatesThatSwapSeeEachOthersOldValues) {
     update "b" = %u)"));
 }
 
+TEST(Inputs, AreReadWhereTheyLieButNeverWritten) {
+  TestGraph t;
+  t.out(sliceAxis(cumSum(t.in({3, 40}), 1), 1, 7, 9));
+  t.out(exp(sliceAxis(t.in({3, 40}), 0, 1, 2)));
+  t.out(exp(t.in({3, 40})));  // This one works in place.
+  const std::unique_ptr<Backend> backend = makeCpuBackend(1);
+  Workspace workspace(*backend);
+  Executable executable(t.graph, workspace);
+  for (uint64_t seed = 0; seed < 2; ++seed) {
+    const NamedTensors leaves = randomLeaves(t.graph, seed);
+    const NamedTensors expected = reference::run(t.graph, leaves);
+    expectClose(executable(leaves), expected, 1e-5);
+    EXPECT_TRUE(leaves == randomLeaves(t.graph, seed));
+  }
+  const NamedTensors leaves = randomLeaves(t.graph, 2);
+  for (size_t i = 0; i < leaves.size(); ++i) executable.setInput(i, leaves.at(executable.inputs()[i].name).bytes());
+  executable.run();
+  Tensor sums(executable.outputs()[0].type);
+  executable.readOutput(0, sums);
+  expectClose({{"y0", sums}}, {{"y0", reference::run(t.graph, leaves).at("y0")}}, 1e-5);
+}
+
 /// A transformer block under AdamW, with a loss.
 Graph trainingStep() {
   Graph graph;

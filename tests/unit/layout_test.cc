@@ -6,6 +6,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/fused_convolution.h"
+#include "backends/cpu/kernels.h"
 #include "graph_grower.h"
 #include "layout/unwind.h"
 #include "phases.h"
@@ -270,6 +271,21 @@ TEST(Creators, RandomOnesChangeNoResultOnTheCpu) {
     const NamedTensors leaves = randomLeaves(stored);
     expectClose(runOnCpu(stored, leaves), reference::run(stored, leaves), 1e-5);
   }
+}
+
+TEST(Layouts, AFirstConvolutionWritesWhatTheNextOneReads) {
+  TestGraph t;
+  const auto convolve = [&](Value x, int64_t groups) {
+    return apply(Op::Conv, {x, t.in({16, x.dim(1) / groups, 1, 1})},
+                 {{"strides", Ints{1, 1}}, {"dilations", Ints{1, 1}}, {"padding", Ints{0, 0}}, {"groups", groups}},
+                 {{DType::F32, {2, 16, 30, 30}}});
+  };
+  const Value first = convolve(t.in({2, 3, 30, 30}), 1);
+  ASSERT_EQ(cpu::familyOf(first.node()), &cpu::kDirectKernels);
+  t.out(convolve(tanh(exp(first)), 16));
+  const LaidOutGraph laidOut = assignLayouts(t.graph, makeCpuBackend(1)->layoutRules());
+  const Node* placed = *std::ranges::find(laidOut.graph.nodes(), Op::Conv, &Node::op);
+  EXPECT_EQ(laidOut.viewOf(placed->result()).strides[1], 1);
 }
 
 TEST(Creators, AConvolutionsMaskedWeightIsRepackedOnlyForTheOtherDirections) {

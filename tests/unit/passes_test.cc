@@ -38,6 +38,18 @@ TEST(Simplify, AProductOverNothingIsZero) {
     output "y" = %y)");
 }
 
+TEST(Simplify, ASumOfEqualNumbersIsAProduct) {
+  expectRewrite(simplify, R"(
+    %c = constant {value=f32[1,1](0.5)}
+    %b = broadcast %c : f32[2,70000]
+    %y = reduce_sum %b {axes=[0,1]}
+    output "y" = %y)",
+                R"(
+    %c = constant {value=f32[](70000)}
+    %y = reshape %c : f32[1,1]
+    output "y" = %y)");
+}
+
 TEST(Simplify, ComputesBeforeBroadcasting) {
   expectRewrite(simplify, R"(
     %x = input {name="x"} : f32[1,3]

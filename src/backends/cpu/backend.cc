@@ -23,7 +23,8 @@ const KernelFamily* familyOf(const Node& node) {
   for (const KernelFamily* family : {&kRepackKernels,
                                      &kNarrowKernels,
                                      &kFusedConvolutionKernels,
-                                     &kMatMulKernels,
+&kThinProductKernels,
+&kMatMulKernels,
                                      &kElementwiseKernels,
                                      &kMovementKernels,
                                      &kGatherKernels,
@@ -34,7 +35,8 @@ const KernelFamily* familyOf(const Node& node) {
                                      &kRowKernels,
                                      &kAttentionKernels,
                                      &kPackedAttentionKernels,
-                                     &kDepthwiseKernels,
+                                     &kDirectKernels,
+ &kDepthwiseKernels,
                                      &kWinogradKernels,
                                      &kConvolutionKernels,
                                      &kPoolKernels,
@@ -86,7 +88,6 @@ class CpuBackend final : public HostBackend {
   bool wantsOptimisation() const override { return true; }
   bool packsAttention() const override { return true; }
   bool roundsFactors() const override { return true; }
-  int64_t groupsToMerge(const Node& convolution) const override { return groupsWorthMerging(convolution); }
   int64_t loopParts() const override { return threads_; }
   bool hasKernel(const Node& node) const override { return familyOf(node) != nullptr; }
 

@@ -267,25 +267,6 @@ bool accepts(const Node& node) { return isConvolution(node.op) && isAllFloat32(n
 
 }  // namespace
 
-int64_t groupsWorthMerging(const Node& convolution) {
-  if (familyOf(convolution) != &kConvolutionKernels) return 1;
-  const SlidingWindow sliding(convolution);
-  const int64_t groups = convolution.attributes.integer("groups");
-  const int64_t taps = elementCount(sliding.window);
-  // About the cycles for one pixel of all groups: a product in whole vectors, and a copy for each run of taps.
-  const auto cost = [&](int64_t count) {
-    const int64_t runs = count == groups && sliding.dilations.back() == 1 ? taps / sliding.window.back() : taps;
-    const int64_t products =
-        taps * count * sliding.inputShape[1] / groups * roundUp(count * sliding.outputShape[1] / groups, 16);
-    return groups / count * (products / 24 + 3 * runs + 10);
-  };
-  int64_t best = 1;
-  for (int64_t count = 2; count <= groups; ++count) {
-    if (groups % count == 0 && cost(count) < cost(best)) best = count;
-  }
-  return best;
-}
-
 const KernelFamily kConvolutionKernels = {accepts, make, everySlot<Form::ChannelsLast>};
 
 }  // namespace onnxfit::cpu

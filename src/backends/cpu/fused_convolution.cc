@@ -71,7 +71,9 @@ const Node& convolutionOf(const Node& node) {
 }
 
 bool takesEpilogue(const Node& node) {
-  return node.op == Op::Conv && node.types[0].size() > 0 && familyOf(node) != nullptr;
+  if (node.op != Op::Conv || node.types[0].size() == 0) return false;
+  const KernelFamily* family = familyOf(node);
+  return family != nullptr && family != &kDirectKernels;
 }
 
 ConvolutionEpilogue::ConvolutionEpilogue(const KernelSpec& spec) : program_(translate(spec)) {
@@ -131,7 +133,7 @@ void ConvolutionEpilogue::Task::finishRun(const Piece& run) {
   for (int64_t done = 0; done < run.pixels; done += rows) {
     frame_.run(std::min(rows, run.pixels - done), run.channels, /*fetchAhead=*/true);
     for (size_t stream = 0; stream < program.streamCount(); ++stream) {
-      TileProgram::Window& window = frame_.window(stream);
+      TileWindow& window = frame_.window(stream);
       window.data += rows * window.rowStride * program.elementBytes(stream);
     }
   }

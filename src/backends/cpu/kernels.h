@@ -21,6 +21,7 @@ extern const KernelFamily kConvolutionKernels;
 extern const KernelFamily kCtcKernels;
 extern const KernelFamily kCustomKernels;
 extern const KernelFamily kDepthwiseKernels;
+extern const KernelFamily kDirectKernels;
 extern const KernelFamily kElementwiseKernels;
 extern const KernelFamily kFusedConvolutionKernels;
 extern const KernelFamily kGatherKernels;
@@ -36,6 +37,7 @@ extern const KernelFamily kRowKernels;
 extern const KernelFamily kScanKernels;
 extern const KernelFamily kScatterFusedKernels;
 extern const KernelFamily kScatterKernels;
+extern const KernelFamily kThinProductKernels;
 extern const KernelFamily kWinogradKernels;
 
 /// The family whose kernel runs the node, or null if it is left to the oracle.
@@ -45,8 +47,6 @@ bool takesEpilogue(const Node& node);
 
 /// For a Softmax or a SoftmaxGrad at any strides.
 std::unique_ptr<Kernel> makeSoftmaxAcross(const KernelSpec& spec, int threads);
-/// How many of a convolution's groups are computed sooner as one, with zeros between them.
-int64_t groupsWorthMerging(const Node& convolution);
 
 bool isAllFloat32(const Node& node);
 

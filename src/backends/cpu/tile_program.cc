@@ -1,18 +1,14 @@
 #include "backends/cpu/tile_program.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <map>
 #include <utility>
 
-#include "backends/cpu/simd/tiles.h"
 #include "ir/rewrite.h"
 
 namespace onnxfit::cpu {
 namespace {
-
-using Window = TileProgram::Window;
 
 constexpr int kForever = std::numeric_limits<int>::max();
 
@@ -48,50 +44,8 @@ bool isRepeated(const Shape& shape, const Ints& strides) {
   return false;
 }
 
-bool isContiguous(const Window& window, int64_t rows, int64_t columns) {
+bool isContiguous(const TileWindow& window, int64_t rows, int64_t columns) {
   return (window.columnStride == 1 || columns == 1) && (rows == 1 || window.rowStride == columns);
-}
-
-template <class T>
-void copyElements(Window to, Window from, int64_t rows, int64_t columns) {
-  // A loop along very short rows would cost more than its elements.
-  if (columns <= 4 && rows > columns) {
-    std::swap(to.rowStride, to.columnStride);
-    std::swap(from.rowStride, from.columnStride);
-    std::swap(rows, columns);
-  }
-  for (int64_t row = 0; row < rows; ++row) {
-    T* target = reinterpret_cast<T*>(to.data) + row * to.rowStride;
-    const T* source = reinterpret_cast<const T*>(from.data) + row * from.rowStride;
-    if (to.columnStride == 1 && from.columnStride == 1) {
-      std::memmove(target, source, columns * sizeof(T));
-    } else if (to.columnStride == 1 && from.columnStride == 0) {
-      const T value = *source;
-#pragma omp simd
-      for (int64_t column = 0; column < columns; ++column) target[column] = value;
-    } else {
-      for (int64_t column = 0; column < columns; ++column) {
-        target[column * to.columnStride] = source[column * from.columnStride];
-      }
-    }
-  }
-}
-
-void copyTile(const Window& to, const Window& from, int64_t width, int64_t rows, int64_t columns) {
-  if (width == sizeof(float) && to.columnStride == 1 && from.rowStride == 1 && from.columnStride > 1) {
-    return tileRoutines().copyBlock(reinterpret_cast<float*>(to.data), to.rowStride,
-                                    {reinterpret_cast<const float*>(from.data), 1, from.columnStride}, rows, columns);
-  }
-  if (width == sizeof(float) && to.rowStride == 1 && to.columnStride > 1 && from.columnStride == 1) {
-    return tileRoutines().copyBlock(reinterpret_cast<float*>(to.data), to.columnStride,
-                                    {reinterpret_cast<const float*>(from.data), 1, from.rowStride}, columns, rows);
-  }
-  switch (width) {
-    case 1: return copyElements<uint8_t>(to, from, rows, columns);
-    case 2: return copyElements<uint16_t>(to, from, rows, columns);
-    case 4: return copyElements<uint32_t>(to, from, rows, columns);
-    default: return copyElements<uint64_t>(to, from, rows, columns);
-  }
 }
 
 }  // namespace
@@ -208,7 +162,7 @@ void TileProgram::allocateRegisters(const std::vector<int64_t>& widths, const st
 }
 
 int64_t TileProgram::frameBytes() const {
-  const size_t perStream = 2 * sizeof(Window);
+  const size_t perStream = 2 * sizeof(TileWindow);
   return roundUp(registerBytes_ + static_cast<int64_t>(streams_.size() * perStream + registerOffsets_.size() * 8),
                  kAlignment);
 }
@@ -216,10 +170,10 @@ int64_t TileProgram::frameBytes() const {
 TileProgram::Frame::Frame(const TileProgram& program, std::byte* scratch)
     : program_(program),
       registers_(scratch),
-      windows_(reinterpret_cast<Window*>(scratch + program.registerBytes_)),
+      windows_(reinterpret_cast<TileWindow*>(scratch + program.registerBytes_)),
       loaded_(reinterpret_cast<Loaded*>(windows_ + program.streams_.size())),
       slots_(reinterpret_cast<std::byte**>(loaded_ + program.streams_.size())) {
-  static_assert(sizeof(Loaded) == sizeof(Window));
+  static_assert(sizeof(Loaded) == sizeof(TileWindow));
   std::fill_n(loaded_, program.streams_.size(), Loaded{});
   for (const Instruction& instruction : program.instructions_)
     slots_[instruction.result] = registerOf(instruction.result);
@@ -260,7 +214,7 @@ void TileProgram::Frame::run(int64_t rows, int64_t columns, bool fetchAhead) {
   for (size_t i = 0; i < streams.size(); ++i) {
     const Stream& stream = streams[i];
     if (stream.slot < 0 || (stream.isResult && !stream.isDirect)) continue;
-    const Window& window = windows_[i];
+    const TileWindow& window = windows_[i];
     const bool inPlace = stream.isScalar || isContiguous(window, rows, columns);
     slots_[stream.slot] = inPlace ? window.data : registerOf(stream.slot);
     Loaded& loaded = loaded_[i];

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "backends/cpu/simd/loops.h"
+#include "backends/cpu/tile_copy.h"
 #include "runtime/backend.h"
 
 namespace onnxfit::cpu {
@@ -11,13 +12,6 @@ namespace onnxfit::cpu {
 /// group touches memory once, and needs no compiler on the user's machine.
 class TileProgram {
  public:
-  /// Where a tensor's part of a tile lies. Strides count elements.
-  struct Window {
-    std::byte* data;
-    int64_t rowStride;
-    int64_t columnStride;
-  };
-
   /// The kernel's node must be an elementwise one, a Copy, a ReduceSum, or a Fused one. The program's streams are the
   /// node's operands and results. Where a body starts with a matmul, stream 0 stands for the product and stream 1 is
   /// unused. The stream of a sum is an array of doubles to add into.
@@ -42,7 +36,7 @@ class TileProgram {
     Frame(const TileProgram& program, std::byte* scratch);
 
     /// To be set for each stream before `run`.
-    Window& window(size_t stream) { return windows_[stream]; }
+    TileWindow& window(size_t stream) { return windows_[stream]; }
     /// With `fetchAhead`, the memory that follows each contiguous window is prefetched along the way.
     void run(int64_t rows, int64_t columns, bool fetchAhead = false);
 
@@ -59,7 +53,7 @@ class TileProgram {
 
     const TileProgram& program_;
     std::byte* registers_;
-    Window* windows_;
+    TileWindow* windows_;
     Loaded* loaded_;
     std::byte** slots_;
   };

@@ -6,6 +6,14 @@
 #include "layout/view.h"
 
 namespace onnxfit::cpu {
+namespace {
+
+constexpr int64_t kSmallestTile = 32;
+constexpr int64_t kCachedElements = 1 << 15;
+/// Every axis but the last two is longer than 1.
+constexpr size_t kMostAxes = 66;
+
+}  // namespace
 
 TiledLoop::TiledLoop(TileProgram program, const Shape& shape, const std::vector<Ints>& strides, int threads)
     : program_(std::move(program)), threads_(threads) {
@@ -14,6 +22,12 @@ TiledLoop::TiledLoop(TileProgram program, const Shape& shape, const std::vector<
   }
   chooseAxes(shape, strides);
   chooseTasks();
+  for (const size_t stream : program_.fetchedStreams()) {
+    const int64_t rowStride = axes_[axes_.size() - 2].strides[stream];
+    const int64_t columnStride = axes_.back().strides[stream];
+    const bool hasGaps = columnStride == 1 ? rowStride > tileColumns_ : rowStride == 1 && columnStride > tileRows_;
+    if (hasGaps && std::min(tileRows_, tileColumns_) >= 8) stridedStreams_.push_back(stream);
+  }
 }
 
 void TiledLoop::chooseAxes(const Shape& shape, const std::vector<Ints>& strides) {
@@ -41,18 +55,26 @@ void TiledLoop::chooseAxes(const Shape& shape, const std::vector<Ints>& strides)
   }
   while (axes_.size() < 2) axes_.insert(axes_.begin(), {1, Ints(strides.size(), 0)});
 
-  // A stream that lies the other way round is read in squarish tiles, so that both directions use whole cache lines.
+  // A tile of a few elements costs more to find than to compute, so a longer axis gives the rows if it spans little.
+  const auto fillsTile = [&](const Axis& axis) { return axis.size * axes_.back().size >= kSmallestTile; };
+  if (const auto rows = std::find_if(axes_.rbegin() + 1, axes_.rend(), fillsTile);
+      rows != axes_.rend() && rows->size * std::ranges::max(rows->strides) <= kCachedElements) {
+    std::rotate(rows.base() - 1, rows.base(), axes_.end() - 1);
+  }
+
+  // A stream that lies the other way round is read a cache line deep, and as wide as the tile then can be.
   int64_t widest = program_.tileSize();
   for (size_t stream = 0; stream < strides.size() && widest == program_.tileSize(); ++stream) {
     if (std::abs(axes_.back().strides[stream]) <= 1) continue;
     const auto across = std::ranges::find_if(axes_, [&](const Axis& axis) { return axis.strides[stream] == 1; });
     if (across == axes_.end()) continue;
     std::rotate(across, across + 1, axes_.end() - 1);
-    widest = std::max<int64_t>(32, program_.tileSize() / axes_[axes_.size() - 2].size / 16 * 16);
+    widest = std::max<int64_t>(32, program_.tileSize() / std::min<int64_t>(axes_[axes_.size() - 2].size, 16) / 16 * 16);
   }
   const int64_t columns = axes_.back().size;
   tileColumns_ = std::min(columns, std::min(widest, roundUp(ceilDiv(columns, ceilDiv(columns, widest)), 16)));
-  tileRows_ = std::min(axes_[axes_.size() - 2].size, program_.tileSize() / tileColumns_);
+  const int64_t rows = program_.tileSize() / tileColumns_;
+  tileRows_ = std::min(axes_[axes_.size() - 2].size, rows >= 8 ? rows / 4 * 4 : rows);  // Fours transpose fastest.
 }
 
 void TiledLoop::chooseTasks() {
@@ -103,42 +125,39 @@ void TiledLoop::run(std::byte* const* streams, std::byte* scratch) const {
 
 void TiledLoop::runTask(int64_t task, std::byte* const* streams, double* sums, std::byte* frameScratch) const {
   TileProgram::Frame frame(program_, frameScratch);
-  const Axis& rows = axes_[axes_.size() - 2];
-  const Axis& columns = axes_.back();
-  const int64_t tilesPerRow = tileCounts_.back();
-  const int64_t tilesPerPlane = tilesPerRow * tileCounts_[axes_.size() - 2];
-  const int64_t end = partition_.end(task) * tilesPerItem_;
-  for (int64_t tile = partition_.begin(task) * tilesPerItem_; tile < end;) {
-    const int64_t plane = tile / tilesPerPlane;
-    int64_t row = tile % tilesPerPlane / tilesPerRow * tileRows_;
-    int64_t column = tile % tilesPerRow * tileColumns_;
-    double* nextSum = sums;
-    for (size_t stream = 0; stream < program_.streamCount(); ++stream) {
-      int64_t offset = row * rows.strides[stream] + column * columns.strides[stream];
-      for (int64_t axis = std::ssize(axes_) - 3, rest = plane; axis >= 0; rest /= axes_[axis--].size) {
-        offset += rest % axes_[axis].size * axes_[axis].strides[stream];
-      }
-      std::byte* base = program_.isSum(stream)
-                            ? reinterpret_cast<std::byte*>(std::exchange(nextSum, nextSum + sumSize_))
-                            : streams[stream];
-      frame.window(stream) = {base + offset * program_.elementBytes(stream), rows.strides[stream],
-                              columns.strides[stream]};
-    }
+  const size_t down = axes_.size() - 2;
+  const size_t across = down + 1;
+  for (size_t stream = 0; stream < program_.streamCount(); ++stream) {
+    std::byte* start =
+        program_.isSum(stream) ? reinterpret_cast<std::byte*>(std::exchange(sums, sums + sumSize_)) : streams[stream];
+    frame.window(stream) = {start, axes_[down].strides[stream], axes_[across].strides[stream]};
+  }
+  std::array<int64_t, kMostAxes> at{};
+  const auto moveTo = [&](size_t axis, int64_t position) {
+    const int64_t distance = position - std::exchange(at[axis], position);
+    for (size_t stream = 0; stream < program_.streamCount(); ++stream)
+      frame.window(stream).data += distance * axes_[axis].strides[stream] * program_.elementBytes(stream);
+  };
+  const auto stepOf = [&](size_t axis) { return axis == across ? tileColumns_ : axis == down ? tileRows_ : 1; };
 
-    // Within a plane the windows only slide, which spares the divisions above.
-    for (const int64_t last = std::min(end, (plane + 1) * tilesPerPlane); tile < last; ++tile) {
-      frame.run(std::min(tileRows_, rows.size - row), std::min(tileColumns_, columns.size - column),
-                /*fetchAhead=*/true);
-      const bool endsRow = column + tileColumns_ >= columns.size;
-      const int64_t down = endsRow ? tileRows_ : 0;
-      const int64_t right = endsRow ? -column : tileColumns_;
-      row += down;
-      column += right;
-      for (size_t stream = 0; stream < program_.streamCount(); ++stream) {
-        TileProgram::Window& window = frame.window(stream);
-        window.data += (down * window.rowStride + right * window.columnStride) * program_.elementBytes(stream);
-      }
+  const int64_t first = partition_.begin(task) * tilesPerItem_;
+  for (int64_t axis = std::ssize(axes_) - 1, rest = first; axis >= 0; rest /= tileCounts_[axis--])
+    moveTo(axis, rest % tileCounts_[axis] * stepOf(axis));
+  for (int64_t left = partition_.end(task) * tilesPerItem_ - first; left > 0; --left) {
+    const int64_t rows = std::min(tileRows_, axes_[down].size - at[down]);
+    const int64_t columns = std::min(tileColumns_, axes_[across].size - at[across]);
+    size_t axis = across;
+    while (axis > 0 && at[axis] + stepOf(axis) >= axes_[axis].size) --axis;
+    for (const size_t stream : stridedStreams_) {
+      TileWindow next = frame.window(stream);
+      int64_t distance = stepOf(axis) * axes_[axis].strides[stream];
+      for (size_t inner = axis + 1; inner <= across; ++inner) distance -= at[inner] * axes_[inner].strides[stream];
+      next.data += distance * program_.elementBytes(stream);
+      prefetchTile(next, program_.elementBytes(stream), tileRows_, tileColumns_);
     }
+    frame.run(rows, columns, /*fetchAhead=*/true);
+    moveTo(axis, at[axis] + stepOf(axis));
+    while (axis < across) moveTo(++axis, 0);
   }
 }
 

@@ -35,6 +35,7 @@ class TiledLoop {
   /// A task is a run of whole items, and an item a run of this many tiles.
   int64_t tilesPerItem_ = 1;
   Partition partition_;
+  std::vector<size_t> stridedStreams_;  // Whose tiles are too scattered for the processor to foresee.
   std::vector<size_t> sumStreams_;
   int64_t sumSize_ = 0;
   /// Either tasks add into different elements of one copy of the sums, or each has a copy of its own.

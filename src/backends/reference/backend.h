@@ -11,6 +11,7 @@ class HostBackend : public Backend {
   void upload(std::byte* to, Bytes from) override { copy(to, from.data(), std::ssize(from)); }
   void download(std::span<std::byte> to, const std::byte* from) override { copy(to.data(), from, std::ssize(to)); }
   void copy(std::byte* to, const std::byte* from, int64_t bytes) override;
+  bool readsHostMemory() const override { return true; }
 };
 
 /// Runs one node on the scalar oracle, at any strides. Unlike other kernels, it allocates.

@@ -39,13 +39,14 @@ struct WholeVector {
   HWY_INLINE Vector orElse(Vector v, float /*filler*/) const { return v; }
 };
 
-/// Access to the last few elements of an array. Loads give zeros beyond them.
+/// Access to the last few elements of an array. Loads give zeros beyond them. Highway does not count on
+/// AVX2's masked moves to spare the memory beyond, but compilers and oneDNN do, and a copy takes ten times as long.
 struct PartialVector {
   int64_t at;
   int64_t count;
 
   HWY_INLINE Vector load(const float* array) const {
-#if HWY_MEM_OPS_MIGHT_FAULT
+#if HWY_MEM_OPS_MIGHT_FAULT && HWY_TARGET != HWY_AVX2
     std::array<float, kLanes> lanes{};
     std::copy_n(array + at, count, lanes.data());
     return hn::LoadU(kFloats, lanes.data());
@@ -55,7 +56,7 @@ struct PartialVector {
   }
 
   HWY_INLINE void store(Vector v, float* array) const {
-#if HWY_MEM_OPS_MIGHT_FAULT
+#if HWY_MEM_OPS_MIGHT_FAULT && HWY_TARGET != HWY_AVX2
     std::array<float, kLanes> lanes{};
     hn::StoreU(v, kFloats, lanes.data());
     std::copy_n(lanes.data(), count, array + at);
