@@ -18,6 +18,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
+# PyTorch's threads would spin for 200 ms after each turn. This is still far longer than the gaps within a turn.
+os.environ.setdefault("KMP_BLOCKTIME", "5")
+
 import torch
 from torch import nn
 
@@ -150,11 +153,19 @@ def draw(kind: str, seed: int) -> tuple[Scaled, torch.Tensor, torch.Tensor]:
             return Scaled(*KINDS[kind](pick)), torch.randn(shape), torch.randn(result)
 
 
-def best_times(steps: Sequence[Callable[[], object]], turns: int = 3) -> list[float]:
-    """Each turn lasts long enough for the other side's threads to have gone to sleep."""
+def wait_until_idle() -> None:
+    """Threads that spin after one side's turn would take the other side's cores."""
+    used = -math.inf
+    while time.process_time() - used > 0.0005:
+        used = time.process_time()
+        time.sleep(0.005)
+
+
+def best_times(steps: Sequence[Callable[[], object]], turns: int = 5) -> list[float]:
     best = [math.inf] * len(steps)
     for _ in range(turns):
         for side, step in enumerate(steps):
+            wait_until_idle()
             end = time.perf_counter() + 0.015
             while (start := time.perf_counter()) < end:
                 step()

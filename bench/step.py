@@ -145,11 +145,16 @@ def more_peers(workload: str, folder: Path, threads: int) -> dict[str, Peer]:
     return peers
 
 
+def has_bfloat16() -> bool:
+    """Without instructions for it, autocast is twenty times slower than float32."""
+    return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def benchmark(workload: str, options: argparse.Namespace, folder: Path) -> Result:
     precision = f"--precision={options.precision}"
     ours = Onnxfit([*prepare(workload, folder), f"--threads={options.threads}", precision], folder)
     modes = ["eager"] if options.no_compile else ["eager", "compile"]
-    theirs = {"fp32": ["fp32"], "bf16": ["bf16"]}.get(options.precision, ["fp32", "bf16"])
+    theirs = {"fp32": ["fp32"], "bf16": ["bf16"]}.get(options.precision, ["fp32", *["bf16"] * has_bfloat16()])
     peers = {
         f"PyTorch {mode}" + (", autocast" if form == "bf16" and len(theirs) > 1 else ""): Peer(
             [*peer_command(mode, workload, folder, options.threads), f"--precision={form}"],
@@ -184,7 +189,7 @@ def main() -> None:
         "--precision",
         choices=["fp32", "bf16", "int16", "auto"],
         default="fp32",
-        help="PyTorch answers bf16 with autocast, and the last two with both of its own",
+        help="PyTorch answers bf16 with autocast, and the last two with float32 and with native autocast",
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per side and round")

@@ -183,14 +183,16 @@ void Tensor::setStrided(const Tensor& source, const Ints& strides, int64_t offse
 }
 
 bool Tensor::allFinite() const {
-  if (dtype() == DType::F32) {
-    constexpr uint32_t kExponent = 0x7f800000;
+  // The compiler vectorises a loop of a fixed length.
+  constexpr int64_t kRun = 64;
+  constexpr uint32_t kExponent = 0x7f800000;
+  int64_t i = 0;
+  for (; dtype() == DType::F32 && i + kRun <= size_; i += kRun) {
     uint32_t flaws = 0;
-#pragma omp simd reduction(| : flaws)
-    for (int64_t i = 0; i < size_; ++i) flaws |= (load<uint32_t>(data(), i) & kExponent) == kExponent ? 1 : 0;
-    return flaws == 0;
+    for (int64_t j = 0; j < kRun; ++j) flaws |= (load<uint32_t>(data(), i + j) & kExponent) == kExponent ? 1 : 0;
+    if (flaws != 0) return false;
   }
-  for (int64_t i = 0, count = isFloat(dtype()) ? size_ : 0; i < count; ++i) {
+  for (; i < size_ && isFloat(dtype()); ++i) {
     if (!std::isfinite(real(i))) return false;
   }
   return true;

@@ -75,12 +75,13 @@ Batch Batcher::microBatch(const Selection& selection, Chunk part) {
               .firstExample = selection.offset + part.first + (isBalanced ? bounds[replica_] - replica_ * room : first),
               .movedAxes = data.axes(),
               .alike = selection.shapesVary ? 0 : data.size() / part.count};
-  Ints chosen;
+  Ints chosen(batch.examples);
   Tensor isReal({DType::Bool, {batch.examples}});
-  for (int64_t i = 0; i < batch.examples; ++i) {
-    const int64_t example = bounds[i / room] + i % room;
-    isReal.setInteger(i, example < bounds[i / room + 1] ? 1 : 0);
-    chosen.push_back(examples[example % part.count]);
+  for (int64_t run = 0, i = 0; run + 1 < std::ssize(bounds); ++run) {
+    for (int64_t example = bounds[run]; example < bounds[run] + room; ++example, ++i) {
+      isReal.data()[i] = static_cast<std::byte>(example < bounds[run + 1]);
+      chosen[i] = examples[example < part.count ? example : example % part.count];
+    }
   }
   const auto shortenFillers = [=](Tensor rows, int64_t start) {
     for (int64_t row = 0; row < rows.shape()[0]; ++row) {
@@ -121,7 +122,7 @@ void Batcher::prefetch(const Selection& selection) const {
 Batch sampleBatch(const Dataset& data, std::optional<int64_t> fixedSize) {
   // Two, because some models treat an axis of size one differently.
   Ints examples = range(0, fixedSize.value_or(2));
-  for (int64_t& example : examples) example %= data.size();
+  for (int64_t i = data.size(); i < std::ssize(examples); ++i) examples[i] %= data.size();
   return plainBatch(data, examples);
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ir/barrier.h"
+#include "ir/builder.h"
 #include "ir/composites.h"
 #include "ir/rewrite.h"
 
@@ -81,12 +82,15 @@ class Recomputer {
     return isSetting || value.op() == Op::Broadcast ? copier_[value] : behindBarrier(copier_[value]);
   }
 
-  /// A recomputed batch norm reuses its statistics if they are kept.
+  /// A recomputed batch norm or group norm reuses its statistics if they are kept, and can then fuse with its readers.
   Values repeat(const Node& node, const Values& operands) {
-    if (node.op != Op::BatchNorm || isDropped(node.result(1)) || isDropped(node.result(2))) {
+    const bool isGroupNorm =
+        node.op == Op::LayerNorm && uniformValue(node.operands[1]) == 1 && uniformValue(node.operands[2]) == 0;
+    if ((node.op != Op::BatchNorm && !isGroupNorm) || isDropped(node.result(1)) || isDropped(node.result(2))) {
       return result_.addLike(node, operands).results();
     }
     result_.setOrigin(node.origin);
+    if (isGroupNorm) return {(operands[0] - copier_[node.result(1)]) * copier_[node.result(2)]};
     return {normaliseBatch(operands[0], operands[1], operands[2], copier_[node.result(1)], copier_[node.result(2)],
                            node.attributes.real("epsilon"))};
   }

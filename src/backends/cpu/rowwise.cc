@@ -123,6 +123,10 @@ std::unique_ptr<Kernel> makeLayerNormGrad(const Rows& rows) {
 bool accepts(const Node& whole) {
   const Node& node = withoutCasts(whole);
   if (node.op < Op::Softmax || node.op > Op::LayerNormGrad || node.types[0].dtype != DType::F32) return false;
+  // A group norm's few long rows are better shared among threads as plain sums, which also lose less to rounding.
+  constexpr int64_t kLongestNormed = 1 << 14;
+  if ((node.op == Op::LayerNorm || node.op == Op::LayerNormGrad) && node.types[0].shape.back() > kLongestNormed)
+    return false;
   // Only the result that has the rows' shape can be rounded.
   for (Value result : whole.results()) {
     const bool isFirst = innerSlot(whole, whole.operands.size() + result.index()) == whole.operands.size();
