@@ -1,5 +1,5 @@
-// A turn of the backward loop reads the products that the forward one saved, and computes the rest again. A weight's
-// gradient is not summed turn by turn: its factors are stacked, and multiplied once.
+// A turn of the backward loop reads the products and gates that the forward one saved, and computes the rest again. A
+// weight's gradient is not summed turn by turn: its factors are stacked, and multiplied once.
 #include "autodiff/loop.h"
 
 #include <algorithm>
@@ -72,7 +72,7 @@ class ScanGradient {
     for (size_t i = 0; i < outputs.size(); ++i) {
       const bool isCarried = i < scan_.carried;
       const Value x = outputs[i];
-      const bool isSaved = x.op() == Op::MatMul || isConvolution(x.op()) ||
+      const bool isSaved = isSavedByLoops(x.op()) ||
                            (x.op() == Op::Input && Scan::positionOf(x.node()) < scan_.carried);
       if (!isCarried && isSaved) scanned_.emplace_back(x, node_.result(i));
       if (!isFloat(x.dtype()) || (!isCarried && !dResults_[i])) continue;

@@ -63,7 +63,7 @@ class ScanTracer {
     if (spec_.savesForGradient) {
       std::ranges::for_each(given, stack);
       for (const Node* node : members) {
-        if (node->op == Op::MatMul || isConvolution(node->op)) stack(node->result());
+        if (isSavedByLoops(node->op)) stack(node->result());
       }
     }
     const Node* scan = outputs.empty() ? nullptr : addScan(initial, given, members, outputs);

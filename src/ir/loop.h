@@ -42,10 +42,15 @@ struct LoopParts {
   Ints isSplit;          ///< By operand, and then by result. The others are read whole.
 };
 
+/// Products, and the functions whose gradients follow from their results, cost more to compute again than to store.
+constexpr bool isSavedByLoops(Op op) {
+  return op == Op::MatMul || isConvolution(op) || op == Op::Sigmoid || op == Op::Tanh || op == Op::Exp;
+}
+
 struct ScanSpec {
   int64_t turns;  ///< At least 1.
   bool isReversed = false;
-  /// Whether the node also stacks what its gradient needs: each turn's carried values and products.
+  /// Whether the node also stacks what its gradient needs: each turn's carried values, and what `isSavedByLoops`.
   bool savesForGradient = true;
 };
 

@@ -1,6 +1,7 @@
 #include "passes/passes.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/measures.h"
 #include "ir/builder.h"
@@ -63,25 +64,56 @@ Value expandPower(Value x, double exponent) {
   return exponent == -1 ? 1.0 / x : Value();
 }
 
-/// The gradients of neighbouring slices: pad(a) + pad(b) = pad(concat(a, b))
+/// A tensor that lies among zeros, from `start` on.
+struct Padded {
+  explicit Padded(Value x) : inner(x), start(x.rank()) {
+    if (x.op() != Op::Pad || x.node().attributes.ints("step") != Ints(x.rank(), 1)) return;
+    inner = x.operand(0);
+    start = x.node().attributes.ints("start");
+  }
+
+  /// Its parts that are not zero, by where they start.
+  void addParts(std::multimap<int64_t, Value>& parts, int64_t axis) const {
+    const bool isJoined = inner.op() == Op::Concat && inner.node().attributes.integer("axis") == axis;
+    int64_t at = start[axis];
+    for (const Value part : isJoined ? inner.node().operands : Values{inner}) {
+      if (uniformValue(part) != 0) parts.emplace(at, part);
+      at += part.dim(axis);
+    }
+  }
+
+  Value inner;
+  Ints start;
+};
+
+/// With zeros in the gaps. Null if the parts overlap.
+Value joinParts(const std::multimap<int64_t, Value>& parts, int64_t axis) {
+  Values all;
+  int64_t end = parts.begin()->first;
+  for (const auto& [start, part] : parts) {
+    if (start < end) return {};
+    if (start > end) all.push_back(full(part.graph(), {part.dtype(), replaced(part.shape(), axis, start - end)}, 0));
+    all.push_back(part);
+    end = start + part.dim(axis);
+  }
+  return concat(all, axis);
+}
+
+/// The gradients of slices along one axis, in any order: pad(a) + pad(b) = pad(concat(a, zeros, b))
 Value joinPads(Value a, Value b) {
-  if (a.op() != Op::Pad || b.op() != Op::Pad) return {};
-  const Ints ones(a.rank(), 1);
-  if (a.node().attributes.ints("step") != ones || b.node().attributes.ints("step") != ones) return {};
-  const Ints& start = a.node().attributes.ints("start");
-  const Value first = a.operand(0);
-  const Value second = b.operand(0);
+  if (b.op() != Op::Pad || (a.op() != Op::Pad && a.op() != Op::Concat)) return {};
+  const Padded first(a);
+  const Padded second(b);
   for (int64_t axis = 0; axis < a.rank(); ++axis) {
-    if (b.node().attributes.ints("start") != replaced(start, axis, start[axis] + first.dim(axis)) ||
-        replaced(first.shape(), axis, 0) != replaced(second.shape(), axis, 0)) {
+    if (replaced(first.start, axis, 0) != replaced(second.start, axis, 0) ||
+        replaced(first.inner.shape(), axis, 0) != replaced(second.inner.shape(), axis, 0)) {
       continue;
     }
-    Values parts;
-    for (Value part : {first, second}) {
-      const bool nested = part.op() == Op::Concat && part.node().attributes.integer("axis") == axis;
-      std::ranges::copy(nested ? part.node().operands : Values{part}, back_inserter(parts));
-    }
-    return pad(concat(parts, axis), start, ones, a.shape());
+    std::multimap<int64_t, Value> parts;
+    first.addParts(parts, axis);
+    second.addParts(parts, axis);
+    if (const Value joined = parts.empty() ? Value() : joinParts(parts, axis))
+      return pad(joined, replaced(first.start, axis, parts.begin()->first), Ints(a.rank(), 1), a.shape());
   }
   return {};
 }

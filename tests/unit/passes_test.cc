@@ -63,6 +63,26 @@ TEST(Simplify, ComputesBeforeBroadcasting) {
     output "y" = %y)");
 }
 
+TEST(Simplify, JoinsTheGradientsOfSlicesInAnyOrderUnlessTheyOverlap) {
+  expectRewrite(simplify, R"(
+    %a = input {name="a"} : f32[2]
+    %b = input {name="b"} : f32[3]
+    %first = pad %a {start=[0], step=[1]} : f32[7]
+    %last = pad %a {start=[5], step=[1]} : f32[7]
+    %ends = add %last, %first
+    %middle = pad %b {start=[2], step=[1]} : f32[7]
+    %all = add %ends, %middle
+    %y = add %all, %last
+    output "y" = %y)",
+                R"(
+    %a = input {name="a"} : f32[2]
+    %b = input {name="b"} : f32[3]
+    %last = pad %a {start=[5], step=[1]} : f32[7]
+    %all = concat %a, %b, %a {axis=0}
+    %y = add %all, %last
+    output "y" = %y)");
+}
+
 TEST(Simplify, JoinsTheGradientsOfASplit) {
   expectRewrite(simplify, R"(
     %a = input {name="a"} : f32[2]

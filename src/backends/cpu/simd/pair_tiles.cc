@@ -34,6 +34,14 @@ struct MultiplyThenAdd : Pairs<true> {
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums.raw), "=&v"(products.raw) : "v"(a.raw), "v"(b.raw));
     return sums;
   }
+
+  /// In this order, AMD's cores send fewer of the additions to their multipliers.
+  static HWY_INLINE void addTwo(Vector& left, Vector& right, Vector a, Vector leftB, Vector rightB) {
+    Vector products;
+    asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+        : "+v"(left.raw), "+v"(right.raw), "=&v"(products.raw), "+&v"(a.raw)
+        : "v"(leftB.raw), "v"(rightB.raw));
+  }
 };
 
 struct Vnni : Pairs<true> {
@@ -210,7 +218,7 @@ void multiplyPairs(const Strip& strip) {
   HWY_ALIGN std::array<float, Unit::kRows * kLineWords> lines;
   packAlong<Unit::kScaled>(lines.data(), strip.a, strip.rows, strip.depth);
   words.a = {&lines[kScaleWord + 1], kLineWords, 1};
-  (strip.rows == 1 ? multiplyStrip<Unit, 1, true> : multiplyStrip<Unit, Unit::kRows, true>)(strip, words, packedSteps);
+  stripRoutine<Unit, true>(strip.rows)(strip, words, packedSteps);
 }
 
 template <class Unit>

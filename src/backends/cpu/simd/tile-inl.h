@@ -1,7 +1,7 @@
 // The register tile of matrix multiplication, for any arithmetic on 32-bit words.
 //
 // A `Unit` has the tile's kRows and kVectors, and `add`, which multiplies two vectors of words into a vector of sums.
-// With kScaled, the sums are integers, to be multiplied by a scale for each row and each column.
+// It may also have a faster `addTwo`. With kScaled, the sums are integers, to be multiplied by a scale for each row and each column.
 #if defined(ONNXFIT_SIMD_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONNXFIT_SIMD_TILE_INL_H
 #undef ONNXFIT_SIMD_TILE_INL_H
@@ -54,7 +54,11 @@ HWY_NOINLINE void multiplyTile(const Words& words, const float* initial, float* 
     ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) bRow[j] = hn::LoadU(kFloats, b + j * kLanes);
     ONNXFIT_UNROLLED for (int i = 0; i < kHeight; ++i) {
       const Vector element = splat(rows[i][aOffset]);
-      ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = Unit::add(sums[i][j], element, bRow[j]);
+      if constexpr (kWidth == 2 && requires { Unit::addTwo; }) {
+        Unit::addTwo(sums[i][0], sums[i][1], element, bRow[0], bRow[1]);
+      } else {
+        ONNXFIT_UNROLLED for (int j = 0; j < kWidth; ++j) sums[i][j] = Unit::add(sums[i][j], element, bRow[j]);
+      }
     }
     aOffset += aStep;
     b += kPanel;
@@ -120,6 +124,17 @@ void multiplyStrip(const Strip& strip, Words words, int64_t packedSteps) {
       });
     }
   }
+}
+
+/// A short strip has a lower tile.
+template <class Unit, bool kContiguousRows>
+HWY_INLINE auto stripRoutine(int64_t rows) {
+  constexpr int kMiddle = Unit::kRows == 6 ? 4 : Unit::kRows / 2;
+  constexpr int kLow = kMiddle / 2;
+  return rows == 1         ? multiplyStrip<Unit, 1, kContiguousRows>
+         : rows <= kLow    ? multiplyStrip<Unit, kLow, kContiguousRows>
+         : rows <= kMiddle ? multiplyStrip<Unit, kMiddle, kContiguousRows>
+                           : multiplyStrip<Unit, Unit::kRows, kContiguousRows>;
 }
 
 }  // namespace onnxfit::cpu::HWY_NAMESPACE

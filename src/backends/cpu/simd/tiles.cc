@@ -28,9 +28,7 @@ constexpr int64_t kPanel = kVectors * kLanes;
 
 template <bool kContiguousRows>
 void multiplyFloats(const Strip& strip) {
-  const auto multiply = strip.rows == 1           ? multiplyStrip<SingleFloats, 1, kContiguousRows>
-                        : strip.rows <= kRows / 2 ? multiplyStrip<SingleFloats, kRows / 2, kContiguousRows>
-                                                  : multiplyStrip<SingleFloats, kRows, kContiguousRows>;
+  const auto multiply = stripRoutine<SingleFloats, kContiguousRows>(strip.rows);
   multiply(strip, {strip.a, strip.rows, nullptr, strip.firstStep, strip.depth},
            strip.packedDepth > 0 ? strip.packedDepth : strip.depth);
 }
