@@ -18,6 +18,7 @@ namespace {
 
 constexpr hn::RebindToSigned<Floats> kIntegers;
 using Integers = hn::Vec<hn::RebindToSigned<Floats>>;
+constexpr hn::Repartition<int16_t, Floats> kHalves;
 constexpr bool kIsAvx512 = kLanes == 16;
 
 /// With 16 registers, one must be left for the products that are not yet added.
@@ -75,13 +76,12 @@ HWY_INLINE Vector multipliersFor(Vector largest, Vector squares, int64_t depth) 
                         splat(std::numeric_limits<float>::quiet_NaN()));
 }
 
-/// The rounded elements' 16 bits, extended by their sign.
+/// The rounded elements, each in the lower half of its word.
 template <bool kScaled>
 HWY_INLINE Integers rounded(Vector x, [[maybe_unused]] Vector multiplier) {
   if constexpr (kScaled) {
     // Adding this leaves the nearest integer in the lowest bits.
-    const Vector shifter = splat(0x1.8p23F);
-    return hn::Sub(hn::BitCast(kIntegers, hn::MulAdd(x, multiplier, shifter)), hn::BitCast(kIntegers, shifter));
+    return hn::BitCast(kIntegers, hn::MulAdd(x, multiplier, splat(0x1.8p23F)));
   } else {
     const Integers bits =
         hn::BitCast(kIntegers, hn::IfThenElse(hn::IsNaN(x), splat(std::numeric_limits<float>::quiet_NaN()), x));
@@ -94,6 +94,17 @@ HWY_INLINE Integers rounded(Vector x, [[maybe_unused]] Vector multiplier) {
 constexpr int64_t kLineWords = kDeepestBlock / 2 + 16;
 constexpr int64_t kScaleWord = 15;
 
+/// Calls `body(first element, left vector, right vector)` along a line, with zeros beyond its end.
+template <class Body>
+HWY_INLINE void forEachTwoVectors(const float* line, int64_t depth, const Body& body) {
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= depth; at += 2 * kLanes)
+    body(at, hn::LoadU(kFloats, line + at), hn::LoadU(kFloats, line + at + kLanes));
+  if (at == depth) return;
+  const PartialVector left{at, std::min(depth - at, kLanes)};
+  body(at, left.load(line), PartialVector{at + left.count, depth - at - left.count}.load(line));
+}
+
 /// Packs up to kLanes contiguous rows, each by itself.
 template <bool kScaled>
 HWY_INLINE void packAlong(float* packed, Matrix from, int64_t lines, int64_t depth) {
@@ -105,10 +116,9 @@ HWY_INLINE void packAlong(float* packed, Matrix from, int64_t lines, int64_t dep
     for (int64_t line = 0; line < lines; ++line) {
       Vector most = splat(0);
       Vector sum = splat(0);
-      forEachVector(depth, [&](auto part) HWY_ATTR {
-        const Vector x = part.load(from.at(line, 0));
-        most = hn::Max(most, hn::Abs(x));
-        sum = hn::MulAdd(x, x, sum);
+      forEachTwoVectors(from.at(line, 0), depth, [&](int64_t /*at*/, Vector left, Vector right) HWY_ATTR {
+        most = hn::Max(most, hn::Max(hn::Abs(left), hn::Abs(right)));
+        sum = hn::Add(sum, hn::MulAdd(left, left, hn::Mul(right, right)));
       });
       largest[line] = maxOf(most);
       squares[line] = sumOf(sum);
@@ -117,14 +127,14 @@ HWY_INLINE void packAlong(float* packed, Matrix from, int64_t lines, int64_t dep
     hn::Store(all, kFloats, multipliers.data());
     hn::Store(hn::Div(splat(1), all), kFloats, scales.data());
   }
-  constexpr hn::Rebind<int16_t, Floats> kHalves;
   for (int64_t line = 0; line < lines; ++line) {
     float* to = packed + line * kLineWords + kScaleWord;
     *to = scales[line];
     const Vector multiplier = splat(multipliers[line]);
-    forEachVector(depth, [&](auto part) HWY_ATTR {
-      hn::StoreU(hn::DemoteTo(kHalves, rounded<kScaled>(part.load(from.at(line, 0)), multiplier)), kHalves,
-                 reinterpret_cast<int16_t*>(to + 1) + part.at);
+    forEachTwoVectors(from.at(line, 0), depth, [&](int64_t at, Vector left, Vector right) HWY_ATTR {
+      hn::StoreU(hn::ConcatEven(kHalves, hn::BitCast(kHalves, rounded<kScaled>(right, multiplier)),
+                                hn::BitCast(kHalves, rounded<kScaled>(left, multiplier))),
+                 kHalves, reinterpret_cast<int16_t*>(to + 1) + at);
     });
   }
 }
