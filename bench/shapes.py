@@ -194,11 +194,11 @@ def compare(module: nn.Module, x: torch.Tensor, labels: torch.Tensor, path: Path
         path,
         loss="mse",
         optimizer="sgd",
-        lr=1e-4,
+        lr=1e-5,
         threads=threads,
         train=[name for name, _ in module.named_parameters()],
     )
-    optimizer = torch.optim.SGD(module.parameters(), lr=1e-4)
+    optimizer = torch.optim.SGD(module.parameters(), lr=1e-5)
     batch = {"x": x.numpy(), "labels": labels.numpy()}
 
     def theirs() -> float:

@@ -113,14 +113,23 @@ int64_t TiledLoop::scratchBytes() const {
   return threads_ * program_.frameBytes() + sumCopies_ * std::ssize(sumStreams_) * sumSize_ * int64_t{sizeof(double)};
 }
 
+template <class Body>
+void TiledLoop::forEachPartOfSums(const Body& body) const {
+  if (sumStreams_.empty()) return;
+  const Partition parts(sumSize_, sumCopies_, threads_);
+  parallelTasks(parts.tasks(), [&](int64_t task, int /*thread*/) { body(parts.begin(task), parts.end(task)); });
+}
+
 void TiledLoop::run(std::byte* const* streams, std::byte* scratch) const {
   auto* sums = reinterpret_cast<double*>(scratch + threads_ * program_.frameBytes());
   const int64_t copySize = std::ssize(sumStreams_) * sumSize_;
-  std::fill_n(sums, sumCopies_ * copySize, 0.0);
+  forEachPartOfSums([&](int64_t first, int64_t end) {
+    for (int64_t at = 0; at < sumCopies_ * copySize; at += sumSize_) std::fill(sums + at + first, sums + at + end, 0.0);
+  });
   parallelTasks(partition_.tasks(), [&](int64_t task, int thread) {
     runTask(task, streams, sums + task % sumCopies_ * copySize, scratch + thread * program_.frameBytes());
   });
-  finishSums(streams, sums);
+  forEachPartOfSums([&](int64_t first, int64_t end) { finishSums(streams, sums, first, end); });
 }
 
 void TiledLoop::runTask(int64_t task, std::byte* const* streams, double* sums, std::byte* frameScratch) const {
@@ -161,10 +170,10 @@ void TiledLoop::runTask(int64_t task, std::byte* const* streams, double* sums, s
   }
 }
 
-void TiledLoop::finishSums(std::byte* const* streams, const double* sums) const {
+void TiledLoop::finishSums(std::byte* const* streams, const double* sums, int64_t first, int64_t end) const {
   for (size_t stream : sumStreams_) {
     auto* result = reinterpret_cast<float*>(streams[stream]);
-    for (int64_t i = 0; i < sumSize_; ++i) {
+    for (int64_t i = first; i < end; ++i) {
       double total = 0;
       for (int64_t copy = 0; copy < sumCopies_; ++copy) total += sums[copy * std::ssize(sumStreams_) * sumSize_ + i];
       result[i] = static_cast<float>(total);

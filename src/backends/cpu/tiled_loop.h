@@ -24,7 +24,9 @@ class TiledLoop {
   void chooseAxes(const Shape& shape, const std::vector<Ints>& strides);
   void chooseTasks();
   void runTask(int64_t task, std::byte* const* streams, double* sums, std::byte* frameScratch) const;
-  void finishSums(std::byte* const* streams, const double* sums) const;
+  template <class Body>
+  void forEachPartOfSums(const Body& body) const;
+  void finishSums(std::byte* const* streams, const double* sums, int64_t first, int64_t end) const;
 
   TileProgram program_;
   int threads_;

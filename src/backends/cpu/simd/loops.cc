@@ -319,8 +319,9 @@ void accumulate(double* sums, int64_t rowStride, int64_t columnStride, const flo
                 int64_t columns) {
   if (rowStride == 0 && columnStride == 0) columns *= std::exchange(rows, 1);
   if (columnStride == 0 && columns <= 4) {
-    for (int64_t column = 0; column < columns; ++column) {
-      for (int64_t row = 0; row < rows; ++row) sums[row * rowStride] += tile[row * columns + column];
+    for (int64_t row = 0; row < rows; ++row, tile += columns) {
+      sums[row * rowStride] +=
+          (tile[0] + (columns > 1 ? tile[1] : 0)) + (columns > 2 ? tile[2] + (columns > 3 ? tile[3] : 0) : 0);
     }
     return;
   }
