@@ -16,8 +16,8 @@ from statistics import median
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from step import BINARIES
 
-BINARY = Path(__file__).resolve().parents[1] / "build/bin/onnxfit"
 LAYERS, WARM_UP = 8, 3
 
 
@@ -40,7 +40,7 @@ def seconds_of(folder: Path, ranks: int, kind: str, transport: str, steps: int) 
     launcher += ["--allow-run-as-root"] * (os.geteuid() == 0)
     flags = ["--data=data.npz", "--loss=mse", "--optimizer=sgd", "--shard=gradients", "--threads=1", "--log=log.jsonl"]
     flags += ["--out=tuned.onnx", f"--steps={WARM_UP + steps}", f"--collectives={kind}"]
-    line = [*launcher, "-n", str(ranks), str(BINARY), "train", "model.onnx", *flags]
+    line = [*launcher, "-n", str(ranks), str(BINARIES / "onnxfit"), "train", "model.onnx", *flags]
     subprocess.run(line, cwd=folder, check=True, capture_output=True)
     return float(
         median(json.loads(each)["seconds"] for each in (folder / "log.jsonl").read_text().splitlines()[WARM_UP:])

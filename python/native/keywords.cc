@@ -23,7 +23,7 @@ nb::list describe() {
     rows.append(nb::make_tuple(
         option.flag(), option.placeholder, option.isList(),
         option.isPath() ? (option.isList() ? "Sequence[StrPath]" : "StrPath") : kTypes.at(option.field.index()),
-        option.heading, option.describe(), option.resumePolicy()));
+        option.heading, option.describe(), option.resumePolicy(), option.isRequired));
   }
   return rows;
 }

@@ -62,7 +62,7 @@ def add_engine_options(parser: Parser, command: str) -> None:
                 "metavar": option.placeholder,
                 "action": "append" if option.is_repeatable or name == "labels" else "store",
             }
-        is_required = (name == "data" and command != "predict") or (command == "merge" and name in ("adapter", "out"))
+        is_required = option.is_required and command != "predict"
         groups[option.heading].add_argument(
             option.flag, help=RAW_HELP.get(name, option.help).replace("%", "%%"), required=is_required, **how
         )

@@ -22,6 +22,7 @@ class Option(NamedTuple):
     heading: str
     help: str
     on_resume: str
+    is_required: bool
 
 
 @functools.cache

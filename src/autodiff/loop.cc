@@ -72,8 +72,8 @@ class ScanGradient {
     for (size_t i = 0; i < outputs.size(); ++i) {
       const bool isCarried = i < scan_.carried;
       const Value x = outputs[i];
-      const bool isSaved = isSavedByLoops(x.op()) ||
-                           (x.op() == Op::Input && Scan::positionOf(x.node()) < scan_.carried);
+      const bool isSaved =
+          isSavedByLoops(x.op()) || (x.op() == Op::Input && Scan::positionOf(x.node()) < scan_.carried);
       if (!isCarried && isSaved) scanned_.emplace_back(x, node_.result(i));
       if (!isFloat(x.dtype()) || (!isCarried && !dResults_[i])) continue;
       seeds[i] = newInput(x.type());

@@ -58,22 +58,18 @@ struct ShortFloat {
   }
 };
 
+std::optional<DType> findDType(std::string_view Description::*field, std::string_view name) {
+  const auto* found = std::ranges::find(kDescriptions, name, field);
+  return found == kDescriptions.end() ? std::nullopt : std::optional(static_cast<DType>(found - kDescriptions.begin()));
+}
+
 }  // namespace
 
 std::string_view nameOf(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].name; }
 std::string_view shortNameOf(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].shortName; }
 
-std::optional<DType> dtypeWithName(std::string_view name) {
-  const auto* found = std::ranges::find(kDescriptions, name, &Description::name);
-  return found == kDescriptions.end() ? std::nullopt : std::optional(static_cast<DType>(found - kDescriptions.begin()));
-}
-
-std::optional<DType> dtypeWithShortName(std::string_view name) {
-  for (size_t i = 0; i < kDescriptions.size(); ++i) {
-    if (kDescriptions[i].shortName == name) return static_cast<DType>(i);
-  }
-  return std::nullopt;
-}
+std::optional<DType> dtypeWithName(std::string_view name) { return findDType(&Description::name, name); }
+std::optional<DType> dtypeWithShortName(std::string_view name) { return findDType(&Description::shortName, name); }
 
 uint16_t toFloat16(double value) { return ShortFloat<10>::encode(value); }
 uint16_t toBFloat16(double value) { return ShortFloat<7>::encode(value); }

@@ -21,7 +21,7 @@ struct Grouping {
   /// Groups the replicas that have the same place in their groups. Only for stride 1, or for such a complement.
   Grouping complement() const;
 
-  bool operator==(const Grouping&) const = default;
+  auto operator<=>(const Grouping&) const = default;
 };
 
 /// In the order of the numbers that files give them.

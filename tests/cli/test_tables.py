@@ -60,6 +60,17 @@ def test_the_tuned_file_takes_the_tables_own_values(command, rng, width):
     assert command.predict(5000, "grün", "NA", "")[0]["label"] == "heavy"
 
 
+def test_columns_that_are_empty_for_the_first_thousands_of_rows_are_read(command, rng):
+    save_network(7)
+    rows = [row | {"spare": ""} for row in table(rng, 3000)]
+    rows[:2100] = [row | {"colour": "", "age": ""} for row in rows[:2100]]
+    command.train(rows, lr=0, epochs=1)
+    assert 'these columns are empty, and are not read: "spare"' in command.stderr
+    inputs = {each.name: each.type.tensor_type.elem_type for each in onnx.load("tuned/model.onnx").graph.input}
+    number, word = onnx.TensorProto.FLOAT, onnx.TensorProto.STRING
+    assert inputs == {"mass": number, "colour": word, "size": word, "age": number}
+
+
 def test_the_encoding_is_what_numpy_makes_of_the_table(command, onnxfit, rng):
     save_network(7)
     rows = [row | {"label": i % 3} for i, row in enumerate(table(rng))]

@@ -47,7 +47,8 @@ int checkAgainstOracle(const Convolution& convolution, const cpu::KernelFamily& 
   const NamedTensors leaves = randomLeaves(t.graph);
   const NamedTensors expected = reference::run(t.graph, leaves);
   forEachInstructionSet([&] { expectClose(runOnCpu(t.graph, leaves, threads), expected, 1e-5); });
-  return static_cast<int>(std::ranges::count(t.graph.nodes(), &family, [](const Node* node) { return cpu::familyOf(*node); }));
+  return static_cast<int>(
+      std::ranges::count(t.graph.nodes(), &family, [](const Node* node) { return cpu::familyOf(*node); }));
 }
 
 void expectKernelsMatchOracle(const Convolution& convolution, const cpu::KernelFamily& family, int threads) {

@@ -9,7 +9,7 @@ from .errors import UserError, quoted
 from .media import medium_of
 from .numerals import holds_words, is_number
 from .options import Options
-from .table import Table, is_blank, plain
+from .table import Table, plain
 
 # A column with one of the first names wins over those with one of the second.
 LABEL_NAMES = (
@@ -72,15 +72,12 @@ class ColumnChooser:
         found = ([name for name in self.free if plain(name) in names] for names in ranks)
         return next(filter(None, found), [])
 
-    def sample(self, name: str) -> list[object]:
-        return [cell for cell in self.table.start.raw(name) if not is_blank(cell)]
-
     def is_prose(self, name: str) -> bool:
         """Whether its cells are strings of several words that seldom repeat."""
-        cells = [cell for cell in self.sample(name) if isinstance(cell, str) and not is_number(cell)]
+        cells = [cell for cell in self.table.sample(name) if isinstance(cell, str) and not is_number(cell)]
         # Some scripts have no spaces, so length counts too.
         words = sum(len(cell.split()) + len(cell.encode(errors="replace")) // 24 for cell in cells)
-        return words > 1.5 * len(cells) and 2 * len(set(cells)) > len(self.sample(name))
+        return words > 1.5 * len(cells) and 2 * len(set(cells)) > len(self.table.sample(name))
 
     def only(self, candidates: list[str], what: str, flag: str) -> list[str]:
         if len(candidates) != 1:
@@ -137,7 +134,7 @@ class ColumnChooser:
 
     def account_for_rest(self) -> None:
         """A column that might matter is only left out if the flags have said which do."""
-        rest = [name for name in self.free if self.sample(name)]
+        rest = [name for name in self.free if self.table.sample(name)]
         are_named = self.options.features or (self.options.text and self.options.labels)
         for name in () if are_named else rest:
             if self.is_prose(name) or plain(name).rstrip("0123456789") in (*NEGATIVE_NAMES, *LABEL_NAMES[0], "weight"):
@@ -151,7 +148,7 @@ class ColumnChooser:
             self.options.notice(f"{self.table.path}: these columns are not read: {quoted(rest)}.")
 
     def with_files(self) -> list[str]:
-        return [name for name in self.free if any(map(medium_of, self.sample(name)[:9]))]
+        return [name for name in self.free if any(map(medium_of, self.table.sample(name)[:9]))]
 
     def files(self) -> list[str]:
         """The column of images or sound."""
@@ -160,11 +157,11 @@ class ColumnChooser:
 
     def likely_labels(self, outputs: int | None) -> list[str]:
         """The columns that could be the labels of a table of numbers and categories."""
-        words = [name for name in self.free if holds_words(self.sample(name))]
+        words = [name for name in self.free if holds_words(self.table.sample(name))]
         usual = self.usual(LABEL_NAMES)
         if not usual:
             # A model of one output is more likely to give an amount than one of several words.
-            is_odd = outputs == 1 and len(words) == 1 and len(set(map(str, self.sample(words[0])))) > 2
+            is_odd = outputs == 1 and len(words) == 1 and len(set(map(str, self.table.sample(words[0])))) > 2
             return self.free if is_odd else words
         name = plain(usual[0])
         is_coordinate = name == "y" and self.table.has("x") and len(self.free) > 2
@@ -177,6 +174,6 @@ class ColumnChooser:
         if not features and not self.labels:
             self.labels = self.only(self.likely_labels(outputs), "the labels", "--labels")
         labels = self.finish(features, self.free).labels
-        if not features and (empty := [name for name in self.free if not self.sample(name)]):
-            self.options.notice(f"{self.table.path}: these columns start empty, and are not read: {quoted(empty)}.")
-        return Columns(features or self.take(*(name for name in self.free if self.sample(name))), labels)
+        if not features and (empty := [name for name in self.free if not self.table.sample(name)]):
+            self.options.notice(f"{self.table.path}: these columns are empty, and are not read: {quoted(empty)}.")
+        return Columns(features or self.take(*(name for name in self.free if self.table.sample(name))), labels)

@@ -65,7 +65,7 @@ def refuse_remarks(rows: Rows) -> None:
 def study(table: Table, names: list[str], reader: NumberReader) -> list[Column]:
     """Means come from the table's own rows. Categories and missing values are looked for in all of its file's."""
     whole = table.whole or table
-    columns = [Column(name, Counter() if holds_words(whole.start.raw(name)) else None) for name in names]
+    columns = [Column(name, Counter() if holds_words(whole.sample(name)) else None) for name in names]
     for rows in whole.parts():
         refuse_remarks(rows)
         for column in columns:

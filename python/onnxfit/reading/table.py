@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,21 @@ class Table:
     def start(self) -> Rows:
         """The first rows, by which the columns are recognised."""
         return next(self.parts(), Rows(self, [], []))
+
+    @cached_property
+    def samples(self) -> list[list[Any]]:
+        """For each column, the filled cells of the first part that has any."""
+        samples: list[list[Any]] = [[] for _ in self.names]
+        for rows in chain([self.start], islice(self.parts(), 1, None)):
+            samples = [
+                found or [row[i] for row in rows.rows if not is_blank(row[i])] for i, found in enumerate(samples)
+            ]
+            if all(samples):
+                break
+        return samples
+
+    def sample(self, column: str) -> list[Any]:
+        return self.samples[self.index(column)]
 
     @cached_property
     def size(self) -> int:

@@ -54,7 +54,7 @@ def kinds_of_labels(table: Table, job: Job) -> set[str]:
         return set()
     if has_pair and (model.output_width == 1 or job.chooser(table).negatives()):
         return set()
-    cells = [cell for column in columns.labels for cell in chooser.sample(column)]
+    cells = [cell for column in columns.labels for cell in chooser.table.sample(column)]
     are_answers = plain(columns.labels[0]) in ANSWER_NAMES or len(set(map(str, cells))) > len(cells) / 2
     if job.writes and not job.options.labels and are_answers:
         return set()
@@ -118,7 +118,7 @@ class Labelled(Task):
                 not chooser.labels
                 and len(rest) > 1
                 and not chooser.named([("label",), ("labels",), ("target",)])
-                and all(holds_truths(chooser.sample(name)) for name in rest)
+                and all(holds_truths(chooser.table.sample(name)) for name in rest)
             ):
                 return Columns(texts, chooser.take(*rest))
             return chooser.finish(texts, rest)

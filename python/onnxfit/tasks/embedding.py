@@ -44,7 +44,7 @@ class Embedding(Task):
         labels = chooser.labels or chooser.usual(LABEL_NAMES)
         if not labels or job.options.loss:
             return True
-        are_scores = holds_truths(chooser.sample(labels[0])) or Census.of(table, labels[0]).are_amounts(job.model)
+        are_scores = holds_truths(chooser.table.sample(labels[0])) or Census.of(table, labels[0]).are_amounts(job.model)
         return are_scores and bool(declared_pooling(job) or is_bare_encoder(job))
 
     @classmethod

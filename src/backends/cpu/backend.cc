@@ -20,30 +20,14 @@ bool isEmpty(Value value) { return value.size() == 0; }
 const KernelFamily* familyOf(const Node& node) {
   if (node.op != Op::Concat && std::ranges::any_of(node.operands, isEmpty)) return nullptr;
   if (kBFloat16MatMulKernels.accepts(node)) return &kBFloat16MatMulKernels;
-  for (const KernelFamily* family : {&kRepackKernels,
-                                     &kNarrowKernels,
-                                     &kFusedConvolutionKernels,
-&kThinProductKernels,
-&kMatMulKernels,
-                                     &kElementwiseKernels,
-                                     &kMovementKernels,
-                                     &kGatherKernels,
-                                     &kScatterKernels,
-                                     &kScatterFusedKernels,
-                                     &kIndexKernels,
-                                     &kAxisKernels,
-                                     &kRowKernels,
-                                     &kAttentionKernels,
-                                     &kPackedAttentionKernels,
-                                     &kDirectKernels,
- &kDepthwiseKernels,
-                                     &kWinogradKernels,
-                                     &kConvolutionKernels,
-                                     &kPoolKernels,
-                                     &kRandomKernels,
-                                     &kCtcKernels,
-                                     &kCustomKernels,
-                                     &kScanKernels}) {
+  for (const KernelFamily* family : {&kRepackKernels,       &kNarrowKernels,    &kFusedConvolutionKernels,
+                                     &kThinProductKernels,  &kMatMulKernels,    &kElementwiseKernels,
+                                     &kMovementKernels,     &kGatherKernels,    &kScatterKernels,
+                                     &kScatterFusedKernels, &kIndexKernels,     &kAxisKernels,
+                                     &kRowKernels,          &kAttentionKernels, &kPackedAttentionKernels,
+                                     &kDirectKernels,       &kDepthwiseKernels, &kWinogradKernels,
+                                     &kConvolutionKernels,  &kPoolKernels,      &kRandomKernels,
+                                     &kCtcKernels,          &kCustomKernels,    &kScanKernels}) {
     if (family->accepts(node)) return family;
   }
   return nullptr;

@@ -160,7 +160,8 @@ std::vector<std::vector<DirectTerm>> DirectTiling::listTerms(const Image& weight
       const int64_t offset = tap[axis] * dilations_[axis] - padding_[axis];
       const int64_t shift = floorDiv(offset, strides_[axis]);
       const Ints& phases = input.phases[axis];
-      phase = phase * std::ssize(phases) + (std::ranges::find(phases, offset - shift * strides_[axis]) - phases.begin());
+      phase =
+          phase * std::ssize(phases) + (std::ranges::find(phases, offset - shift * strides_[axis]) - phases.begin());
       term.source += ((isBackward_ ? -shift : shift) - source_.origin[axis]) * pitch_[axis];
       term.weight += tap[axis] * weights.strides[axis];
     }

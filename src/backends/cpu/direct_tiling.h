@@ -1,8 +1,8 @@
 // How a direct convolution is cut into boxes of pixels, and where a box's channels lie in scratch memory.
 //
 // Along an axis with a stride, the forward operation's input is split into phases: the positions with the same
-// remainder. Each phase of each channel gets a plane of its own, with the padding written out. Every place of the window
-// is then a constant offset, whatever the rank, strides and dilations.
+// remainder. Each phase of each channel gets a plane of its own, with the padding written out. Every place of the
+// window is then a constant offset, whatever the rank, strides and dilations.
 #pragma once
 
 #include <array>

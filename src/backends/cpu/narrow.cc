@@ -92,6 +92,33 @@ NarrowTensor::NarrowTensor(const Node& node, const std::vector<Ints>& strides, c
   for (const double code : node.attributes.tensor("codes").reals()) codes_.push_back(static_cast<float>(code));
 }
 
+void NarrowTensor::cast(float* to, std::byte* const* tensors, const Stretch& stretch) const {
+  const std::byte* first = tensors[streams_[0].slot] + 2 * (stretch.offsets[0] + stretch.start);
+  if (stretch.ahead[0] != 0) prefetchRow(first + 2 * stretch.ahead[0], 2 * stretch.length);
+  widenFloats_(to, first, nullptr, nullptr, stretch.length);
+}
+
+void NarrowTensor::dequantise(float* to, std::byte* const* tensors, const Stretch& stretch) const {
+  const auto& [offsets, ahead, start, length, rows] = stretch;
+  const auto floats = [&](size_t i) {
+    return reinterpret_cast<const float*>(tensors[streams_[i].slot]) + stretch.offsets[i];
+  };
+  LevelRun levels = {tensors[streams_[0].slot] + offsets[0],
+                     floats(1),
+                     floats(2),
+                     streams_[1].strides.back(),
+                     streams_[2].strides.back(),
+                     codes_.empty() ? nullptr : codes_.data()};
+  levels.rows = rows;
+  for (size_t i = 0; rows > 1 && i < streams_.size(); ++i)
+    levels.rowStrides[i] = streams_[i].strides[shape_.size() - 2];
+  if (ahead[0] != 0) {
+    prefetchRow(levels.bytes + ahead[0] + start * bits_ / 8, rows * length * bits_ / 8);
+    __builtin_prefetch(levels.scales + ahead[1]);
+  }
+  widenLevels_(to, levels, start, length);
+}
+
 void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, int64_t count, int64_t runs,
                          int64_t distance) const {
   const int64_t last = std::ssize(shape_) - 1;
@@ -114,31 +141,10 @@ void NarrowTensor::widen(float* to, std::byte* const* tensors, int64_t first, in
       move(axis, rest % shape_[axis]);
     for (int64_t left = count; left > 0; start = 0) {
       const int64_t length = std::min(left, shape_[last] - start);
-      int64_t rows = 1;
-      const std::byte* data = tensors[streams_[0].slot];
-      if (widenFloats_ != nullptr) {
-        if (ahead[0] != 0) prefetchRow(data + 2 * (offsets[0] + start + ahead[0]), 2 * length);
-        widenFloats_(to, data + 2 * (offsets[0] + start), nullptr, nullptr, length);
-      } else {
-        const auto floats = [&](size_t i) {
-          return reinterpret_cast<const float*>(tensors[streams_[i].slot]) + offsets[i];
-        };
-        LevelRun levels = {data + offsets[0],
-                           floats(1),
-                           floats(2),
-                           streams_[1].strides[last],
-                           streams_[2].strides[last],
-                           codes_.empty() ? nullptr : codes_.data()};
-        if (last > 0 && length == shape_[last]) {
-          rows = levels.rows = std::min(left / length, shape_[last - 1] - index[last - 1]);
-          for (size_t i = 0; i < streams_.size(); ++i) levels.rowStrides[i] = streams_[i].strides[last - 1];
-        }
-        if (ahead[0] != 0) {
-          prefetchRow(levels.bytes + ahead[0] + start * bits_ / 8, rows * length * bits_ / 8);
-          __builtin_prefetch(levels.scales + ahead[1]);
-        }
-        widenLevels_(to, levels, start, length);
-      }
+      const bool takesRows = widenLevels_ != nullptr && last > 0 && length == shape_[last];
+      const int64_t rows = takesRows ? std::min(left / length, shape_[last - 1] - index[last - 1]) : 1;
+      const Stretch stretch = {offsets, ahead, start, length, rows};
+      widenLevels_ != nullptr ? dequantise(to, tensors, stretch) : cast(to, tensors, stretch);
       if (rows > 1) move(last - 1, rows - 1);
       to += rows * length;
       left -= rows * length;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "backends/cpu/simd/loops.h"
 #include "backends/cpu/simd/widen.h"
 #include "runtime/backend.h"
@@ -21,6 +23,18 @@ class NarrowTensor {
     size_t slot;
     Ints strides;
   };
+
+  /// The same columns of some rows.
+  struct Stretch {
+    const std::array<int64_t, 3>& offsets;  ///< Of the first row, by stream.
+    const std::array<int64_t, 2>& ahead;    ///< How much further to prefetch the elements and the scales.
+    int64_t start;
+    int64_t length;
+    int64_t rows;
+  };
+
+  void cast(float* to, std::byte* const* tensors, const Stretch& stretch) const;
+  void dequantise(float* to, std::byte* const* tensors, const Stretch& stretch) const;
 
   Shape shape_;
   std::vector<Stream> streams_;

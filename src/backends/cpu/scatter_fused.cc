@@ -227,9 +227,8 @@ class ScatterFusedKernel final : public Kernel {
       const size_t slot = variant.slots[stream];
       const Ints& strides = strides_[slot];
       const int64_t offset = (tile.row * strides[0] + tile.column * strides[1]) * variant.program.elementBytes(stream);
-      frame.window(stream) = slot == kUpdates
-                                 ? TileWindow{spread, tile.columns, 1}
-                                 : TileWindow{arguments.tensors[slot] + offset, strides[0], strides[1]};
+      frame.window(stream) = slot == kUpdates ? TileWindow{spread, tile.columns, 1}
+                                              : TileWindow{arguments.tensors[slot] + offset, strides[0], strides[1]};
     }
     frame.run(tile.rows, tile.columns, /*fetchAhead=*/true);
   }

@@ -38,9 +38,9 @@ std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {
     }
   }
   Graph graph;
-  const Value convolution = apply(
-      isTall ? Op::Conv : Op::ConvWeightGrad, {input(graph, "a", types[0]), input(graph, "b", types[1])},
-      {{"strides", Ints{1}}, {"dilations", Ints{1}}, {"padding", Ints{0}}, {"groups", int64_t{1}}}, {types[2]});
+  const Value convolution =
+      apply(isTall ? Op::Conv : Op::ConvWeightGrad, {input(graph, "a", types[0]), input(graph, "b", types[1])},
+            {{"strides", Ints{1}}, {"dilations", Ints{1}}, {"padding", Ints{0}}, {"groups", int64_t{1}}}, {types[2]});
   return kDirectKernels.make({convolution.node(), strides}, threads);
 }
 

@@ -51,7 +51,8 @@ void copyTile(const TileWindow& to, const TileWindow& from, int64_t width, int64
   const bool suitsVectors = (from.rowStride == 1 && from.columnStride > 1) || columns < 64;
   if (width == sizeof(float) && to.columnStride == 1 && suitsVectors) {
     return tileRoutines().copyBlock(reinterpret_cast<float*>(to.data), to.rowStride,
-                                    {reinterpret_cast<const float*>(from.data), from.rowStride, from.columnStride}, rows, columns);
+                                    {reinterpret_cast<const float*>(from.data), from.rowStride, from.columnStride},
+                                    rows, columns);
   }
   if (width == sizeof(float) && to.rowStride == 1 && to.columnStride > 1 && from.columnStride == 1) {
     return tileRoutines().copyBlock(reinterpret_cast<float*>(to.data), to.columnStride,
@@ -70,7 +71,8 @@ void prefetchTile(const TileWindow& tile, int64_t width, int64_t rows, int64_t c
   const int64_t stride = (tile.columnStride == 1 ? tile.rowStride : tile.columnStride) * width;
   if (tile.columnStride != 1) std::swap(rows, columns);
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t at = columns * width - 1; at >= 0; at -= kLineBytes) __builtin_prefetch(tile.data + row * stride + at, 0, 2);
+    for (int64_t at = columns * width - 1; at >= 0; at -= kLineBytes)
+      __builtin_prefetch(tile.data + row * stride + at, 0, 2);
   }
 }
 

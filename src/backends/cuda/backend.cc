@@ -1,9 +1,8 @@
 #include "backends/cuda/backend.h"
 
+#include <algorithm>
 #include <set>
 #include <sstream>
-
-#include <algorithm>
 #include <utility>
 
 #include "backends/cuda/collectives.h"
@@ -207,10 +206,7 @@ class CudaBackend final : public Backend {
     CollectivePlan plan = planCollective(collective, communicator.rank());
     for (Routine& routine : plan.routines) requestKernels(routine);
     requestKernels(plan.unpadding);
-    if (goesToLibrary(collective.node)) {
-      const Grouping grouping = Collective::of(collective.node).grouping;
-      groups_.emplace(grouping.stride, grouping.size);
-    }
+    if (goesToLibrary(collective.node)) groups_.insert(Collective::of(collective.node).grouping);
     return std::make_unique<NetworkExchange>(collective.node, std::move(plan), *device_, network_, launcher_,
                                              fault_.get());
   }
@@ -224,7 +220,7 @@ class CudaBackend final : public Backend {
     }
     // Every rank takes part in making a group, also one that only another stage needs.
     std::string own;
-    for (const auto& [stride, size] : groups_) own += fmt::format("{} {} ", stride, size);
+    for (const Grouping& each : groups_) own += fmt::format("{} {} ", each.stride, each.size);
     for (const std::string& wanted : communicator.gatherText(own)) {
       std::istringstream numbers(wanted);
       for (Grouping each{communicator.size()}; numbers >> each.stride >> each.size;) network_->split(each);
@@ -252,7 +248,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Device> device_ = openDevice();
   std::unique_ptr<Network> network_;
   bool isConnected_ = false;
-  std::set<std::pair<int64_t, int64_t>> groups_;  // Strides and sizes.
+  std::set<Grouping> groups_;
   mutable Context context_;
   KernelCache kernels_{*device_};
   Uploader uploader_{*device_};

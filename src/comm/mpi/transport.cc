@@ -89,7 +89,7 @@ class MpiTransport final : public Transport {
   /// The communicator of this rank's group. Only its members take part in making it.
   MPI_Comm groupOf(const Grouping& grouping) {
     if (grouping.size == size_) return world_;
-    const auto [place, isNew] = groups_.try_emplace({grouping.stride, grouping.size}, MPI_COMM_NULL);
+    const auto [place, isNew] = groups_.try_emplace(grouping, MPI_COMM_NULL);
     if (!isNew) return place->second;
     std::vector<int> ranks(grouping.size);
     for (int member = 0; member < grouping.size; ++member)
@@ -153,7 +153,7 @@ class MpiTransport final : public Transport {
   std::mutex mutex_;
   MPI_Comm world_ = MPI_COMM_NULL;
   MPI_Comm parentOfGroups_ = MPI_COMM_NULL;
-  std::map<std::pair<int64_t, int64_t>, MPI_Comm> groups_;  // By stride and size.
+  std::map<Grouping, MPI_Comm> groups_;
   int rank_ = 0;
   int size_ = 1;
   std::atomic<Clock::time_point> lastMovement_;

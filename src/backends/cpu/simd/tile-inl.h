@@ -1,7 +1,8 @@
 // The register tile of matrix multiplication, for any arithmetic on 32-bit words.
 //
 // A `Unit` has the tile's kRows and kVectors, and `add`, which multiplies two vectors of words into a vector of sums.
-// It may also have a faster `addTwo`. With kScaled, the sums are integers, to be multiplied by a scale for each row and each column.
+// It may also have a faster `addTwo`. With kScaled, the sums are integers, to be multiplied by a scale for each row and
+// each column.
 #if defined(ONNXFIT_SIMD_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONNXFIT_SIMD_TILE_INL_H
 #undef ONNXFIT_SIMD_TILE_INL_H

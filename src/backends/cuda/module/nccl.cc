@@ -1,8 +1,7 @@
 #include <nccl.h>
 
-#include <map>
-
 #include <cstring>
+#include <map>
 
 #include "backends/cuda/device.h"
 #include "base/error.h"
@@ -48,17 +47,17 @@ class NcclNetwork final : public Network {
   }
 
   void split(const Grouping& grouping) override {
-    if (grouping.size == grouping.replicas || groups_.contains({grouping.stride, grouping.size})) return;
+    if (grouping.size == grouping.replicas || groups_.contains(grouping)) return;
     device_.enter(Stream::Network);
     ncclComm_t group = nullptr;
     check(ncclCommSplit(communicator_, static_cast<int>(grouping.peerOf(rank_, 0)),
                         static_cast<int>(grouping.memberOf(rank_)), &group, nullptr));
-    groups_[{grouping.stride, grouping.size}] = group;
+    groups_[grouping] = group;
   }
 
   void run(const Collective& collective, DType dtype, std::span<const Call> calls) override {
-    const auto& [replicas, stride, size] = collective.grouping;
-    ncclComm_t group = size == replicas ? communicator_ : groups_.at({stride, size});
+    const Grouping& grouping = collective.grouping;
+    ncclComm_t group = grouping.size == grouping.replicas ? communicator_ : groups_.at(grouping);
     const bool isLong = byteSize(dtype) == 8;
     const ncclDataType_t type = isFloat(dtype) ? (isLong ? ncclFloat64 : ncclFloat32) : isLong ? ncclInt64 : ncclInt32;
     inOneGroup(calls, [&](const Call& each, cudaStream_t stream) {
@@ -84,7 +83,7 @@ class NcclNetwork final : public Network {
   Device& device_;
   int64_t rank_ = 0;
   ncclComm_t communicator_ = nullptr;
-  std::map<std::pair<int64_t, int64_t>, ncclComm_t> groups_;  // By stride and size.
+  std::map<Grouping, ncclComm_t> groups_;
 };
 
 }  // namespace
