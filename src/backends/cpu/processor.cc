@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "base/system.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -35,6 +37,11 @@ Processor examine() {
 const Processor& processor() {
   static const Processor kFeatures = examine();
   return kFeatures;
+}
+
+bool hasSmallSecondLevelCache() {
+  static const int64_t kBytes = secondLevelCacheBytes();
+  return kBytes > 0 && kBytes < (1 << 20);
 }
 
 Factors fastestFactors(const Processor& features) {

@@ -16,6 +16,9 @@ struct Processor {
 
 const Processor& processor();
 
+/// Under 1 MB. Only what has no effect on rounding may depend on this.
+bool hasSmallSecondLevelCache();
+
 /// Told from its features and not by timing, so that a run repeats.
 Factors fastestFactors(const Processor& features);
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/system.h"
-
 namespace onnxfit::cpu {
 namespace {
 
@@ -14,10 +12,7 @@ constexpr int64_t kGroupRows = TileRoutines::kGroupRows;
 
 /// The packed part of b takes 600 KB of a 1 MB L2 cache, or half that of a smaller one. The rest is for what streams
 /// through. Unlike the depth of a block, its width has no effect on rounding.
-int64_t widestBlock() {
-  static const int64_t kCacheBytes = secondLevelCacheBytes();
-  return kCacheBytes > 0 && kCacheBytes < (1 << 20) ? 192 : 384;
-}
+int64_t widestBlock() { return hasSmallSecondLevelCache() ? 192 : 384; }
 
 }  // namespace
 

@@ -55,12 +55,12 @@ class WinogradKernel : public Kernel {
   };
 
   template <class Body>
-  void forEachRound(const Body& body) const {
+  void forEachRound(int64_t mostTiles, const Body& body) const {
     parallelTasks(tileParts_ * targetParts_, [&](int64_t task, int thread) {
       const int64_t part = task / targetParts_;
       const Range tiles = cut({0, tiling_.tiles()}, products_.stripRows, tileParts_, part);
       const Range targets = cut({0, tiling_.targets()}, panel_, targetParts_, task % targetParts_);
-      for (int64_t round = 0, rounds = ceilDiv(tiles.count, kRoundTiles); round < rounds; ++round) {
+      for (int64_t round = 0, rounds = ceilDiv(tiles.count, mostTiles); round < rounds; ++round) {
         body(Round{cut(tiles, products_.stripRows, rounds, round), targets, part, thread});
       }
     });
@@ -105,7 +105,7 @@ class ImageKernel final : public WinogradKernel {
     const Spaced weights{reinterpret_cast<float*>(arguments.scratch), weightDistance_};
     parallelTasks(ceilDiv(tiling_.targets(), panel_),
                   [&](int64_t panel, int /*thread*/) { transformPanel(weights, arguments.floats(1), panel * panel_); });
-    forEachRound([&](const Round& round) {
+    forEachRound(roundTiles_, [&](const Round& round) {
       const Spaced points{weights[kPoints] + round.thread * threadFloats_, pointDistance_};
       convolve(arguments.floats(0), weights, points, round.tiles, round.targets);
       if (epilogue_) return finishTiles(arguments, points, round.tiles, round.targets);
@@ -182,7 +182,8 @@ class ImageKernel final : public WinogradKernel {
   const int64_t tileFloats_ = finishedTiles_ * kTileSide * kTileSide * tiling_.targets();
   const int64_t weightDistance_ = products_.packedSize(tiling_.sources(), tiling_.targets()) + kSkew;
   const int64_t tileStride_ = std::max(tiling_.sources(), tiling_.targets()) + kSkew;
-  const int64_t pointDistance_ = kRoundTiles * tileStride_ + kSkew;
+  const int64_t roundTiles_ = hasSmallSecondLevelCache() ? kRoundTiles / 2 : kRoundTiles;
+  const int64_t pointDistance_ = roundTiles_ * tileStride_ + kSkew;
   int64_t threadFloats_ = (kPoints + 1) * pointDistance_;
 };
 
@@ -204,7 +205,7 @@ class WeightKernel final : public WinogradKernel {
     auto* scratch = reinterpret_cast<float*>(arguments.scratch);
     const auto sumsOf = [&](int64_t part) { return part == 0 ? arguments.floats(2) : scratch + (part - 1) * weights_; };
     parallelTasks(tileParts_, [&](int64_t part, int /*thread*/) { std::fill_n(sumsOf(part), weights_, 0.0F); });
-    forEachRound([&](const Round& round) {
+    forEachRound(kRoundTiles, [&](const Round& round) {
       float* own = scratch + (tileParts_ - 1) * weights_ + round.thread * threadFloats_;
       transform(own, arguments.floats(0), arguments.floats(1), round.tiles, round.targets);
       correlate(sumsOf(round.tilePart), own, round.tiles.count, round.targets);

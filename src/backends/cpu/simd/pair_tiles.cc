@@ -105,8 +105,8 @@ HWY_INLINE void forEachTwoVectors(const float* line, int64_t depth, const Body& 
   body(at, left.load(line), PartialVector{at + left.count, depth - at - left.count}.load(line));
 }
 
-/// Packs up to kLanes contiguous rows, each by itself.
-template <bool kScaled>
+/// Packs up to kLanes contiguous rows, each by itself. Unless its caller has seen to that, it `kFetches` as many more.
+template <bool kScaled, bool kFetches>
 HWY_INLINE void packAlong(float* packed, Matrix from, int64_t lines, int64_t depth) {
   HWY_ALIGN std::array<float, kLanes> multipliers{};
   HWY_ALIGN std::array<float, kLanes> scales{};
@@ -132,6 +132,7 @@ HWY_INLINE void packAlong(float* packed, Matrix from, int64_t lines, int64_t dep
     *to = scales[line];
     const Vector multiplier = splat(multipliers[line]);
     forEachTwoVectors(from.at(line, 0), depth, [&](int64_t at, Vector left, Vector right) HWY_ATTR {
+      for (int64_t i = 0; kFetches && i < 2 * kLanes; i += 16) __builtin_prefetch(from.at(line + lines, at + i), 0, 2);
       hn::StoreU(hn::ConcatEven(kHalves, hn::BitCast(kHalves, rounded<kScaled>(right, multiplier)),
                                 hn::BitCast(kHalves, rounded<kScaled>(left, multiplier))),
                  kHalves, reinterpret_cast<int16_t*>(to + 1) + at);
@@ -208,7 +209,7 @@ void packColumns(float* packed, Matrix b, int64_t depth, int64_t columns) {
       copyBlock(gathered.data(), kDeepestBlock, rows, count, depth);
       rows = {gathered.data(), kDeepestBlock, 1};
     }
-    packAlong<kScaled>(lines.data(), rows, count, depth);
+    packAlong<kScaled, true>(lines.data(), rows, count, depth);
     std::fill(lines.begin() + count * kLineWords, lines.end(), 0.0F);
     copyBlock(packed + first / kPanel * kPanel * words + first % kPanel, kPanel, {&lines[kScaleWord], 1, kLineWords},
               words, kLanes);
@@ -226,7 +227,7 @@ void multiplyPairs(const Strip& strip) {
   const int64_t packedSteps = 1 + ceilDiv(strip.packedDepth > 0 ? strip.packedDepth : strip.depth, 2);
   if (strip.a.columnStride != 1) return multiplyStrip<Unit, Unit::kRows, false>(strip, words, packedSteps);
   HWY_ALIGN std::array<float, Unit::kRows * kLineWords> lines;
-  packAlong<Unit::kScaled>(lines.data(), strip.a, strip.rows, strip.depth);
+  packAlong<Unit::kScaled, false>(lines.data(), strip.a, strip.rows, strip.depth);
   words.a = {&lines[kScaleWord + 1], kLineWords, 1};
   stripRoutine<Unit, true>(strip.rows)(strip, words, packedSteps);
 }
