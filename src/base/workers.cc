@@ -9,6 +9,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "base/system.h"
 
@@ -80,6 +81,30 @@ class Waiter {
   std::condition_variable signal_;
 };
 
+/// The tasks that one thread takes first. Successive kernels then give it the same part of their tensors, which is
+/// still in its own cache. Others that have run out take from the far end.
+class alignas(64) Share {
+ public:
+  void reset(int64_t first, int64_t end) { left_.store({static_cast<uint32_t>(first), static_cast<uint32_t>(end)}); }
+
+  /// -1 if none is left.
+  int64_t take(bool isOwner) {
+    for (Range left = left_; left.first < left.end;) {
+      if (left_.compare_exchange_weak(left, isOwner ? Range{left.first + 1, left.end} : Range{left.first, left.end - 1}))
+        return isOwner ? left.first : left.end - 1;
+    }
+    return -1;
+  }
+
+ private:
+  struct alignas(8) Range {
+    uint32_t first;
+    uint32_t end;
+  };
+
+  std::atomic<Range> left_;
+};
+
 class WorkerPool {
  public:
   WorkerPool() = default;
@@ -93,9 +118,10 @@ class WorkerPool {
   }
 
   void run(int threads, int64_t tasks, TaskFunction function, const void* context) {
-    if (threads > mostThreads_) grow(threads);
+    if (threads > std::ssize(shares_)) grow(threads);
     const int64_t wanted = std::min<int64_t>(threads, tasks);
-    job_ = {function, context, tasks, flushesDenormals(), currentCore()};
+    job_ = {function, context, wanted, flushesDenormals(), currentCore()};
+    for (int64_t i = 0; i < wanted; ++i) shares_[i].reset(tasks * i / wanted, tasks * (i + 1) / wanted);
     unfinished_ = tasks;
     ticket_ = wanted << kTaskBits | tasks;
     auto worker = workers_.begin();
@@ -106,13 +132,13 @@ class WorkerPool {
 
  private:
   /// A ticket has the number of threads that may help, and below that the number of tasks that nobody has taken.
-  static constexpr int kTaskBits = 40;
+  static constexpr int kTaskBits = 32;
   static constexpr int64_t kTaskMask = (int64_t{1} << kTaskBits) - 1;
 
   struct Job {
     TaskFunction function;
     const void* context;
-    int64_t tasks;
+    int64_t shares;
     bool flushesDenormals;
     int callersCore;
   };
@@ -127,7 +153,7 @@ class WorkerPool {
   }
 
   void grow(int threads) {
-    mostThreads_ = threads;
+    shares_ = std::vector<Share>(threads);
     for (int thread = static_cast<int>(workers_.size()) + 1; thread < threads; ++thread) {
       Worker& worker = workers_.emplace_back();
       try {
@@ -154,7 +180,10 @@ class WorkerPool {
         // Linux at times leaves two busy threads on one core for many seconds, while another core idles.
         leaveCore(job_.callersCore);
       }
-      job_.function(job_.context, job_.tasks - (ticket & kTaskMask), thread);
+      // The ticket has reserved a task, so some share still has one.
+      int64_t task = shares_[thread].take(/*isOwner=*/true);
+      for (int64_t i = 1; task < 0; ++i) task = shares_[(thread + i) % job_.shares].take(/*isOwner=*/false);
+      job_.function(job_.context, task, thread);
       if (--unfinished_ == 0 && thread > 0) caller_.wake();
       ticket = ticket_;
     }
@@ -163,7 +192,7 @@ class WorkerPool {
   alignas(64) std::atomic<int64_t> ticket_ = 0;
   Job job_{};
   std::atomic<bool> isEnding_ = false;
-  int mostThreads_ = 1;
+  std::vector<Share> shares_;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   Waiter caller_;
   std::list<Worker> workers_;

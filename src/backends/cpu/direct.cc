@@ -190,8 +190,9 @@ bool accepts(const Node& node) {
   if (fewer > 16 || std::ranges::max(sliding.strides) > 16) return false;
   // The depthwise and pooling kernels have a channel in each lane.
   if (more == 1 && (groups > 1 || isPool(node))) return groups < 8 && directCost(node) < 4;
-  // The margin stands for the product's epilogue.
-  return 1.25 * directCost(node) < productCost(node, sliding, groups);
+  // A product has an epilogue, which counts for a wide result. For a narrow one, it counts more to read any layout.
+  const double margin = sliding.outputShape[1] / groups > 8 ? 1.25 : 0.8;
+  return margin * directCost(node) < productCost(node, sliding, groups);
 }
 
 std::unique_ptr<Kernel> make(const KernelSpec& spec, int threads) {

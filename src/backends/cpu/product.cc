@@ -70,10 +70,10 @@ void BlockedProduct::chooseBlocks() {
   }
   // Cores that share their hardware run at different speeds. So the last block of each thread is cut in two, and the
   // small pieces go to whichever threads finish first.
-  const int64_t blocks = batch * ceilDiv(rows, blockRows_) * ceilDiv(columns, blockColumns_);
-  cutBlocks_ = workers == 1 ? 0 : std::min(blocks, workers);
-  wholeBlocks_ = blocks - cutBlocks_;
-  wholeTasks_ = std::min(wholeBlocks_, isSmall ? 1 : workers * 64);
+  blocks_ = batch * ceilDiv(rows, blockRows_) * ceilDiv(columns, blockColumns_);
+  if (workers == 1 || blocks_ == 0) return;
+  shares_ = std::min(blocks_, workers);
+  wholeTasks_ = std::min<int64_t>(ceilDiv(blocks_, shares_) - 1, 64);
 }
 
 Block BlockedProduct::blockAt(int64_t index) const {

@@ -6,6 +6,7 @@
 // whole optimizer update's, hides behind arithmetic.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "backends/cpu/simd/tiles.h"
@@ -83,15 +84,20 @@ class BlockedProduct {
   /// Calls `body(block, the thread's scratch memory)` in parallel, for blocks that cover all the results.
   template <class Body>
   void forEachBlock(std::byte* scratch, const Body& body) const {
-    parallelTasks(wholeTasks_ + 2 * cutBlocks_, [&](int64_t task, int thread) {
+    const int64_t tasksPerShare = wholeTasks_ + (shares_ > 0 ? 2 : 0);
+    const int64_t shares = std::max<int64_t>(shares_, 1);
+    parallelTasks(shares * tasksPerShare, [&](int64_t task, int thread) {
       std::byte* own = scratch + thread * threadBytes();
-      if (const int64_t piece = task - wholeTasks_; piece >= 0) {
-        const Block block = cut(blockAt(wholeBlocks_ + piece % cutBlocks_))[piece / cutBlocks_];
+      const int64_t first = blocks_ * (task / tasksPerShare) / shares;
+      const int64_t whole = blocks_ * (task / tasksPerShare + 1) / shares - first - (shares_ > 0 ? 1 : 0);
+      const int64_t turn = task % tasksPerShare;
+      if (turn >= wholeTasks_) {
+        const Block block = cut(blockAt(first + whole))[turn - wholeTasks_];
         if (block.rows > 0 && block.columns > 0) body(block, own);
         return;
       }
-      for (int64_t i = wholeBlocks_ * task / wholeTasks_; i < wholeBlocks_ * (task + 1) / wholeTasks_; ++i)
-        body(blockAt(i), own);
+      for (int64_t i = whole * turn / wholeTasks_; i < whole * (turn + 1) / wholeTasks_; ++i)
+        body(blockAt(first + i), own);
     });
   }
 
@@ -121,9 +127,9 @@ class BlockedProduct {
   int64_t blockDepth_;
   int64_t blockRows_ = 0;
   int64_t blockColumns_ = 0;
-  int64_t wholeBlocks_ = 0;
-  int64_t wholeTasks_ = 0;
-  int64_t cutBlocks_ = 0;
+  int64_t blocks_ = 0;
+  int64_t shares_ = 0;      // Runs of blocks, each of which ends with one that is cut. 0 for one thread.
+  int64_t wholeTasks_ = 1;  // In a share, before those two.
   int64_t sumStride_ = 0;
   int64_t finishedRows_ = 0;
   std::array<int64_t, kParts + 1> offsets_{};

@@ -9,17 +9,17 @@ namespace onnxfit::cpu {
 namespace {
 
 constexpr int64_t kLongSide = 1024;
-constexpr int64_t kShortSide = 64;
-constexpr int64_t kFewestInVectors = 8;
+
+/// The narrower the result, the more lanes a blocked product would leave empty.
+bool areShort(int64_t narrow, int64_t other) { return narrow < 8 && other <= (narrow <= 2 ? 512 : 64); }
 
 bool accepts(const Node& node) {
   if (node.op != Op::MatMul || node.types[0].rank() != 2 || !isAllFloat32(node)) return false;
   const int64_t rows = node.operands[0].dim(0);
   const int64_t depth = node.operands[0].dim(1);
   const int64_t columns = node.operands[1].dim(1);
-  const bool isTall = rows >= kLongSide && depth <= kShortSide && columns < kFewestInVectors;
-  const bool isDeep =
-      depth >= kLongSide && std::max(rows, columns) <= kShortSide && std::min(rows, columns) < kFewestInVectors;
+  const bool isTall = rows >= kLongSide && areShort(columns, depth);
+  const bool isDeep = depth >= kLongSide && areShort(std::min(rows, columns), std::max(rows, columns));
   return (isTall || isDeep) && factorsOf(node) == Factors::Float32;
 }
 

@@ -339,6 +339,11 @@ void accumulate(double* sums, int64_t rowStride, int64_t columnStride, const flo
     }
     return;
   }
+  if (rows == 1 && columnStride == 1) {
+#pragma omp simd
+    for (int64_t column = 0; column < columns; ++column) sums[column] += tile[column];
+    return;
+  }
   const int64_t rowsAtOnce = rowStride == 0 ? rows : 1;
   for (int64_t first = 0; first < rows; first += rowsAtOnce) {
     forEachVector(columns, [&](auto part) HWY_ATTR {
