@@ -90,7 +90,8 @@ class alignas(64) Share {
   /// -1 if none is left.
   int64_t take(bool isOwner) {
     for (Range left = left_; left.first < left.end;) {
-      if (left_.compare_exchange_weak(left, isOwner ? Range{left.first + 1, left.end} : Range{left.first, left.end - 1}))
+      if (left_.compare_exchange_weak(left,
+                                      isOwner ? Range{left.first + 1, left.end} : Range{left.first, left.end - 1}))
         return isOwner ? left.first : left.end - 1;
     }
     return -1;

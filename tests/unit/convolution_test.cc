@@ -139,7 +139,8 @@ TEST(DirectKernels, ReadAndWriteChannelsLast) {
 
 TEST(DirectKernels, ThinProductsInEitherOrientation) {
   TestGraph t;
-  for (const Ints& sides : std::vector<Ints>{{4100, 1, 4}, {1025, 19, 1}, {3, 5003, 7}, {33, 1024, 2}}) {
+  for (const Ints& sides :
+       std::vector<Ints>{{4100, 1, 4}, {1025, 19, 1}, {3, 5003, 7}, {33, 1024, 2}, {1030, 300, 1}, {200, 1100, 2}}) {
     for (int flips = 0; flips < 4; ++flips) {
       const auto in = [&](int64_t rows, int64_t columns, bool isFlipped) {
         return isFlipped ? transposeMatrix(t.in({columns, rows})) : t.in({rows, columns});
