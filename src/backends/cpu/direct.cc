@@ -187,7 +187,7 @@ bool accepts(const Node& node) {
   const SlidingWindow sliding(node);
   const int64_t groups = groupsOf(node);
   const auto [fewer, more] = std::minmax({sliding.inputShape[1] / groups, sliding.outputShape[1] / groups});
-  if (fewer > 16 || std::ranges::max(sliding.strides) > 16) return false;
+  if (fewer > 16 || std::ranges::any_of(sliding.strides, [](int64_t stride) { return stride > 16; })) return false;
   // The depthwise and pooling kernels have a channel in each lane.
   if (more == 1 && (groups > 1 || isPool(node))) return groups < 8 && directCost(node) < 4;
   // A product has an epilogue, which counts for a wide result. For a narrow one, it counts more to read any layout.

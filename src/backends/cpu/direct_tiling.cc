@@ -92,7 +92,8 @@ void DirectTiling::chooseBox() {
     return box_[axis] == 1 ? INFINITY : static_cast<double>(overhead) / static_cast<double>(box_[axis]);
   };
   for (box_ = grid_; !isSmallEnough();) {
-    int64_t& side = box_[std::ranges::min({0, 1, 2, 3}, {}, lossOf)];
+    constexpr Axes kEach = {0, 1, 2, 3};
+    int64_t& side = box_[*std::ranges::min_element(kEach, {}, lossOf)];
     side = ceilDiv(side, 2);
   }
   int64_t floats = 1;
