@@ -31,13 +31,14 @@ endif()
 # For ThreadSanitizer. Only what passes data between threads is built again, and the library supplies the rest. The
 # tensor is among that because the oracle's kernels read and write the arena through it.
 file(GLOB racing CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/*.cc ${PROJECT_SOURCE_DIR}/src/runtime/*.cc
-  ${PROJECT_SOURCE_DIR}/src/base/tensor.cc unit/model_*.cc)
+  ${PROJECT_SOURCE_DIR}/src/base/tensor.cc ${PROJECT_SOURCE_DIR}/src/base/workers.cc unit/model_*.cc unit/text_grower.cc)
 add_executable(onnxfit_race_tests EXCLUDE_FROM_ALL ${racing} unit/support.cc unit/ir_parser.cc
-  unit/comm_test.cc unit/random_models_test.cc)
+  unit/comm_test.cc unit/random_models_test.cc unit/workers_test.cc)
 target_include_directories(onnxfit_race_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onnxfit_race_tests PRIVATE onnxfit::onnxfit fmt::fmt PkgConfig::hwy GTest::gmock GTest::gtest_main)
 target_compile_options(onnxfit_race_tests PRIVATE -O0 -g1 -fsanitize=thread -fopenmp-simd)
-target_link_options(onnxfit_race_tests PRIVATE -fsanitize=thread)
+# The library has a whole folder in each object, so it defines some of these again. The first definition counts.
+target_link_options(onnxfit_race_tests PRIVATE -fsanitize=thread LINKER:--allow-multiple-definition)
 target_precompile_headers(onnxfit_race_tests PRIVATE <algorithm> <ranges> <fmt/format.h> <gmock/gmock.h>)
 
 if(ONNXFIT_CUDA_FOUND)

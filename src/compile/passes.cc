@@ -59,7 +59,7 @@ std::vector<Pass> allPasses(const PassContext& c) {
 #define RUN(call) [=, &c](Graph& g) { static_cast<void>(c); return call; }
   return {
       {Reveal, "unroll-loops", RUN(unrollLoops(std::move(g), mostUnrolled))},
-      {Reveal, "look-up-first", lookUpFirst, optimises},
+      {Reveal, "look-up-first", lookUpFirst},  // Also for the reference, since it decides which weights are tables.
       {Reveal, "simplify", simplifyForward, optimises || mesh.splitsModel()},
       {Reveal, "recognise", recognise, optimises || mesh.splitsModel()},
       {Rows, "pack-rows", [&c](Graph&) { return c.packRows(); }, c.packRows != nullptr},

@@ -154,3 +154,15 @@ def test_what_is_added_before_a_gather_is_no_table_even_in_a_batch_of_one(onnxfi
     assert (dense != weights["positions"]).all()
     sparse = weights_of(onnxfit.train(model, arrays, **options, sparse_updates=True))["positions"]
     np.testing.assert_allclose(sparse, dense, rtol=1e-12)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_quantised_table_is_a_table(onnxfit, rng, device):
+    levels = rng.integers(-127, 128, size=(ROWS, WIDTH), dtype=np.int8)
+    nodes = [node("DequantizeLinear", ["table", "scale"], ["floats"]), node("Gather", ["floats", "ids"], ["y"])]
+    inputs, outputs = [declare("ids", ["n"], np.int64)], [declare("y", ["n", WIDTH])]
+    model = make_model(nodes, inputs, outputs, {"table": levels, "scale": np.float32(0.01)})
+    arrays = {"ids": np.arange(4), "labels": np.zeros((4, WIDTH), "f")}
+    options = {"loss": "mse", "steps": 2, "lr": 0.1, "weight_decay": 2, "device": device}
+    tuned = weights_of(onnxfit.train(model, arrays, sparse_updates=True, **options))["table"]
+    assert (tuned != levels).any(1).tolist() == [True] * 4 + [False] * (ROWS - 4)
