@@ -17,9 +17,9 @@ class DirectTiling {
   /// The examples, and three spatial axes.
   using Axes = std::array<int64_t, 4>;
 
-  /// One group's share of a tensor, at any strides.
+  /// A tensor's strides. For the weights, the target channels stand in place of the examples.
   struct Image {
-    Image(const Ints& strides);  // NOLINT(*-explicit-*): it only regroups them.
+    explicit Image(const Ints& strides);
 
     int64_t channelStride;
     Axes strides;
@@ -43,24 +43,23 @@ class DirectTiling {
   int64_t sources() const { return source_.channels; }  ///< A group's channels, as are the targets.
   int64_t targets() const { return target_.channels; }
   int64_t targetPhases() const { return target_.phaseCount(); }
-  /// Boxes with the same pixels and other groups are `boxesPerGroup` apart.
   int64_t boxesPerGroup() const;
   int64_t bundles() const { return ceilDiv(groups_, bundle_); }
   Box boxAt(int64_t bundle, int64_t index) const;
   int64_t productsPerBox() const;
 
   int64_t planeStride() const { return planeStride_; }
-  /// For one group, and for a whole box.
+  /// The planes of one group.
   int64_t sourceFloats() const { return sources() * source_.phaseCount() * planeStride_; }
   int64_t targetFloats() const { return targets() * planeStride_; }
   int64_t bundleSize() const { return bundle_; }
 
   /// Vectors that cover a box's pixels in a plane.
   Ints listVectors(int64_t lanes) const;
-  /// For each phase of the target. `weightStrides` are for the source channel and the window's axes.
+  /// For each phase of the target.
   std::vector<std::vector<DirectTerm>> listTerms(const Image& weights) const;
 
-  /// These write zeros for pixels outside the tensor, and leave the rest of each plane as it is.
+  /// Loading clears the planes first, unless the box and its halo lie wholly inside the tensor.
   void loadSource(float* planes, const float* tensor, const Image& image, const Box& box) const;
   void loadTarget(float* planes, const float* tensor, const Image& image, const Box& box) const;
   void storeTarget(float* tensor, const Image& image, const float* planes, const Box& box, int64_t phase) const;

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/tiles.h"
 #include "backends/cpu/threads.h"
+#include "backends/cpu/tile_copy.h"
 #include "layout/view.h"
 
 namespace onnxfit::cpu {
@@ -14,17 +15,11 @@ constexpr int64_t kBlockElements = 4096;
 /// Keeps the source's cache lines in L1 until all their elements have been used.
 constexpr int64_t kWidestTransposition = 64;
 
-struct Axis {
-  int64_t size;
-  int64_t from;  ///< The stride in the source, as `to` is in the result.
-  int64_t to;
-};
-
 /// At least two axes, in the result's order, with neighbours merged where both tensors allow.
-std::vector<Axis> axesOf(const KernelSpec& spec) {
-  std::vector<Axis> axes;
+std::vector<CopyAxis> axesOf(const KernelSpec& spec) {
+  std::vector<CopyAxis> axes;
   for (int64_t axis : memoryOrder(spec.strides[1])) {
-    Axis next{spec.node.types[0].shape[axis], spec.strides[0][axis], spec.strides[1][axis]};
+    CopyAxis next{spec.node.types[0].shape[axis], spec.strides[0][axis], spec.strides[1][axis]};
     if (next.size == 1) continue;
     if (!axes.empty() && axes.back().from == next.from * next.size) {
       next.size *= axes.back().size;
@@ -41,7 +36,7 @@ class RepackKernel final : public Kernel {
   RepackKernel(const KernelSpec& spec, int threads) : outer_(axesOf(spec)), columns_(outer_.back()) {
     outer_.pop_back();
     // A block of a few elements costs more to find than to copy.
-    const auto nearest = std::ranges::min_element(outer_, {}, [&](const Axis& axis) {
+    const auto nearest = std::ranges::min_element(outer_, {}, [&](const CopyAxis& axis) {
       return std::pair(-std::min<int64_t>(axis.size * columns_.size, 64), std::abs(axis.from));
     });
     rows_ = *nearest;
@@ -49,7 +44,7 @@ class RepackKernel final : public Kernel {
     width_ = std::min(columns_.size, std::abs(columns_.from) <= 1 ? kBlockElements : kWidestTransposition);
     height_ = std::min(rows_.size, kBlockElements / width_ / 4 * 4 + 4);
     int64_t blocks = ceilDiv(rows_.size, height_) * ceilDiv(columns_.size, width_);
-    for (const Axis& axis : outer_) blocks *= axis.size;
+    for (const CopyAxis& axis : outer_) blocks *= axis.size;
     partition_ = Partition(blocks, height_ * width_, threads);
   }
 
@@ -80,9 +75,9 @@ class RepackKernel final : public Kernel {
   }
 
   decltype(TileRoutines::copyBlock) copyBlock_ = tileRoutines().copyBlock;
-  std::vector<Axis> outer_;
-  Axis columns_;
-  Axis rows_{};
+  std::vector<CopyAxis> outer_;
+  CopyAxis columns_;
+  CopyAxis rows_{};
   int64_t width_ = 0;
   int64_t height_ = 0;
   Partition partition_;

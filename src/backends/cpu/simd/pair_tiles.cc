@@ -36,7 +36,7 @@ struct MultiplyThenAdd : Pairs<true> {
     return sums;
   }
 
-  /// In this order, AMD's cores send fewer of the additions to their multipliers.
+  /// On Zen 3, two multiplications and then two additions run faster than one of each in turn.
   static HWY_INLINE void addTwo(Vector& left, Vector& right, Vector a, Vector leftB, Vector rightB) {
     Vector products;
     asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"

@@ -40,7 +40,7 @@ struct WholeVector {
 };
 
 /// Access to the last few elements of an array. Loads give zeros beyond them. Highway does not count on
-/// AVX2's masked moves to spare the memory beyond, but compilers and oneDNN do, and a copy takes ten times as long.
+/// AVX2's masked moves to spare the memory beyond, but compilers and oneDNN do, and a copy is much slower.
 struct PartialVector {
   int64_t at;
   int64_t count;
